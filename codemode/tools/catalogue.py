@@ -1,0 +1,94 @@
+"""The tools of a run, and the spellings by which a script reaches each."""
+
+import json
+import keyword
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from codemode.tools.arguments import suggestion
+from codemode.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from codemode.tools.search import Index
+
+_NAMES_IN_AN_ERROR = 20
+
+
+class Catalogue:
+    """Iterates over the tools that are not hidden. A hidden one is still found, so that the gate refuses it."""
+
+    def __init__(self, tools: Iterable[Tool], hidden: Callable[[Tool], bool] = lambda _: False) -> None:
+        self.everything = tuple(tools)
+        self._visible = [tool for tool in self.everything if not hidden(tool)]
+        self._by_spelling = {tool.name: tool for tool in self.everything}
+        if len(self._by_spelling) < len(self.everything):
+            [(name, _)] = Counter(tool.name for tool in self.everything).most_common(1)
+            raise ValueError(f"two tools are named {name!r}; rename one with Tool.from_function(f, name=...)")
+
+        # `read-file` may be spelt `read_file` only if that could mean nothing else.
+        aliases = {tool.name: _as_attributes(tool.name) for tool in self.everything}
+        claims = Counter(aliases.values())
+        self._attributes = {name: alias for name, alias in aliases.items() if name == alias or claims[alias] == 1}
+        self._by_spelling |= {alias: self._by_spelling[name] for name, alias in self._attributes.items()}
+        self._groups = {
+            spelling[: dot.start()] for spelling in self._by_spelling for dot in re.finditer(r"\.", spelling)
+        }
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._visible)
+
+    def __len__(self) -> int:
+        return len(self._visible)
+
+    def spelling(self, tool: Tool) -> str:
+        """How a script best writes `tool`."""
+        attributes = self._attributes.get(tool.name)
+        return f"tools.{attributes}" if attributes else f"tools[{json.dumps(tool.name, ensure_ascii=False)}]"
+
+    def get(self, spelling: str) -> Tool | None:
+        return self._by_spelling.get(spelling)
+
+    def knows(self, spelling: str) -> bool:
+        """Whether `spelling` is a tool, or leads to some as `tools.server` does."""
+        return spelling in self._by_spelling or spelling in self._groups
+
+    def find(self, spelling: str) -> Tool:
+        if tool := self._by_spelling.get(spelling):
+            return tool
+        raise LookupError(f"There is no tool named {spelling!r:.100}. {self._hint(spelling)}")
+
+    def named(self, name: str) -> Tool | None:
+        """The visible tool that a bare `name` stands for, inside a group or not."""
+        return next((tool for tool in self if _as_attributes(tool.name).rpartition(".")[2] == name), None)
+
+    def _hint(self, spelling: str) -> str:
+        close = suggestion(spelling, (tool.name for tool in self))
+        tool = self.named(spelling.rpartition(".")[2]) or (self._by_spelling[close] if close else None)
+        if tool:
+            return f"Did you mean {self.spelling(tool)}?"
+        if len(self) > _NAMES_IN_AN_ERROR:
+            return "Use search_tools() to find one."
+        return f"The tools are: {', '.join(map(self.spelling, self))}." if self else "This run has no tools."
+
+    @cached_property
+    def index(self) -> "Index":
+        from codemode.tools.search import Index
+
+        return Index(self._visible)
+
+
+def _as_attributes(name: str) -> str:
+    return ".".join(map(_as_identifier, name.split(".")))
+
+
+def _as_identifier(part: str) -> str:
+    part = unicodedata.normalize("NFKC", part)  # as Python does to the names in a script
+    if not part.isidentifier():
+        part = "".join(letter if f"_{letter}".isidentifier() else "_" for letter in part)
+    if part.startswith("__") or not part.isidentifier():
+        part = f"_{part.lstrip('_')}"
+    return f"{part}_" if keyword.iskeyword(part) else part

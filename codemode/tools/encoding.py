@@ -1,0 +1,85 @@
+"""The host's side of the tagged encoding, and the plain JSON that users are shown."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import orjson
+
+from codemode.guest.values import TAG, pack, untag, usual_form
+
+_TAG_KEY = f'"{TAG}"'.encode()
+_ONLY_EXACT_TYPES = (
+    orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
+)
+# In MessagePack, a double whose exponent bits are all set.
+_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+_MAX_DECIMAL_BITS = 14_000  # Python refuses to write or read more than 4,300 digits
+
+
+def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], Any] = usual_form) -> bytes:
+    """`value` for the bridge. With `doubles_only`, the reader would round integers past 2**53.
+
+    Plain data goes through in C. orjson refuses all else that needs a tag, except that it writes
+    non-finite floats as null and knows nothing of keys that look like a tag.
+    """
+    option = _ONLY_EXACT_TYPES | orjson.OPT_STRICT_INTEGER if doubles_only else _ONLY_EXACT_TYPES
+    try:
+        encoded = orjson.dumps(value, convert, option)
+        if _TAG_KEY not in encoded and not (
+            b"null" in encoded and _NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=convert))
+        ):
+            return encoded
+    except (TypeError, OverflowError):
+        pass
+    return orjson.dumps(pack(value))
+
+
+def is_tagged(encoded: bytes) -> bool:
+    return _TAG_KEY in encoded
+
+
+def decode(encoded: bytes) -> Any:
+    """Raises ValueError unless `encoded` is well formed. Its size and depth are already checked."""
+    if _TAG_KEY not in encoded:
+        return msgspec.json.decode(encoded)
+    try:
+        return json.loads(encoded, object_hook=untag)
+    except (TypeError, LookupError, OverflowError) as error:
+        raise ValueError(f"malformed tag: {error}") from None
+
+
+def canonical(encoded: bytes) -> str:
+    """The same text for the same data, whatever the order of its keys."""
+    return json.dumps(json.loads(encoded), sort_keys=True)
+
+
+def plain(value: Any) -> Any:
+    """Decoded data as standard JSON data, by the rule in docs/scripts.md."""
+    match value:
+        case str():
+            return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+        case float() if not math.isfinite(value):
+            return json.dumps(value)
+        case int() if value.bit_length() > _MAX_DECIMAL_BITS:
+            return hex(value)
+        case bytes():
+            return base64.b64encode(value).decode()
+        case list() | tuple():
+            return [plain(item) for item in value]
+        case dict():
+            pairs = [[plain(key), plain(item)] for key, item in value.items()]
+            mapping = {key if isinstance(key, str) else json.dumps(key): item for key, item in pairs}
+            return mapping if len(mapping) == len(pairs) else pairs
+    return value
+
+
+def show(encoded: bytes) -> str:
+    """Bridge data as plain JSON text."""
+    if _TAG_KEY in encoded:
+        encoded = msgspec.json.encode(plain(decode(encoded)))
+    return msgspec.json.format(encoded, indent=0).decode()

@@ -1,0 +1,115 @@
+"""A tool: a name, what it takes, and where its handler runs."""
+
+import copy
+import enum
+import functools
+import inspect
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+from codemode.tools.arguments import Arguments, Parameters, SchemaParameters
+
+
+class Place(enum.Enum):
+    INLINE = "on the caller's own thread"
+    THREAD = "on a thread"
+    SERIAL = "on a thread, one at a time within a run"
+    LOOP = "on the caller's event loop, if it has one"
+    BACKGROUND = "on an event loop of our own"
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+class Tool:
+    """Something a script may call. `handler` takes one dict of arguments, and may be async."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        input_schema: dict[str, Any] | None = None,
+        handler: Callable[[Arguments], Any] | None = None,
+        output_schema: dict[str, Any] | None = None,
+        read_only: bool = False,
+        inline: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise ValueError(f"a tool's name must be printable text, not {name!r}")
+        if not callable(handler):
+            raise TypeError(f"tool {name!r} needs a handler: a function that takes one dict of arguments")
+        if not isinstance(input_schema, dict | None):
+            raise TypeError(f"the input_schema of tool {name!r} must be a JSON Schema, as a dict")
+        self.name = name
+        self.description = description
+        self.input_schema = {"type": "object"} if input_schema is None else input_schema
+        self.output_schema = output_schema
+        self.handler = handler
+        self.read_only = read_only
+        self.function: Callable[..., Any] = handler  # as the user wrote it
+        self._inline = inline
+
+    @classmethod
+    def from_function(
+        cls,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        read_only: bool = False,
+        inline: bool = False,
+    ) -> Self:
+        """A tool whose parameters, types and description are those of `function`."""
+        from codemode.tools.functions import FunctionParameters
+
+        named = function.func if isinstance(function, functools.partial) else function
+        name = name or getattr(named, "__name__", type(named).__name__)
+        if name == "<lambda>":
+            raise ValueError("a lambda has no name to call it by; use Tool.from_function(f, name=...)")
+        parameters = FunctionParameters(name, function)
+        tool = cls(
+            name,
+            (inspect.getdoc(named) or "") if description is None else description,
+            parameters.input_schema(),
+            parameters.call,
+            parameters.output_schema(),
+            read_only,
+            inline,
+        )
+        tool.function, tool.parameters = function, parameters
+        return tool
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return SchemaParameters(self.name, self.input_schema)
+
+    @cached_property
+    def place(self) -> Place:
+        if is_async(self.function):
+            return Place.LOOP
+        if self._inline:
+            return Place.INLINE
+        return Place.THREAD if self.read_only else Place.SERIAL
+
+    def detached(self) -> Self:
+        """This tool, but if async, run on the kind of event loop it was written for, not the caller's."""
+        tool = copy.copy(self)
+        if self.place is Place.LOOP:
+            tool.place = Place.BACKGROUND
+        return tool
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+
+ToolLike = Tool | Callable[..., Any]
+
+
+def as_tool(tool: ToolLike) -> Tool:
+    if isinstance(tool, Tool):
+        return tool
+    if not callable(tool):
+        raise TypeError(f"a tool is a function or a Tool, not {type(tool).__name__}")
+    return Tool.from_function(tool)
