@@ -1,0 +1,19 @@
+"""Imports what an optional extra provides, or says how to install it."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class MissingExtra(ImportError):
+    """A feature was asked for whose extra is not installed."""
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"this needs the {extra!r} extra, as {error.name!r} is not installed. "
+            f"In a clone of codemode-sandbox, run: pip install '.[{extra}]'",
+            name=error.name,
+        ) from error
