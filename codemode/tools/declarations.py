@@ -117,9 +117,15 @@ class _Python(_Syntax):
     array = "list[{}]"
     row = "tuple[{}]"
     mapping = "dict[str, {}]"
-    scalars: ClassVar = dict(
-        string="str", integer="int", number="float", boolean="bool", null="None", bytes="bytes", any="Any"
-    )
+    scalars: ClassVar = {
+        "string": "str",
+        "integer": "int",
+        "number": "float",
+        "boolean": "bool",
+        "null": "None",
+        "bytes": "bytes",
+        "any": "Any",
+    }
     reserved = frozenset([*keyword.kwlist, "__debug__"])
 
     def function(self, name: str, signature: Signature, description: list[str]) -> str:
@@ -186,22 +192,22 @@ class _TypeScript(_Syntax):
     array = "Array<{}>"
     row = "[{}]"
     mapping = "Record<string, {}>"
-    scalars: ClassVar = dict(
-        string="string",
-        integer="number",
-        number="number",
-        boolean="boolean",
-        null="null",
-        bytes="Uint8Array",
-        any="any",
-    )
+    scalars: ClassVar = {
+        "string": "string",
+        "integer": "number",
+        "number": "number",
+        "boolean": "boolean",
+        "null": "null",
+        "bytes": "Uint8Array",
+        "any": "any",
+    }
     reserved = frozenset(
         re.findall(
             r"\w+",
             """arguments await break case catch class const continue debugger default delete do else enum eval
-            export extends false finally for function if implements import in instanceof interface let new null
-            package private protected public return static super switch this throw true try typeof var void
-            while with yield""",
+            export extends false finally for function if implements import in instanceof interface let new
+            null package private protected public return static super switch this throw true try typeof var
+            void while with yield""",
         )
     )
 

@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from os.path import commonprefix
 
 from codemode.tools.tool import Tool
 
@@ -79,7 +78,7 @@ class Index:
         start = bisect_left(self._vocabulary, prefix)
         for word in self._vocabulary[start : start + _RELATIVES]:
             if word != term and word.startswith(prefix):
-                yield word, 0.6 * len(commonprefix([word, term])) / max(len(word), len(term))
+                yield word, 0.6 * len(prefix) / max(len(word), len(term))
 
 
 def _bm25(frequencies: dict[int, float], tools: int) -> dict[int, float]:

@@ -207,7 +207,7 @@ def _union(shapes: list[Shape]) -> Shape:
     if ANY in options:
         return ANY
     constants = tuple(value for one in options if isinstance(one, Constants) for value in one.values)
-    rest = [one for one in options if not isinstance(one, Constants)]
+    rest: list[Shape] = [one for one in options if not isinstance(one, Constants)]
     options = [Constants(constants), *rest] if constants else rest
     return options[0] if len(options) == 1 else Union(tuple(options))
 

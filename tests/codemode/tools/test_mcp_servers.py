@@ -1,0 +1,237 @@
+import asyncio
+import base64
+import socket
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import trio
+
+from codemode.tools.images import Image
+from codemode.tools.mcp_config import parse_servers
+from codemode.tools.mcp_servers import McpServers
+
+HERE = Path(__file__).parent
+PEER = {"command": sys.executable, "args": [str(HERE / "mcp_peer.py")]}
+OLD_PEER = {"command": sys.executable, "args": [str(HERE / "mcp_old_peer.py")]}
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
+PICTURE = {"type": "image", "data": base64.b64encode(PNG).decode(), "mimeType": "image/png"}
+DRAWING = {"type": "image", "data": "PHN2Zy8+", "mimeType": "image/svg+xml"}
+
+
+@contextmanager
+def opened(**mapping):
+    with closing(McpServers(mapping)) as servers:
+        servers.open()
+        yield servers
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with opened(peer={**PEER, "env": {"GIVEN": 7}, "disabledTools": ["header"]}) as servers:
+        yield servers
+
+
+def tool(servers, name):
+    return next(tool for tool in servers.tools if tool.name == f"peer.{name}")
+
+
+async def call(servers, tool_name, /, **arguments):
+    return await tool(servers, tool_name).handler(arguments)
+
+
+async def until(condition):
+    with trio.fail_after(20):
+        while not await condition():
+            await trio.sleep(0.01)
+
+
+def text(content):
+    return {"type": "text", "text": content}
+
+
+def test_every_page_of_the_list_is_read(servers):
+    names = "reply wrapped pid environment grow die hang hanging refuse"
+    assert [tool.name for tool in servers.tools] == [f"peer.{name}" for name in names.split()]
+    assert [tool.name for tool in servers.tools if tool.read_only] == ["peer.pid"]
+    assert servers.tools is servers.tools
+
+
+def test_seven_calls_from_either_event_loop_reach_one_server_process(servers):
+    servers.open()
+    pids = [trio.run(call, servers, "pid") for _ in range(4)] + [
+        asyncio.run(call(servers, "pid")) for _ in range(3)
+    ]
+    assert len(set(pids)) == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "value"),
+    [
+        ({"content": [text('{"a": 1}')]}, '{"a": 1}'),
+        ({"content": [text("a"), text("b")]}, ["a", "b"]),
+        ({"content": []}, None),
+        ({"content": [text("ignored")], "structuredContent": {"a": None}}, {"a": None}),
+        ({"structuredContent": [1, 2]}, [1, 2]),
+        ({"structuredContent": {"result": 1}}, {"result": 1}),
+        ({"content": [DRAWING]}, DRAWING),
+    ],
+)
+async def test_a_result_is_its_structured_content_or_else_its_blocks(servers, reply, value):
+    assert await call(servers, "reply", **reply) == value
+
+
+@pytest.mark.parametrize("value", [[1, 2], None])
+async def test_a_declared_result_wrapper_is_taken_off_the_value_and_its_type(servers, value):
+    assert await call(servers, "wrapped", content=[text("x")], structuredContent={"result": value}) == value
+    assert tool(servers, "wrapped").output_schema["type"] == ["array", "null"]
+
+
+async def test_an_image_is_kept_even_beside_structured_content(servers):
+    alone = await call(servers, "reply", content=[PICTURE])
+    beside = await call(servers, "reply", content=[PICTURE], structuredContent={"width": 1})
+    assert isinstance(alone, Image) and alone.data == PNG
+    assert beside == {"width": 1, "_images": [alone]}
+
+
+async def test_a_failed_call_raises_with_the_servers_words(servers):
+    with pytest.raises(RuntimeError, match=r"^disk full$"):
+        await call(servers, "reply", content=[text("disk full")], isError=True)
+    with pytest.raises(ValueError, match="no such order"):
+        await call(servers, "refuse")
+
+
+@pytest.mark.parametrize("value", [float("nan"), "\ud800", b"x"])
+async def test_what_json_cannot_carry_is_refused_rather_than_changed(servers, value):
+    with pytest.raises(TypeError, match="JSON data only"):
+        await call(servers, "pid", value=value)
+
+
+async def test_a_server_gets_its_own_variables_but_not_the_hosts(servers):
+    assert await call(servers, "environment", name="GIVEN") == "7"
+    assert await call(servers, "environment", name="PYTEST_VERSION") == ""
+
+
+async def test_cancelling_a_call_cancels_it_on_the_server(servers):
+    async def hanging(count):
+        return await call(servers, "hanging") == count
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call, servers, "hang")
+        await until(lambda: hanging("1"))
+        nursery.cancel_scope.cancel()
+    await until(lambda: hanging("0"))
+
+
+async def test_a_server_that_dies_fails_that_call_and_is_restarted_for_the_next(servers):
+    first = await call(servers, "pid")
+    with pytest.raises(ConnectionError, match=r"'peer'.*may or may not"):
+        await call(servers, "die")
+    assert await call(servers, "pid") != first
+
+
+@pytest.mark.parametrize("peer", [PEER, OLD_PEER], ids=["newest", "oldest"])
+async def test_a_changed_list_is_taken_up_on_any_revision_and_closing_ends_the_server(peer):
+    async def grown():
+        return servers.tools[-1].name == "peer.grown"
+
+    others = psutil.Process().children()
+    with opened(peer=peer) as servers:
+        before = servers.tools
+        processes = [child for child in psutil.Process().children() if child not in others]
+        assert await call(servers, "grow") == "grew"
+        await until(grown)
+        assert servers.tools is not before
+    assert processes and not any(process.is_running() for process in processes)
+    with pytest.raises(ConnectionError, match="closed"):
+        await before[0].handler({})
+
+
+@contextmanager
+def http_peer(listener, *flags):
+    command = [sys.executable, *PEER["args"], "--socket", str(listener.fileno()), *flags]
+    with subprocess.Popen(command, pass_fds=[listener.fileno()]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("flags", [[], ["--legacy"]], ids=["2026-07-28", "2025-11-25"])
+async def test_an_http_server_gets_its_headers_and_may_be_restarted(flags, monkeypatch):
+    monkeypatch.setenv("PEER_TOKEN", "sesame")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        with closing(McpServers({"peer": {"url": url, "headers": {"X-Key": "${PEER_TOKEN}"}}})) as servers:
+            with http_peer(listener, *flags):
+                servers.open()
+                assert await call(servers, "header", name="x-key") == "sesame"
+                first = await call(servers, "pid")
+            with http_peer(listener, *flags):
+                assert await call(servers, "pid") != first
+                servers.close()
+
+
+def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        servers = McpServers(
+            {
+                "fine": OLD_PEER,
+                "absent": {"command": str(HERE / "no-such-program")},
+                "quitter": {"command": "false"},
+                "mute": {"command": "sh", "args": ["-c", "cat >/dev/null"], "startupTimeout": 0.2},
+                "away": {"url": f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"},
+            }
+        )
+        with pytest.raises(ConnectionError) as caught:
+            servers.open()
+    assert [line.split()[2:5] for line in str(caught.value).splitlines()] == [
+        ["'absent'", "could", "not"],
+        ["'away'", "could", "not"],
+        ["'mute'", "did", "not"],
+        ["'quitter'", "exited", "as"],
+    ]
+    assert servers.tools == ()
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({}, "either `command`"),
+        ({"command": "a", "url": "http://127.0.0.1"}, "either `command`"),
+        ({"command": "a", "args": "-y b"}, "args"),
+        ({"command": "a", "arg": []}, "did you mean 'args'"),
+        ({"url": "localhost"}, "http://"),
+        ({"type": "stdio", "url": "http://127.0.0.1"}, "needs `command`"),
+        ({"command": "a", "env": {"KEY": "${env:NO_SUCH_VARIABLE}"}}, "NO_SUCH_VARIABLE is not set"),
+        ("npx server", "object"),
+    ],
+)
+def test_a_bad_entry_is_refused_by_name_before_anything_starts(entry, message):
+    with pytest.raises(ValueError, match=f"MCP server 'git': .*{message}"):
+        McpServers({"git": entry})
+
+
+def test_entries_are_read_as_clients_write_them():
+    entries = {
+        "off": {"disabled": True},
+        "on": {
+            "command": Path("/bin/a"),
+            "args": ["${NO_SUCH_VARIABLE:-x}", 80],
+            "autoApprove": [],
+            "timeout": 9,
+        },
+    }
+    [(name, server)] = parse_servers({"mcpServers": entries}).items()
+    assert (name, server.command, server.args) == ("on", "/bin/a", ["x", "80"])
+
+
+def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    assert McpServers({}).tools == ()
+    with pytest.raises(ImportError, match=r"pip install '\.\[mcp\]'"):
+        McpServers({"peer": PEER})
