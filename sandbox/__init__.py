@@ -1,0 +1,22 @@
+"""Runs any command confined by the kernel: it sees what its policy grants, and nothing else."""
+
+from subprocess import DEVNULL, PIPE, STDOUT
+
+from sandbox.backends.base import Backend
+from sandbox.errors import PolicyError, SandboxUnavailable, StartError
+from sandbox.futures import resolved
+from sandbox.interpreter import Interpreter, python
+from sandbox.launcher import spawn
+from sandbox.limits import Limits
+from sandbox.meter import Meter, Sample
+from sandbox.needs import Needs, program
+from sandbox.policy import PROFILES, Policy
+from sandbox.process import Exit, Process, Usage
+from sandbox.seccomp import fork_seal
+from sandbox.selection import Detection, detect, select
+
+__all__ = [
+    "DEVNULL", "PIPE", "PROFILES", "STDOUT", "Backend", "Detection", "Exit", "Interpreter", "Limits", "Meter", "Needs",
+    "Policy", "PolicyError", "Process", "Sample", "SandboxUnavailable", "StartError", "Usage", "detect", "fork_seal",
+    "program", "python", "resolved", "select", "spawn",
+]

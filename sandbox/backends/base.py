@@ -1,0 +1,114 @@
+"""What the launcher asks of a backend."""
+
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import ClassVar
+
+from sandbox.errors import SandboxUnavailable
+from sandbox.layout import Layout
+from sandbox.policy import Policy
+
+HOME = ".home"
+"""The private home folder's name inside scratch space."""
+MAX_SCRATCH_FILES = 200_000
+_MAX_DESCRIPTORS = 1024  # each can hold a pipe or socket buffer that no memory figure counts
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    policy: Policy
+    layout: Layout
+    env: Mapping[str, str]
+    streams: tuple[int, int, int]
+    pass_fds: tuple[int, ...]
+    fork_server: bool
+
+    def environment(self, scratch: str | None) -> dict[str, str]:
+        private = {"HOME": f"{scratch}/{HOME}", "TMPDIR": scratch} if scratch else {}
+        return {**private, **self.env}
+
+    def directory(self, scratch: str | None) -> str:
+        return self.layout.cwd or scratch or "/"
+
+    def start(self, launcher: Sequence[str], *own_fds: int) -> "subprocess.Popen[bytes]":
+        """Starts the launcher with no terminal and no environment, which it could not hide again."""
+        stdin, stdout, stderr = self.streams
+        return subprocess.Popen(
+            launcher,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=(*self.pass_fds, *own_fds),
+            env={},
+            cwd="/",
+            start_new_session=True,
+        )
+
+
+class Tree(ABC):
+    """A launched sandbox. Only `kill` and `send_signal` are called from other threads than the launching one."""
+
+    top: "subprocess.Popen[bytes]"
+    launchers: int
+    """Generations of our own processes above the command."""
+
+    @abstractmethod
+    def wait(self, timeout: float | None) -> bool:
+        """Whether the top process has exited, waiting up to `timeout` seconds for it."""
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def send_signal(self, signal: int) -> None: ...
+
+    @abstractmethod
+    def scratch_is_full(self) -> bool: ...
+
+    @abstractmethod
+    def finish(self) -> int | str:
+        """Waits until nothing is left. Returns the exit code (negative: a signal), or why nothing started."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+    can_fork: ClassVar[bool] = True
+    """Whether a fork server is safe here."""
+    caveats: ClassVar[tuple[str, ...]] = ()
+
+    @abstractmethod
+    def layers(self, policy: Policy) -> tuple[str, ...]:
+        """The mechanisms that confine a command under `policy`."""
+
+    @abstractmethod
+    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
+        """Starts `job`. The calling thread outlives the tree, and then closes `cleanup`."""
+
+    def check(self, layout: Layout) -> None:
+        """Raises `SandboxUnavailable` if it cannot enforce `layout`."""
+        return
+
+    def fallback(self, failure: str) -> "Backend | None":
+        """A variant that is no weaker, and may work where this one failed to start."""
+        return None
+
+
+def rlimits() -> list[tuple[int, int]]:
+    import resource
+
+    descriptors = min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    return [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_NOFILE, descriptors)]
+
+
+def helper(name: str, package: str) -> str:
+    """The path of a launcher. PATH is not searched, since a sandboxed command may be able to write to it."""
+    import shutil
+
+    folders = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin:/run/current-system/sw/bin"
+    if found := shutil.which(name, path=folders):
+        return found
+    raise SandboxUnavailable(f"{name} is not in /usr/bin or /usr/local/bin: install the {package} package")

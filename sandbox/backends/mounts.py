@@ -1,0 +1,104 @@
+"""What the two namespace backends share: the steps that build a root from a layout, and the filter."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from sandbox import seccomp
+from sandbox.backends.base import HOME, MAX_SCRATCH_FILES, Backend, Job
+from sandbox.meter import children
+from sandbox.paths import within
+from sandbox.policy import Policy
+
+# /dev/full reads as zeros too, but cannot be mapped: a shared mapping of /dev/zero is uncounted memory.
+_DEVICES = {"null": "null", "zero": "full", "urandom": "urandom"}
+_DEVICE_LINKS = {"random": "urandom", "full": "zero"}
+_PROC_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
+
+
+class Step(NamedTuple):
+    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "link", "seal"]
+    path: str
+    detail: str = ""
+    """A bind's source, a link's text or a tmpfs's size."""
+
+
+@dataclass(frozen=True)
+class NamespaceBackend(Backend):
+    proc: bool = True
+    """False where the kernel refuses a fresh /proc, as in a container that masks parts of its own."""
+
+    def layers(self, policy: Policy) -> tuple[str, ...]:
+        return ("namespaces", "mounts", "seccomp")
+
+    def fallback(self, failure: str) -> Backend | None:
+        return replace(self, proc=False) if self.proc and "proc" in failure else None
+
+    def namespaces(self, job: Job) -> list[str]:
+        """Besides the user and mount namespaces."""
+        return ["pid", "ipc", "uts", "cgroup", *(["net"] if job.policy.network == "deny" else [])]
+
+    def filter(self, job: Job) -> bytes:
+        features = seccomp.features(job.policy, "namespaces", "truncation", fork_server=job.fork_server)
+        return seccomp.launch_filter(features)
+
+    def mounts(self, job: Job) -> list[Step]:
+        """Parents come before children. A `seal` makes a mount read-only once it has been filled."""
+        layout, scratch = job.layout, scratch_path(job)
+        covers = [path for path in ("/dev", "/proc") if layout.shows(path)] + layout.having("hide")
+        steps = [Step("tmpfs", path) for path in covers]
+        steps += [
+            Step(access, path, path)
+            for path, access in layout.paths.items()
+            if access != "hide" and path not in covers
+        ]
+        steps += [Step("link", path, text) for path, text in layout.links.items() if not layout.shows(path)]
+        steps += [Step("device", f"/dev/{name}", f"/dev/{source}") for name, source in _DEVICES.items()]
+        steps += [Step("link", f"/dev/{name}", text) for name, text in _DEVICE_LINKS.items()]
+        if self.proc and job.policy.processes:
+            steps.append(Step("proc", "/proc"))
+            steps += [Step("link", f"/dev/{name}", f"/proc/self/{text}") for name, text in _PROC_LINKS.items()]
+            covers.append("/proc")
+        if scratch:
+            steps += [Step("tmpfs", scratch, str(job.policy.scratch)), Step("folder", f"{scratch}/{HOME}")]
+            if scratch != "/dev/shm" and not any(within(path, ["/dev/shm"]) for path in layout.paths):
+                steps.append(Step("link", "/dev/shm", scratch))
+        if "/" not in layout.paths:
+            covers.append("/")
+        by_path = {step.path: step for step in steps}  # ours replace a grant of the same path
+        return [*map(by_path.__getitem__, sorted(by_path)), *(Step("seal", p) for p in dict.fromkeys(covers))]
+
+
+def scratch_path(job: Job) -> str | None:
+    if not job.policy.scratch:
+        return None
+    return "/dev/shm" if job.layout.shows("/tmp") else "/tmp"
+
+
+class ScratchGauge:
+    """Watches a sandbox's tmpfs from outside. The kernel caps its bytes, but not its files."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._fd: int | None = None
+
+    def is_full(self, top: int) -> bool:
+        if self._path and self._fd is None:
+            for command in (pid for init in children(top) for pid in children(init)):
+                self.attach(command)
+        if self._fd is None:
+            return False
+        usage = os.fstatvfs(self._fd)
+        return usage.f_bavail == 0 or usage.f_files - usage.f_ffree > MAX_SCRATCH_FILES
+
+    def attach(self, pid: int) -> None:
+        """Takes hold of the tmpfs through a process that has entered the sandbox's root."""
+        try:
+            if self._path and self._fd is None:
+                self._fd = os.open(f"/proc/{pid}/root{self._path}", os.O_PATH)
+        except (FileNotFoundError, ProcessLookupError, PermissionError):  # gone, or not yet past exec
+            pass
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)

@@ -1,0 +1,63 @@
+"""Builds the sandbox's file system. Runs as PID 1, with every capability in its own user namespace."""
+
+import os
+
+from .linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, call, pack
+
+_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MNT_DETACH = 442, -100, 0x8000, 2
+# mount_setattr(2) numbers these attributes as mount(2) does.
+_BIND_FLAGS = {"read": MS_RDONLY | MS_NODEV, "write": MS_NODEV, "device": MS_RDONLY}
+
+
+def enter(steps: list[tuple[str, str, str]]) -> None:
+    """Makes a root from `steps` (see `backends.mounts`), and leaves no way back to the host's."""
+    null = os.stat("/dev/null").st_rdev
+    # A first pivot moves the host to /old, where even what the staging tmpfs covered is reachable.
+    _tmpfs("/dev", "")
+    os.mkdir("/dev/old")
+    os.mkdir("/dev/new")
+    call("pivot_root", "/dev", "/dev/old")
+    os.chdir("/")
+    _tmpfs("/new", "")
+    for kind, path, detail in steps:
+        _apply(kind, "/new" + path, detail)
+    os.chdir("/new")
+    call("pivot_root", ".", ".")
+    call("umount2", ".", _MNT_DETACH)
+    os.chdir("/")
+    call("sethostname", b"sandbox", 7)
+    for stream in range(3):  # through the host's own /dev/null, root could change that file's mode
+        if os.fstat(stream).st_rdev == null:
+            os.dup2(fd := os.open("/dev/null", os.O_RDWR), stream)
+            os.close(fd)
+
+
+def _apply(kind: str, target: str, detail: str) -> None:
+    if kind == "seal":
+        _restrict(target, MS_RDONLY, 0)
+        return
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    if kind == "link":
+        os.symlink(detail, target)
+    elif kind in _BIND_FLAGS:
+        source = "/old" + detail
+        if os.path.isdir(source):
+            os.makedirs(target, exist_ok=True)
+        elif not os.path.lexists(target):
+            os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o444))
+        call("mount", source, target, None, MS_BIND | MS_REC, None)
+        _restrict(target, _BIND_FLAGS[kind] | MS_NOSUID, _AT_RECURSIVE)
+    else:
+        os.makedirs(target, exist_ok=True)
+        if kind == "tmpfs":
+            _tmpfs(target, detail)
+        elif kind == "proc":
+            call("mount", b"proc", target, b"proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, None)
+
+
+def _tmpfs(target: str, size: str) -> None:
+    call("mount", b"tmpfs", target, b"tmpfs", MS_NOSUID | MS_NODEV, f"mode=755,size={size or '16m'}".encode())
+
+
+def _restrict(target: str, attributes: int, flags: int) -> None:
+    call("syscall", _MOUNT_SETATTR, _AT_FDCWD, target, flags, pack(attributes, 0, 0, 0), 32)

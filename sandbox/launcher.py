@@ -1,0 +1,91 @@
+"""The one way that a sandboxed process starts."""
+
+import os
+import stat
+from collections.abc import Iterable, Mapping, Sequence
+from subprocess import DEVNULL, PIPE
+
+from sandbox.backends.base import Backend, Job
+from sandbox.installs import discover, locate
+from sandbox.layout import resolve
+from sandbox.limits import Limits
+from sandbox.needs import Needs
+from sandbox.policy import Policy, StrPath
+from sandbox.process import Process
+from sandbox.selection import choose, require_platform
+
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "NO_COLOR", "PYENV_VERSION")
+_DEFAULT_LIMITS = Limits()
+_NO_NEEDS = Needs()
+
+
+def spawn(
+    command: Sequence[StrPath],
+    *,
+    policy: StrPath | Policy = "read-only",
+    backend: str | Backend = "auto",
+    cwd: StrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    needs: Needs = _NO_NEEDS,
+    stdin: int = DEVNULL,
+    stdout: int = PIPE,
+    stderr: int = PIPE,
+    pass_fds: Iterable[int] = (),
+    limits: Limits | None = _DEFAULT_LIMITS,
+    fork_server: bool = False,
+    inherit_env: bool = True,
+) -> Process:
+    """Starts `command` in a sandbox, and returns at once. Streams are given as to `subprocess.Popen`.
+
+    Without `needs`, the program's own files are found and granted. With `limits=None` nothing is watched.
+    """
+    require_platform()
+    policy = Policy.load(policy)
+    arguments = _arguments(command)
+    environment = _environment(env or {}, inherit_env)
+    if fork_server and policy.processes:
+        raise ValueError(f"a fork server needs a policy with no new processes, and {policy.name!r} allows them")
+    if cwd is not None and not os.path.isdir(cwd := os.path.abspath(cwd)):
+        raise NotADirectoryError(f"the working directory {cwd!r} is not a folder")
+    streams = (stdin, stdout, stderr)
+    if policy.processes or policy.writable:
+        _refuse_files(streams)
+
+    search_path = environment.get("PATH") or os.environ.get("PATH") or os.defpath
+    here = cwd or (os.getcwd() if "/" in arguments[0] and not os.path.isabs(arguments[0]) else "/")
+    arguments[0] = locate(arguments[0], search_path, here)
+    layout = resolve(policy, needs, cwd)
+    if needs == _NO_NEEDS:
+        needs = discover(arguments[0], search_path, policy, layout, layout.cwd or here)
+        layout = layout if needs == _NO_NEEDS else resolve(policy, needs, cwd)
+    job = Job(arguments, policy, layout, environment, streams, tuple(pass_fds), fork_server)
+    return Process(choose(backend, policy, layout), job, limits)
+
+
+def _arguments(command: Sequence[StrPath]) -> list[str]:
+    if isinstance(command, str | bytes | os.PathLike):
+        raise TypeError("a command is a list of arguments, not one string: for a shell, use ['sh', '-c', text]")
+    arguments = [os.fsdecode(argument) for argument in command]
+    if not arguments or not arguments[0]:
+        raise ValueError("the command is empty: name a program")
+    if any("\0" in argument for argument in arguments):
+        raise ValueError("a command's arguments cannot hold a NUL character")
+    return arguments
+
+
+def _environment(given: Mapping[str, str], inherit: bool) -> dict[str, str]:
+    for name, value in given.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"env must map strings to strings, which it does not for {name!r}")
+        # A NUL would also end one of bubblewrap's options and begin another.
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env: {name!r} must be a name without '=', and hold no NUL character")
+    inherited = {name: os.environ[name] for name in _INHERITED if inherit and name in os.environ}
+    return inherited | dict(given)
+
+
+def _refuse_files(streams: Iterable[int]) -> None:
+    """A command could reopen a file through /proc/self/fd with other access, or change its mode."""
+    for fd in streams:
+        if fd >= 0 and (info := os.fstat(fd)).st_nlink and stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR):
+            raise ValueError("a file as a stream would give the command that whole file: use a pipe, or `run`")

@@ -1,0 +1,178 @@
+"""Turns a policy, a program's needs and a working directory into real paths, each with its access."""
+
+import glob
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+from sandbox.errors import PolicyError
+from sandbox.needs import Needs
+from sandbox.paths import ancestors, follow, within
+from sandbox.policy import Policy
+
+Access = Literal["read", "write", "hide"]
+
+# Name resolution and trust roots.
+_NETWORK_FILES = (
+    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols"),
+    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates"),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    paths: Mapping[str, Access]
+    """Real paths, parents first. The nearest entry at or above a path decides its access."""
+    links: Mapping[str, str]
+    """Symbolic links on the way to those paths, with their text."""
+    listed: tuple[str, ...]
+    cwd: str | None
+    """None where the sandbox starts in its scratch space, or else in `/`."""
+
+    def access(self, path: str) -> Access | None:
+        return _nearest(path, self.paths)
+
+    def shows(self, path: str) -> bool:
+        return self.access(path) in ("read", "write")
+
+    def having(self, access: Access) -> list[str]:
+        return [path for path, granted in self.paths.items() if granted == access]
+
+    @property
+    def protected(self) -> list[str]:
+        """Read-only paths inside writable ones."""
+        writable = self.having("write")
+        return [path for path in self.having("read") if within(path, writable)]
+
+
+def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
+    links: dict[str, str] = {}
+
+    def present(paths: Iterable[str]) -> list[str]:
+        found = []
+        for path in paths:
+            try:
+                real, hops = follow(path)
+            except OSError:
+                continue
+            found.append(real)
+            links.update(hops)
+        return found
+
+    read, write = _granted(policy, cwd, links)
+    start = None
+    if policy.working_directory != "none":
+        start = _working_directory(policy, cwd or os.getcwd(), read + write, links)
+        read += _shared_repository(start)
+        (write if policy.working_directory == "write" else read).append(start)
+    read += present(_matches(policy.system) + (_NETWORK_FILES if policy.network == "allow" else ()))
+    needed = present(needs.read)
+    hidden = [path for path in present(needs.hide) if path not in needed and not within(path, read + write)]
+
+    wanted: dict[str, Access] = dict.fromkeys(read + needed, "read")
+    wanted.update(dict.fromkeys(write, "write"))
+    wanted.update(dict.fromkeys(hidden, "hide"))
+    paths: dict[str, Access] = {}
+    for path in sorted(wanted):
+        inherited = _nearest(path, paths) or "hide"
+        if inherited not in (wanted[path], "write"):
+            paths[path] = wanted[path]
+    for root in write:
+        paths.update(_protect_git(root, write))
+    if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
+        start = real
+    return Layout(dict(sorted(paths.items())), links, tuple(present(needs.listed)), start)
+
+
+def _nearest(path: str, paths: Mapping[str, Access]) -> Access | None:
+    while path and path not in paths:
+        path = path.rpartition("/")[0]
+    return paths.get(path or "/")
+
+
+@cache
+def _matches(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(path for pattern in patterns for path in glob.glob(pattern))
+
+
+def _granted(policy: Policy, cwd: str | None, links: dict[str, str]) -> tuple[list[str], list[str]]:
+    """The real paths that the policy grants by name, to read and to write."""
+    try:
+        followed = {path: follow(path) for path in (*policy.read, *policy.write)}
+    except OSError as error:
+        raise PolicyError(f"policy {policy.name!r} grants {error.filename!r}: {error.strerror}") from None
+    write = [followed[path][0] for path in policy.write]
+    workspace = [os.path.realpath(cwd or ".")] if policy.working_directory == "write" else []
+    for path, (real, hops) in followed.items():
+        for root in write + workspace:
+            if not within(real, [root]) and any(within(link, [root]) for link in hops):
+                raise PolicyError(
+                    f"{path!r} follows a link in {root!r}, which a sandboxed command could have made; "
+                    f"if you mean {real!r}, grant that"
+                )
+        links.update(hops)
+    return [followed[path][0] for path in policy.read], write
+
+
+def _working_directory(policy: Policy, cwd: str, granted: list[str], links: dict[str, str]) -> str:
+    real, hops = follow(cwd)
+    links.update(hops)
+    writes = policy.working_directory == "write"
+    named = [os.path.realpath(path) for path in policy.write] if writes else granted
+    if within(os.path.realpath(os.path.expanduser("~")), [real]) and not within(real, named):
+        raise PolicyError(
+            f"the working directory {real!r} would expose the whole home folder; run in a project's folder, "
+            f"or grant it by name with {'write' if writes else 'read'}=[{real!r}]"
+        )
+    return real
+
+
+def _pointer(file: str, prefix: str = "") -> str | None:
+    """The real path that one of git's one-line pointer files names."""
+    if not os.path.isfile(file) or not os.access(file, os.R_OK):
+        return None
+    with open(file, "rb") as opened:
+        line = os.fsdecode(opened.readline(4096)).rstrip("\r\n")
+    if not line.startswith(prefix) or "\0" in line:
+        return None
+    return os.path.join(os.path.dirname(file), line.removeprefix(prefix))
+
+
+def _shared_repository(root: str) -> list[str]:
+    """The repository of a linked worktree. It must point back, since anyone can write a `.git` file."""
+    target = _pointer(f"{root}/.git", "gitdir: ")
+    if target is None:
+        return []
+    target = os.path.realpath(target)
+    back = _pointer(f"{target}/gitdir")
+    worktrees = os.path.dirname(target)
+    if back and os.path.realpath(back) == f"{root}/.git" and not within(target, [root]):
+        return [os.path.dirname(worktrees)] if os.path.basename(worktrees) == "worktrees" else []
+    return []
+
+
+def _protect_git(root: str, write: list[str]) -> dict[str, Access]:
+    """Entries that keep a writable folder's repository read-only, unless it is granted by name."""
+    entries: dict[str, Access] = {}
+    git = f"{root}/.git"
+    if git in write:
+        return entries
+    target = _pointer(git, "gitdir: ")
+    for path in filter(None, (git, target, target and _pointer(f"{target}/commondir"))):
+        if not os.path.lexists(path):
+            continue
+        real, hops = follow(path) if os.path.exists(path) else (path, {path: ""})
+        if real in write:
+            continue
+        if any(within(link, write) for link in hops):
+            raise PolicyError(
+                f"{path!r} goes through a symbolic link that the command could replace; "
+                "use a `gitdir:` file with the real path, or grant write access to the repository"
+            )
+        if within(real, write):
+            # A mount point cannot be renamed, so each folder on the way becomes one.
+            entries.update({up: "write" for up in ancestors(real) if within(up, write) and up not in entries})
+            entries[real] = "read"
+    return entries

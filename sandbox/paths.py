@@ -1,0 +1,45 @@
+"""Absolute, normalised paths: containment and symbolic links."""
+
+import errno
+import os
+from collections.abc import Iterable
+
+_MAX_HOPS = 40
+
+
+def within(path: str, roots: Iterable[str]) -> bool:
+    """Whether `path` is one of `roots` or lies under one."""
+    return any(path == root or path.startswith(root.rstrip("/") + "/") for root in roots)
+
+
+def ancestors(path: str) -> list[str]:
+    """The folders above `path`, nearest first."""
+    found = []
+    while path != "/":
+        path = path.rpartition("/")[0] or "/"
+        found.append(path)
+    return found
+
+
+def follow(path: str) -> tuple[str, dict[str, str]]:
+    """The real path of `path`, and each link on the way there with its text. Raises OSError if it is missing."""
+    real, links, hops = "", {}, 0
+    pending = path.split("/")[::-1]
+    while pending:
+        part = pending.pop()
+        if part == "..":
+            real = real.rpartition("/")[0]
+        elif part not in ("", "."):
+            here = f"{real}/{part}"
+            try:
+                links[here] = target = os.readlink(here)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                real = here
+                continue
+            if (hops := hops + 1) > _MAX_HOPS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            real = "" if target.startswith("/") else real
+            pending += target.split("/")[::-1]
+    return real or "/", links

@@ -1,0 +1,162 @@
+"""What a sandbox allows, and how that is read from a TOML profile."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+from sandbox.errors import PolicyError
+from sandbox.limits import format_size, parse_size
+
+StrPath = str | os.PathLike[str]
+Network = Literal["deny", "allow"]
+
+PROFILES = ("strict", "data", "read-only", "workspace")
+_MAX_FILE = 1 << 20
+_KEYS: dict[str, Any] = {
+    "extends": str,
+    "read": list[str],
+    "write": list[str],
+    "system": list[str],
+    "network": Network,
+    "processes": bool,
+    "scratch": int | str,
+    "packages": bool,
+    "working_directory": Literal["none", "read", "write"],
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """An allow list. Start from `Policy.load`, and widen it with `grant`."""
+
+    name: str = "strict"
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
+    system: tuple[str, ...] = ()
+    """Glob patterns that are readable where they match."""
+    network: Network = "deny"
+    processes: bool = False
+    scratch: int = 0
+    """Bytes of private temporary space."""
+    packages: bool = False
+    """Whether scripts may read every installed Python package."""
+    working_directory: Literal["none", "read", "write"] = "none"
+
+    @property
+    def writable(self) -> bool:
+        return bool(self.scratch or self.write or self.working_directory == "write")
+
+    @staticmethod
+    def load(source: "StrPath | Policy") -> "Policy":
+        """A built-in profile by name, or the profile in a TOML file."""
+        if isinstance(source, Policy):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise PolicyError(f"a policy is a profile's name, a TOML file or a Policy, not {source!r}")
+        return _built_in(source) if source in PROFILES else _from_file(os.path.abspath(source))
+
+    def grant(
+        self,
+        *,
+        read: StrPath | Iterable[StrPath] = (),
+        write: StrPath | Iterable[StrPath] = (),
+        network: Network | bool | None = None,
+    ) -> "Policy":
+        """A copy that also allows these. The paths must exist, and what is writable is readable."""
+        if isinstance(network, bool):
+            network = "allow" if network else "deny"
+        if network not in (None, "deny", "allow"):
+            raise PolicyError(f'network must be "deny" or "allow", not {network!r}')
+        return replace(
+            self,
+            read=_extended(self.read, read, "read"),
+            write=_extended(self.write, write, "write"),
+            network=network or self.network,
+        )
+
+    def describe(self) -> str:
+        """One line on what is allowed."""
+        reads = ["system folders" if self.system else "the program's own files", *map(repr, self.read)]
+        writes = [*map(repr, self.write)]
+        if self.working_directory == "read":
+            reads.append("the working directory")
+        elif self.working_directory == "write":
+            writes.append("the working directory (except .git)")
+        if self.scratch:
+            writes.append(f"{format_size(self.scratch)} in $TMPDIR")
+        return (
+            f"policy {self.name!r} allows reading {', '.join(reads)}; writing {', '.join(writes) or 'nothing'}; "
+            f"{'the' if self.network == 'allow' else 'no'} network; {'' if self.processes else 'no '}new processes"
+        )
+
+
+def _extended(
+    granted: tuple[str, ...], paths: StrPath | Iterable[StrPath], where: str, base: str = ""
+) -> tuple[str, ...]:
+    added = []
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise PolicyError(f"{where}: {path!r} is not a path")
+        added.append(os.path.abspath(os.path.join(base, os.path.expanduser(path))))
+        if not os.path.exists(added[-1]):
+            raise PolicyError(f"{where}: {added[-1]!r} does not exist; create it, or drop the grant")
+    return tuple(dict.fromkeys([*granted, *added]))
+
+
+@cache
+def _built_in(name: str) -> Policy:
+    return replace(_from_file(os.path.join(os.path.dirname(__file__), "profiles", f"{name}.toml")), name=name)
+
+
+def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
+    table, folder = _read_table(path), os.path.dirname(path)
+    chain = (*extended_by, os.path.realpath(path))
+    parent = table.pop("extends", None)
+    if parent is None:
+        base = Policy()
+    elif parent in PROFILES:
+        base = _built_in(parent)
+    else:
+        parent = os.path.join(folder, os.path.expanduser(parent))
+        if not os.path.isfile(parent):
+            raise PolicyError(f"{path}: extends: {parent!r} is neither a file nor one of {', '.join(PROFILES)}")
+        if os.path.realpath(parent) in chain:
+            raise PolicyError(f"{path}: extends: {parent!r} leads back to this file")
+        base = _from_file(parent, chain)
+    for key in ("read", "write"):
+        table[key] = _extended(getattr(base, key), table.get(key, ()), f"{path}: {key}", folder)
+    if not all(map(os.path.isabs, table.get("system", ()))):
+        raise PolicyError(f"{path}: system: each pattern must be an absolute path")
+    table["system"] = (*base.system, *table.get("system", ()))
+    return replace(base, name=path, **table)
+
+
+def _read_table(path: str) -> dict[str, Any]:
+    import tomllib
+
+    import msgspec
+
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE + 1)
+        if len(text) > _MAX_FILE:
+            raise ValueError(f"it is over {format_size(_MAX_FILE)}")
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise PolicyError(f"{path}: {error.strerror}; name a TOML file or one of {', '.join(PROFILES)}") from None
+    except (ValueError, RecursionError) as error:
+        raise PolicyError(f"{path}: not a profile in UTF-8 TOML: {error}") from None
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise PolicyError(f"{path}: unknown key {key!r}; the keys are {', '.join(_KEYS)}")
+        try:
+            msgspec.convert(value, _KEYS[key])
+            if key == "scratch":
+                table[key] = parse_size(str(value))
+        except (msgspec.ValidationError, ValueError) as error:
+            choices = [repr(choice) for choice in getattr(_KEYS[key], "__args__", ()) if isinstance(choice, str)]
+            advice = f"; use {' or '.join(choices)}" if choices else ""
+            raise PolicyError(f"{path}: {key}: {error}{advice}") from None
+    return table
