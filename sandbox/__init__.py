@@ -3,11 +3,12 @@
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from sandbox.backends.base import Backend
+from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
 from sandbox.futures import resolved
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
-from sandbox.limits import Limits
+from sandbox.limits import Limits, parse_size
 from sandbox.meter import Meter, Sample
 from sandbox.needs import Needs, program
 from sandbox.policy import PROFILES, Policy
@@ -16,7 +17,33 @@ from sandbox.seccomp import fork_seal
 from sandbox.selection import Detection, detect, select
 
 __all__ = [
-    "DEVNULL", "PIPE", "PROFILES", "STDOUT", "Backend", "Detection", "Exit", "Interpreter", "Limits", "Meter", "Needs",
-    "Policy", "PolicyError", "Process", "Sample", "SandboxUnavailable", "StartError", "Usage", "detect", "fork_seal",
-    "program", "python", "resolved", "select", "spawn",
+    "DEVNULL",
+    "PIPE",
+    "PROFILES",
+    "STDOUT",
+    "Backend",
+    "Completed",
+    "Detection",
+    "Exit",
+    "Interpreter",
+    "Limits",
+    "Meter",
+    "Needs",
+    "Policy",
+    "PolicyError",
+    "Process",
+    "Sample",
+    "SandboxUnavailable",
+    "StartError",
+    "Usage",
+    "detect",
+    "fork_seal",
+    "parse_size",
+    "program",
+    "python",
+    "resolved",
+    "run",
+    "run_sync",
+    "select",
+    "spawn",
 ]

@@ -51,7 +51,9 @@ def discover(path: str, search_path: str, policy: Policy, layout: Layout, cwd: s
         hops = [hop for hop in (*links, real) if os.path.isfile(hop)]
         if not policy.system:
             needs |= _bare(path, real, policy)
-        elif not all(map(layout.shows, hops)) or not all(hop in layout.links or layout.shows(hop) for hop in links):
+        elif not all(map(layout.shows, hops)) or not all(
+            hop in layout.links or layout.shows(hop) for hop in links
+        ):
             installed = [part for hop in hops if not layout.shows(hop) for part in _installation(hop)]
             needs |= Needs(read=(path, *installed)) | (Needs() if installed else program(path))
         if not (vouched or layout.shows(real) or _installation(real) or _on_path(real, search_path)):
@@ -64,7 +66,9 @@ def discover(path: str, search_path: str, policy: Policy, layout: Layout, cwd: s
 
 
 def _on_path(real: str, search_path: str) -> bool:
-    return os.path.dirname(real) in map(os.path.realpath, filter(os.path.isabs, search_path.split(os.pathsep)))
+    return os.path.dirname(real) in map(
+        os.path.realpath, filter(os.path.isabs, search_path.split(os.pathsep))
+    )
 
 
 def _bare(path: str, real: str, policy: Policy) -> Needs:

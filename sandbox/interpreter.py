@@ -76,4 +76,6 @@ def _ask(executable: str, packages: tuple[str, ...], all_packages: bool) -> dict
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)
         return dict(json.loads(done.stdout.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError) as error:
-        raise ValueError(f"{executable!r} did not answer as CPython 3.11 or later: name one that is") from error
+        raise ValueError(
+            f"{executable!r} did not answer as CPython 3.11 or later: name one that is"
+        ) from error

@@ -41,11 +41,14 @@ def spawn(
     """
     require_platform()
     policy = Policy.load(policy)
-    arguments = _arguments(command)
+    arguments = checked_arguments(command)
     environment = _environment(env or {}, inherit_env)
     if fork_server and policy.processes:
-        raise ValueError(f"a fork server needs a policy with no new processes, and {policy.name!r} allows them")
-    if cwd is not None and not os.path.isdir(cwd := os.path.abspath(cwd)):
+        raise ValueError(
+            f"a fork server needs a policy with no new processes, and {policy.name!r} allows them"
+        )
+    cwd = None if cwd is None else os.path.abspath(cwd)
+    if cwd and not os.path.isdir(cwd):
         raise NotADirectoryError(f"the working directory {cwd!r} is not a folder")
     streams = (stdin, stdout, stderr)
     if policy.processes or policy.writable:
@@ -62,9 +65,11 @@ def spawn(
     return Process(choose(backend, policy, layout), job, limits)
 
 
-def _arguments(command: Sequence[StrPath]) -> list[str]:
+def checked_arguments(command: Sequence[StrPath]) -> list[str]:
     if isinstance(command, str | bytes | os.PathLike):
-        raise TypeError("a command is a list of arguments, not one string: for a shell, use ['sh', '-c', text]")
+        raise TypeError(
+            "a command is a list of arguments, not one string: for a shell, use ['sh', '-c', text]"
+        )
     arguments = [os.fsdecode(argument) for argument in command]
     if not arguments or not arguments[0]:
         raise ValueError("the command is empty: name a program")
@@ -87,5 +92,11 @@ def _environment(given: Mapping[str, str], inherit: bool) -> dict[str, str]:
 def _refuse_files(streams: Iterable[int]) -> None:
     """A command could reopen a file through /proc/self/fd with other access, or change its mode."""
     for fd in streams:
-        if fd >= 0 and (info := os.fstat(fd)).st_nlink and stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR):
-            raise ValueError("a file as a stream would give the command that whole file: use a pipe, or `run`")
+        if (
+            fd >= 0
+            and (info := os.fstat(fd)).st_nlink
+            and stat.S_IFMT(info.st_mode) in (stat.S_IFREG, stat.S_IFDIR)
+        ):
+            raise ValueError(
+                "a file as a stream would give the command that whole file: use a pipe, or `run`"
+            )

@@ -17,7 +17,13 @@ Access = Literal["read", "write", "hide"]
 # Name resolution and trust roots.
 _NETWORK_FILES = (
     *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols"),
-    *("/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates"),
+    *(
+        "/etc/ssl/certs",
+        "/etc/ssl/cert.pem",
+        "/etc/pki/tls/certs",
+        "/etc/pki/ca-trust",
+        "/etc/ca-certificates",
+    ),
 )
 
 
@@ -30,6 +36,8 @@ class Layout:
     listed: tuple[str, ...]
     cwd: str | None
     """None where the sandbox starts in its scratch space, or else in `/`."""
+    relocatable: bool = False
+    """Whether the program finds libraries relative to its own path, which the loader asks /proc for."""
 
     def access(self, path: str) -> Access | None:
         return _nearest(path, self.paths)
@@ -83,7 +91,8 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
         paths.update(_protect_git(root, write))
     if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
         start = real
-    return Layout(dict(sorted(paths.items())), links, tuple(present(needs.listed)), start)
+    relocatable = any("/bin/../" in path for path in needs.read)
+    return Layout(dict(sorted(paths.items())), links, tuple(present(needs.listed)), start, relocatable)
 
 
 def _nearest(path: str, paths: Mapping[str, Access]) -> Access | None:

@@ -16,14 +16,16 @@ class Limits:
     memory: int | None = 4 << 30
     processes: int | None = 512
     """Threads count."""
-    output: int | None = 16 << 20
+    output: int | None = 1 << 30
     """Bytes of stdout and stderr together. Only `run` and `run_sync` see the streams, so only they count."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
             if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
-                raise ValueError(f"{field.name} must be a positive number, or None for no limit, not {value!r}")
+                raise ValueError(
+                    f"{field.name} must be a positive number, or None for no limit, not {value!r}"
+                )
 
 
 def parse_size(text: str) -> int:

@@ -86,8 +86,10 @@ def _trace(binary: str, preload: list[str]) -> list[str]:
     if loader is None:
         return []
     env = {"LD_TRACE_LOADED_OBJECTS": "1", "LD_PRELOAD": ":".join(preload)}
-    listing = subprocess.run([loader, binary], env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True)
-    return re.findall(r"^\t.* => (/.*) \(0x\w+\)$", os.fsdecode(listing.stdout), re.MULTILINE)
+    listing = subprocess.run(
+        [loader, binary], env=env, cwd="/", stdin=subprocess.DEVNULL, capture_output=True
+    )
+    return re.findall(r"^\t(?:.* => )?(/.*) \(0x\w+\)$", os.fsdecode(listing.stdout), re.MULTILINE)
 
 
 def _is_elf(path: str) -> bool:

@@ -121,7 +121,9 @@ def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
     else:
         parent = os.path.join(folder, os.path.expanduser(parent))
         if not os.path.isfile(parent):
-            raise PolicyError(f"{path}: extends: {parent!r} is neither a file nor one of {', '.join(PROFILES)}")
+            raise PolicyError(
+                f"{path}: extends: {parent!r} is neither a file nor one of {', '.join(PROFILES)}"
+            )
         if os.path.realpath(parent) in chain:
             raise PolicyError(f"{path}: extends: {parent!r} leads back to this file")
         base = _from_file(parent, chain)
@@ -145,7 +147,9 @@ def _read_table(path: str) -> dict[str, Any]:
             raise ValueError(f"it is over {format_size(_MAX_FILE)}")
         table = tomllib.loads(text)
     except OSError as error:
-        raise PolicyError(f"{path}: {error.strerror}; name a TOML file or one of {', '.join(PROFILES)}") from None
+        raise PolicyError(
+            f"{path}: {error.strerror}; name a TOML file or one of {', '.join(PROFILES)}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: not a profile in UTF-8 TOML: {error}") from None
     for key, value in table.items():
@@ -156,7 +160,9 @@ def _read_table(path: str) -> dict[str, Any]:
             if key == "scratch":
                 table[key] = parse_size(str(value))
         except (msgspec.ValidationError, ValueError) as error:
-            choices = [repr(choice) for choice in getattr(_KEYS[key], "__args__", ()) if isinstance(choice, str)]
+            choices = [
+                repr(choice) for choice in getattr(_KEYS[key], "__args__", ()) if isinstance(choice, str)
+            ]
             advice = f"; use {' or '.join(choices)}" if choices else ""
             raise PolicyError(f"{path}: {key}: {error}{advice}") from None
     return table

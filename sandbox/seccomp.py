@@ -37,13 +37,19 @@ def launch_filter(features: frozenset[str]) -> bytes:
         (0x25, 0, 1, _NEWEST_CALL),
         (0x06, 0, 0, _library().ERRNO(errno.ENOSYS)),
     ]
-    return b"".join(struct.pack("HBBI", *each) for each in newer_calls) + _compile("launch", features, "EPERM")
+    return b"".join(struct.pack("HBBI", *each) for each in newer_calls) + _compile(
+        "launch", features, "EPERM"
+    )
 
 
 @cache
 def supervised_filter(features: frozenset[str]) -> bytes:
     """Hands the calls that Landlock cannot judge to the init process. Empty if there are none."""
-    return _compile("supervised", features, "allow") if _rules("supervised", features) else b""
+    return _compile("supervised", features, "allow") if supervised_calls(features) else b""
+
+
+def supervised_calls(features: frozenset[str]) -> list[str]:
+    return [name for rule in _rules("supervised", features) for name in rule["calls"].split()]
 
 
 @cache
@@ -65,7 +71,9 @@ def _library() -> Any:
     try:
         import pyseccomp
     except (ImportError, OSError, RuntimeError) as error:
-        raise SandboxUnavailable(f"libseccomp did not load ({error}): install libseccomp2 2.5 or later") from None
+        raise SandboxUnavailable(
+            f"libseccomp did not load ({error}): install libseccomp2 2.5 or later"
+        ) from None
     return pyseccomp
 
 
@@ -97,7 +105,10 @@ def _compile(table: str, features: frozenset[str], default: str) -> bytes:
     for rule in _rules(table, features):
         # The kernel reads an int from the low half of a register, so masks stop there too.
         choices = [
-            [library.Arg(arg["index"], library.MASKED_EQ, arg.get("mask", 0xFFFFFFFF), v) for v in arg["among"]]
+            [
+                library.Arg(arg["index"], library.MASKED_EQ, arg.get("mask", 0xFFFFFFFF), v)
+                for v in arg["among"]
+            ]
             for arg in rule.get("args", ())
         ]
         if rule.get("other_pid"):

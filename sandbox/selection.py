@@ -37,9 +37,20 @@ _REMEDIES = {
         "user namespaces are restricted, as on Ubuntu 23.10 and later: use the landlock backend, "
         "or install bubblewrap and load its bwrap-userns-restrict AppArmor profile"
     ),
-    ("Unknown option", "unrecognized option"): "it is too old: install bubblewrap 0.7, or util-linux 2.35, or later",
+    (
+        "Unknown option",
+        "unrecognized option",
+    ): "it is too old: install bubblewrap 0.7, or util-linux 2.35, or later",
     ("syscall: Function not implemented",): "the kernel is too old: it takes Linux 5.12 or later",
-    ("ermissions to creat", "slave", "pivot_root", "unshare failed", "new namespace", "propagation", "mount"): (
+    (
+        "ermissions to creat",
+        "slave",
+        "pivot_root",
+        "unshare failed",
+        "new namespace",
+        "propagation",
+        "mount",
+    ): (
         "namespaces are refused here, as under Docker's default profile or on WSL1: use the landlock backend, "
         "or allow unprivileged user namespaces"
     ),
@@ -90,7 +101,9 @@ def choose(backend: str | Backend, policy: Policy, layout: Layout | None) -> Bac
 
 def require_platform() -> None:
     if sys.platform not in ("linux", "darwin"):
-        raise SandboxUnavailable("sandboxes need Linux or macOS: on Windows, install and run this inside WSL2")
+        raise SandboxUnavailable(
+            "sandboxes need Linux or macOS: on Windows, install and run this inside WSL2"
+        )
 
 
 def _tested(name: str, policy: Policy) -> Backend:
@@ -119,7 +132,9 @@ def _probe(backend: Backend, policy: Policy) -> Backend | str:
     try:
         with Process(backend, job, Limits(timeout=30)) as process:
             exit = process.exited.result()
-            said, complaint = (_available(stream.fileno()) for stream in (process.stdout, process.stderr) if stream)
+            said, complaint = (
+                _available(stream.fileno()) for stream in (process.stdout, process.stderr) if stream
+            )
     except SandboxUnavailable as error:
         return str(error)
     if exit.status == "timeout":  # a busy machine, perhaps, so this is raised and not remembered
@@ -130,7 +145,12 @@ def _probe(backend: Backend, policy: Policy) -> Backend | str:
             return _probe(variant, policy)
         remedies = [remedy for signs, remedy in _REMEDIES.items() if any(sign in failure for sign in signs)]
         return "; ".join([failure, *remedies[:1]])
-    expected = {"reading": True, "writing": True, "network": policy.network == "deny", "processes": not policy.processes}
+    expected = {
+        "reading": True,
+        "writing": True,
+        "network": policy.network == "deny",
+        "processes": not policy.processes,
+    }
     if breaches := [name for name, due in expected.items() if due and name not in said.split()]:
         return f"it started, but did not deny {', '.join(breaches)}: use another backend"
     return backend

@@ -2,8 +2,8 @@
 
 from sandbox.backends.base import Backend
 
-LINUX = ("bwrap", "unshare")
-NAMES = (*LINUX, "unsafe-none")
+LINUX = ("bwrap", "unshare", "landlock")
+NAMES = (*LINUX, "sandbox-exec", "unsafe-none")
 
 
 def create(name: str) -> Backend:
@@ -17,6 +17,14 @@ def create(name: str) -> Backend:
             from sandbox.backends.unshare import Unshare
 
             return Unshare()
+        case "landlock":
+            from sandbox.backends.landlock import Landlock
+
+            return Landlock()
+        case "sandbox-exec":
+            from sandbox.backends.seatbelt import Seatbelt
+
+            return Seatbelt()
         case "unsafe-none":
             from sandbox.backends.unconfined import Unconfined
 

@@ -57,8 +57,12 @@ class NamespaceBackend(Backend):
         steps += [Step("link", f"/dev/{name}", text) for name, text in _DEVICE_LINKS.items()]
         if self.proc and job.policy.processes:
             steps.append(Step("proc", "/proc"))
-            steps += [Step("link", f"/dev/{name}", f"/proc/self/{text}") for name, text in _PROC_LINKS.items()]
+            steps += [
+                Step("link", f"/dev/{name}", f"/proc/self/{text}") for name, text in _PROC_LINKS.items()
+            ]
             covers.append("/proc")
+        elif layout.relocatable and not job.policy.processes:
+            steps.append(Step("link", "/proc/self/exe", os.path.realpath(job.command[0])))
         if scratch:
             steps += [Step("tmpfs", scratch, str(job.policy.scratch)), Step("folder", f"{scratch}/{HOME}")]
             if scratch != "/dev/shm" and not any(within(path, ["/dev/shm"]) for path in layout.paths):

@@ -14,6 +14,7 @@ from sandbox.backends.base import HOME, MAX_SCRATCH_FILES, Job, Tree, rlimits
 from sandbox.backends.mounts import ScratchGauge
 from sandbox.init import cleanup as init_cleanup
 from sandbox.init import linux
+from sandbox.meter import children
 
 _BOOT = "import sys; sys.path.append(sys.argv[2]); from init.main import main; main()"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -21,7 +22,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 class PlannedTree(Tree):
     def __init__(
-        self, job: Job, plan: dict[str, Any], scratch: str | None, cleanup: ExitStack, wrapper: Sequence[str] = ()
+        self,
+        job: Job,
+        plan: dict[str, Any],
+        scratch: str | None,
+        cleanup: ExitStack,
+        wrapper: Sequence[str] = (),
     ) -> None:
         self.launchers = 2 if wrapper else 1
         self._reports = b""
@@ -118,9 +124,9 @@ class _FolderGauge:
                             sizes[entry.inode()] = entry.stat(follow_symlinks=False).st_blocks * 512
                         if entry.is_dir(follow_symlinks=False):
                             pending.append(entry.path)
-            except (FileNotFoundError, NotADirectoryError, PermissionError):
+            except (FileNotFoundError, NotADirectoryError):
                 continue
-            except OSError:  # nested too deep to measure
+            except OSError:  # made unreadable, or nested too deep, to escape being measured
                 return True
         self._due = started + 10 * (time.monotonic() - started)
         return sum(sizes.values()) >= self._size or len(sizes) > MAX_SCRATCH_FILES
@@ -131,8 +137,6 @@ class _FolderGauge:
 
 def _unlinked_files(top: int, folder: str) -> dict[int, int]:
     """Sizes, by inode, of the files in `folder` that the tree holds open: these may have no name."""
-    from sandbox.meter import children
-
     sizes, pending = {}, children(top)
     for pid in pending:
         pending += children(pid)

@@ -19,6 +19,8 @@ class Unconfined(Backend):
         return ()
 
     def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        if job.fork_server:  # an ordinary user's workers need it to load their seal; it is set on this thread only
+        if (
+            job.fork_server
+        ):  # an ordinary user's workers need it to load their seal; it is set on this thread only
             linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         return PlannedTree(job, {}, scratch_folder(job, cleanup), cleanup)

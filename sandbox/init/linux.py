@@ -52,4 +52,6 @@ def drop_privileges() -> None:
 def load_filter(program: bytes, seccomp_call: int, listen: bool = False) -> int:
     """Loads a seccomp filter. With `listen`, returns the descriptor on which its notifications arrive."""
     code = ctypes.create_string_buffer(program)
-    return call("syscall", seccomp_call, 1, 8 if listen else 0, pack(len(program) // 8, ctypes.addressof(code)))
+    return call(
+        "syscall", seccomp_call, 1, 8 if listen else 0, pack(len(program) // 8, ctypes.addressof(code))
+    )

@@ -11,7 +11,7 @@ import resource
 import select
 import sys
 
-from . import linux
+from . import cleanup, linux, root, ruleset
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,8 +29,6 @@ def main() -> "NoReturn":
     report = ""
     try:
         if "mounts" in plan:
-            from . import root
-
             root.enter(plan["mounts"])
             linux.prctl(linux.PR_SET_DUMPABLE, 0)
         elif sys.platform == "linux":
@@ -42,8 +40,6 @@ def main() -> "NoReturn":
         report = f"error {error}"
     finally:
         if "mounts" not in plan:  # otherwise the kernel does this as PID 1 exits
-            from . import cleanup
-
             cleanup.kill_descendants()
             if plan["scratch"]:
                 cleanup.remove_tree(plan["scratch"])
@@ -66,6 +62,8 @@ def _run(plan: "dict[str, Any]", channel: int) -> int:
         from .supervisor import Supervisor
 
         supervisor = Supervisor(plan)
+    if "filter" in plan:
+        linux.drop_privileges()  # ours too: we act for the command, and must be able to do no more than it
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -84,11 +82,24 @@ def _run(plan: "dict[str, Any]", channel: int) -> int:
     os.close(failure)
     if message := os.read(failures, 4096):
         raise OSError(os.fsdecode(message))
-    for fd in (0, 1, 2, *plan["pass_fds"]):  # the other ends must see end of file when the command closes these
+    for fd in (
+        0,
+        1,
+        2,
+        *plan["pass_fds"],
+    ):  # the other ends must see end of file when the command closes these
         os.close(fd)
+    try:
+        return _attend(command, channel, wakeups, plan["host"], supervisor)
+    finally:
+        cleanup.kill(-command)  # all that macOS, with no subreaper, lets us find
 
+
+def _attend(
+    command: int, channel: int, wakeups: int, host: list[int], supervisor: "Supervisor | None"
+) -> int:
     poll = select.poll()
-    for fd in (channel, wakeups, *plan["host"], *([supervisor.listen()] if supervisor else [])):
+    for fd in (channel, wakeups, *host, *([supervisor.listen()] if supervisor else [])):
         poll.register(fd, select.POLLIN)
     while True:
         for fd, events in poll.poll():
@@ -100,7 +111,7 @@ def _run(plan: "dict[str, Any]", channel: int) -> int:
             elif fd == channel and (signals := os.read(channel, 64)):
                 for number in signals:
                     os.kill(command, number)
-            elif fd == channel or fd in plan["host"]:
+            elif fd == channel or fd in host:
                 return -9
             elif supervisor and events & select.POLLIN:
                 supervisor.answer()
@@ -116,11 +127,7 @@ def _become_command(plan: "dict[str, Any]", supervisor: "Supervisor | None") -> 
         _signal.signal(number, _signal.SIG_DFL)
     if sys.platform == "linux":
         linux.prctl(linux.PR_SET_PDEATHSIG, _signal.SIGKILL)
-    if "filter" in plan:
-        linux.drop_privileges()
     if "landlock" in plan:
-        from . import ruleset
-
         ruleset.restrict(*plan["landlock"])
     if supervisor:
         supervisor.attach()

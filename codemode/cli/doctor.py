@@ -1,0 +1,91 @@
+"""`codemode doctor`: what works on this machine, and how to mend what does not."""
+
+import argparse
+import json
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+
+import sandbox
+
+_NO_SANDBOX = 125
+
+
+@dataclass(frozen=True)
+class _Interpreter:
+    name: str
+    usable: bool
+    path: str | None = None
+    version: str | None = None
+    isolation: str | None = None
+    reason: str | None = None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", default="read-only", help="the policy to try each backend with")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    backends = sandbox.detect(args.policy)
+    chosen = next((backend.name for backend in backends if backend.usable), None)
+    interpreters = [_python(), _node()]
+    if args.json:
+        found = {"backends": [*map(asdict, backends)], "interpreters": [*map(asdict, interpreters)]}
+        print(json.dumps({"auto": chosen, **found}, indent=2))
+    else:
+        print("Backends")
+        for backend in backends:
+            summary = f"enforces with {', '.join(backend.enforces)}" + " (auto)" * (backend.name == chosen)
+            _row(backend.name, backend.usable, backend.reason or summary)
+            for caveat in backend.caveats:
+                print(f"{'':26}note: {caveat}")
+        print("Interpreters")
+        for each in interpreters:
+            _row(each.name, each.usable, each.reason or f"{each.version} at {each.path}; {each.isolation}")
+    return 0 if chosen else _NO_SANDBOX
+
+
+def _row(name: str, usable: bool, text: str) -> None:
+    print(f"  {name:<14}{'works' if usable else 'unusable':<10}{text}")
+
+
+def _ask(path: str, *arguments: str) -> str:
+    """What a program prints under `strict`. Raises with the cause if it does not run there."""
+    done = sandbox.run_sync([path, *arguments], policy="strict", timeout=30)
+    if done.exit_code:
+        raise OSError(
+            f"{path} fails under the strict policy ({done.status}): {done.stderr[-300:].decode('latin-1')!r}"
+        )
+    return done.stdout.decode(errors="replace").strip()
+
+
+def _tried(name: str, path: str, *arguments: str) -> _Interpreter:
+    """`arguments` make it print its version, and then how it isolates itself."""
+    try:
+        version, _, isolation = _ask(path, *arguments).partition(" ")
+    except sandbox.SandboxUnavailable:
+        return _Interpreter(name, False, path, reason=f"{path} has no usable backend to run in")
+    except OSError as error:
+        return _Interpreter(name, False, path, reason=f"{error}; put a real {name} executable first on PATH")
+    return _Interpreter(name, True, path, version, isolation)
+
+
+def _python() -> _Interpreter:
+    script = "import sys; print(sys.version.split()[0], 'isolated by -I -S')"
+    return _tried("python", sys.executable, "-I", "-S", "-c", script)
+
+
+def _node() -> _Interpreter:
+    path = shutil.which("node")
+    if path is None:
+        return _Interpreter(
+            "node", False, reason="not on PATH; only JavaScript needs it: install Node 20 or later"
+        )
+    script = """
+        const has = (flag) => process.allowedNodeEnvironmentFlags.has(flag);
+        const flag = ["--permission", "--experimental-permission"].find(has);
+        const blocks = has("--allow-net") ? "files, child processes and the network" : "files and child processes";
+        console.log(process.versions.node, flag ? `${flag} blocks ${blocks}` : "no permission model");
+    """
+    return _tried("node", path, "-e", script)

@@ -1,0 +1,105 @@
+"""Landlock and seccomp, with no namespaces: for containers and systems that refuse those."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sandbox import seccomp
+from sandbox.backends.base import Backend, Job, Tree
+from sandbox.backends.planned import PlannedTree, scratch_folder
+from sandbox.errors import SandboxUnavailable
+from sandbox.init import ruleset
+from sandbox.layout import Layout
+from sandbox.paths import within
+from sandbox.policy import Policy
+
+# /dev/zero is read-only, since a shared mapping of it is uncounted memory.
+_DEVICES = [("write", "/dev/null"), ("read", "/dev/zero"), ("read", "/dev/random"), ("read", "/dev/urandom")]
+_MACHINE_FACTS = ("/proc/cpuinfo", "/proc/meminfo", "/proc/stat")
+# These programs take an unreadable settings file for a fault, where a missing one is none.
+_SETTINGS = {
+    "/etc/ssl/openssl.cnf": {"OPENSSL_CONF": "/dev/null"},
+    "/etc/gitconfig": {"GIT_CONFIG_NOSYSTEM": "1"},
+}
+
+
+def _kernel_abi() -> int:
+    try:
+        return ruleset.kernel_abi()
+    except OSError as error:
+        raise SandboxUnavailable(
+            f"the kernel offers no Landlock ({os.strerror(error.errno or 0)}): use Linux 5.13 or later with "
+            "`landlock` in its lsm= boot option, and a container runtime that passes its calls on"
+        ) from None
+
+
+@dataclass(frozen=True)
+class Landlock(Backend):
+    name = "landlock"
+    caveats = (
+        "paths outside the policy can be stat'ed, though not read",
+        "scratch space is a private $TMPDIR that the host measures; there is no /tmp, /dev/shm or /proc",
+        "a writable folder that holds .git is refused unless .git is granted too",
+    )
+
+    abi: int = field(default_factory=_kernel_abi)
+
+    def layers(self, policy: Policy) -> tuple[str, ...]:
+        return ("landlock", "seccomp")
+
+    def check(self, layout: Layout) -> None:
+        if protected := layout.protected:
+            raise SandboxUnavailable(
+                f"Landlock cannot keep {protected[0]!r} read-only inside a writable folder. To let the command "
+                f"change the repository and its hooks, grant it: write={protected!r}, or --write"
+            )
+        if layout.shows("/dev") or layout.shows("/proc"):
+            raise SandboxUnavailable(
+                "Landlock cannot keep /dev and /proc out of a grant: grant narrower paths"
+            )
+
+    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
+        scratch = scratch_folder(job, cleanup)
+        for file, variables in _SETTINGS.items():
+            if not job.layout.shows(os.path.realpath(file)) and _reads_settings(job, file):
+                job = replace(job, env={**variables, **job.env})
+        return PlannedTree(job, self.plan(job, scratch), scratch, cleanup)
+
+    def plan(self, job: Job, scratch: str | None) -> dict[str, Any]:
+        since = {"truncation": ruleset.TRUNCATION_ABI, "signal_scope": ruleset.SCOPE_ABI}
+        covered = [feature for feature, abi in since.items() if self.abi >= abi]
+        features = seccomp.features(job.policy, *covered, fork_server=job.fork_server)
+        writable = job.layout.having("write") + ([scratch] if scratch else [])
+        rules = [*_DEVICES, *(("write", path) for path in writable)]
+        rules += [("list", path) for path in job.layout.listed]
+        rules += [("read", path) for path in _MACHINE_FACTS if job.policy.processes and os.path.exists(path)]
+        for path in job.layout.having("read"):
+            rules += _around(path, job.layout.having("hide"))
+        return {
+            "landlock": (self.abi, rules),
+            "filter": seccomp.launch_filter(features),
+            "supervised": seccomp.supervised_filter(features),
+            "calls": {
+                name: seccomp.call_number(name) for name in ("seccomp", *seccomp.supervised_calls(features))
+            },
+            "writable": writable,
+        }
+
+
+def _reads_settings(job: Job, file: str) -> bool:
+    """A lone program's environment stays exactly as given, unless it is Node, which aborts on that file."""
+    is_node = os.path.basename(job.command[0]).startswith("node")
+    return os.path.exists(file) and (job.policy.processes or (is_node and "openssl" in file))
+
+
+def _around(path: str, hidden: list[str]) -> Iterator[tuple[str, str]]:
+    """Rules for reading `path` but not `hidden`. Landlock has no denials, so it grants their neighbours."""
+    if not any(within(each, [path]) for each in hidden):
+        yield "read", path
+    elif path not in hidden:
+        yield "list", path
+        for entry in os.scandir(path):
+            if not entry.is_symlink():
+                yield from _around(entry.path, hidden)

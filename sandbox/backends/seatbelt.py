@@ -1,0 +1,82 @@
+"""macOS's Seatbelt, through /usr/bin/sandbox-exec. Paths go in as parameters, never as profile text."""
+
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+import psutil
+
+from sandbox.backends.base import Backend, Job, Tree
+from sandbox.backends.planned import PlannedTree, scratch_folder
+from sandbox.errors import SandboxUnavailable
+from sandbox.paths import ancestors
+from sandbox.policy import Policy
+
+_RULES = {
+    "read": "(allow file-read* file-map-executable (subpath {0}))\n(deny file-write* (subpath {0}))",
+    "write": "(allow file-read* file-map-executable file-write* (subpath {0}))\n"
+    "(deny file-write-unlink (literal {0}))",  # or it could be renamed, with what is protected inside
+    "hide": "(deny file-read* file-map-executable (subpath {0}))",
+    "list": "(allow file-read-data (literal {0}))",
+    "pass": "(allow file-read-metadata (literal {0}))",
+}
+_PROCESSES = """(allow process-fork)
+(allow file-read* file-write-data (subpath "/dev/fd"))
+(allow ipc-posix-sem (ipc-posix-name-prefix "/mp-"))
+(allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))"""
+_NETWORK = """(allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
+(allow network-bind network-inbound (local ip))
+(allow mach-lookup (global-name "com.apple.trustd.agent") (global-name "com.apple.SystemConfiguration.configd"))"""
+
+
+@dataclass(frozen=True)
+class Seatbelt(Backend):
+    name = "sandbox-exec"
+    can_fork = False
+    caveats = (
+        "this backend has not yet run on a Mac; a trial run checks its denials before each first use",
+        "a process that leaves both its parent and its process group outlives the run, still confined",
+        "scratch space is a private $TMPDIR that the host measures",
+    )
+
+    executable: str = "/usr/bin/sandbox-exec"
+
+    def layers(self, policy: Policy) -> tuple[str, ...]:
+        return ("seatbelt",)
+
+    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
+        if job.fork_server:
+            raise ValueError("forking without exec is unsafe on macOS: start a sandbox for each worker")
+        if not os.access(self.executable, os.X_OK):
+            raise SandboxUnavailable(f"{self.executable} is missing: it is part of macOS")
+        scratch = scratch_folder(job, cleanup)
+        text, parameters = profile(job, scratch)
+        definitions = [f"-D{name}={path}" for name, path in parameters.items()]
+        command = [self.executable, "-p", text, *definitions, "--", *job.command]
+        return _SeatbeltTree(replace(job, command=command), {}, scratch, cleanup)
+
+
+def profile(job: Job, scratch: str | None) -> tuple[str, dict[str, str]]:
+    """The profile's text, and the path that each of its parameters stands for."""
+    layout = job.layout
+    grants: list[tuple[str, str]] = [(access, path) for path, access in layout.paths.items()]
+    grants += [("write", scratch)] if scratch else []
+    reached = [*(path for access, path in grants if access != "hide"), *layout.links]
+    on_the_way = {*layout.links, *(folder for path in reached for folder in ancestors(path))}
+    grants += [("list", path) for path in layout.listed] + [("pass", path) for path in sorted(on_the_way)]
+    with open(os.path.join(os.path.dirname(__file__), "seatbelt.sb")) as file:
+        lines = [file.read()]
+    lines += [_RULES[kind].format(f'(param "P{index}")') for index, (kind, _) in enumerate(grants)]
+    lines += [_PROCESSES] if job.policy.processes else []
+    lines += [_NETWORK] if job.policy.network == "allow" else []
+    return "\n".join(lines), {f"P{index}": path for index, (_, path) in enumerate(grants)}
+
+
+class _SeatbeltTree(PlannedTree):
+    def kill(self) -> None:
+        """macOS has no subreaper, so descendants are found while their parents still live."""
+        with suppress(psutil.Error):
+            for process in psutil.Process(self.top.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+        super().kill()

@@ -1,0 +1,121 @@
+"""Moves a command's input and output, all three streams together, in bounded memory."""
+
+import os
+import select
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Literal
+
+from sandbox.process import Process
+
+Stream = Literal["stdout", "stderr"]
+_CHUNK = 1 << 16
+
+
+class HeadAndTail:
+    """Keeps the first and last bytes of a stream, `size` in all."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._total, self._tail_size = size, 0, 0
+        self._head = bytearray()
+        self._tail = deque[bytearray]()
+
+    @property
+    def cut(self) -> int:
+        return max(self._total - self._size, 0)
+
+    def add(self, data: bytes) -> None:
+        self._total += len(data)
+        room = self._size // 2 - len(self._head)
+        self._head += data[:room]
+        if not self._tail or len(self._tail[-1]) >= _CHUNK // 2:
+            self._tail.append(bytearray())
+        self._tail[-1] += (rest := data[room:])
+        self._tail_size += len(rest)
+        while len(self._tail) > 1 and self._tail_size - len(self._tail[0]) >= self._size - len(self._head):
+            self._tail_size -= len(self._tail.popleft())
+
+    def __bytes__(self) -> bytes:
+        tail = memoryview(b"".join(self._tail))
+        if not self.cut:
+            return b"".join([self._head, tail])
+        notice = b"\n[... %d bytes cut ...]\n" % self.cut
+        return b"".join([self._head, notice, tail[len(tail) - (self._size - len(self._head)) :]])
+
+
+def pump(process: Process, source: bytes | int, deliver: Callable[[Stream, bytes], None]) -> None:
+    """Feeds `source` (data, or a descriptor) to the process, and delivers its output until it has exited."""
+    assert process.stdout and process.stderr
+    outputs: dict[int, Stream] = {process.stdout.fileno(): "stdout", process.stderr.fileno(): "stderr"}
+    feed = _Feed(source, process.stdin)
+    # End of file is no sign of the end: a fork of this program may hold a pipe open.
+    exited, announce = os.pipe()
+
+    def wake(_: object) -> None:
+        with suppress(BrokenPipeError), open(announce, "wb", buffering=0) as pipe:
+            pipe.write(b"!")
+
+    process.exited.add_done_callback(wake)
+    with open(exited, "rb", buffering=0):
+        while True:
+            poll = select.poll()
+            for fd in (exited, *outputs):
+                poll.register(fd, select.POLLIN)
+            if awaited := feed.awaited():
+                poll.register(*awaited)
+            ready = {fd for fd, _ in poll.poll()}
+            if exited in ready:
+                return _drain(outputs, deliver)
+            for fd in ready.intersection(outputs):
+                if data := os.read(fd, _CHUNK):
+                    deliver(outputs[fd], data)
+                else:
+                    del outputs[fd]
+            if awaited and awaited[0] in ready:
+                feed.advance()
+
+
+def _drain(outputs: dict[int, Stream], deliver: Callable[[Stream, bytes], None]) -> None:
+    """Delivers what the pipes hold now. One read empties a pipe."""
+    for fd, stream in outputs.items():
+        os.set_blocking(fd, False)
+        try:
+            data = os.read(fd, 1 << 20)
+        except BlockingIOError:
+            continue
+        if data:
+            deliver(stream, data)
+
+
+class _Feed:
+    def __init__(self, source: bytes | int, sink: IO[bytes] | None) -> None:
+        self._source = source if isinstance(source, int) else None
+        self._pending = memoryview(b"" if isinstance(source, int) else source)
+        self._sink = sink
+        if sink:
+            os.set_blocking(sink.fileno(), False)
+
+    def awaited(self) -> tuple[int, int] | None:
+        """The descriptor and the event that it takes to go on. Closes the sink once all is written."""
+        if self._sink is None or self._sink.closed:
+            return None
+        if self._pending:
+            return self._sink.fileno(), select.POLLOUT
+        if self._source is not None:
+            return self._source, select.POLLIN
+        self._sink.close()
+        return None
+
+    def advance(self) -> None:
+        assert self._sink
+        try:
+            if self._pending:
+                self._pending = self._pending[os.write(self._sink.fileno(), self._pending[:_CHUNK]) :]
+            elif self._source is not None:
+                self._pending = memoryview(os.read(self._source, _CHUNK))
+                self._source = self._source if self._pending else None
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # the command wants no more
+            self._sink.close()

@@ -1,0 +1,210 @@
+"""Runs a command to its end, awaited or blocking."""
+
+import contextvars
+import io
+import os
+import re
+import shlex
+import stat
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from subprocess import DEVNULL, PIPE
+from typing import IO, Any, TypedDict, Unpack
+
+from sandbox.backends.base import Backend
+from sandbox.capture import HeadAndTail, Stream, pump
+from sandbox.errors import StartError
+from sandbox.futures import resolved
+from sandbox.launcher import checked_arguments, spawn
+from sandbox.limits import Limits
+from sandbox.policy import Policy, StrPath
+from sandbox.process import Exit, Process
+
+# What a denial looks like from inside. It decides only whether to give a hint, never the outcome.
+_DENIAL = re.compile(
+    rb"(?i)permission denied|not permitted|read-only file|no such file|not found|nonexistent|cannot (fork|open)"
+    rb"|name resolution|resolve host|unreachable|no space left|\b(EACCES|EPERM|EROFS|ENOENT|EAI_AGAIN)\b"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completed(Exit):
+    stdout: bytes
+    stderr: bytes
+    truncated: int
+    """Bytes cut from the middle of the two streams. A notice stands in their place."""
+    backend: str
+    hint: str | None
+    """What the policy allows, if the command failed as denied commands do."""
+
+
+class Options(TypedDict, total=False):
+    policy: StrPath | Policy
+    backend: str | Backend
+    cwd: StrPath | None
+    env: Mapping[str, str] | None
+    stdin: bytes | str | int | IO[Any] | None
+    """Data, or an open file or descriptor."""
+    timeout: float | None
+    """Short for `limits=Limits(timeout=...)`."""
+    limits: Limits
+    keep: int
+    """The most bytes of each stream to return: its head and its tail."""
+    on_output: Callable[[Stream, bytes], object] | None
+    """Gets each piece as it arrives. `run` calls it on another thread."""
+    log: StrPath | None
+    """A file to which the command line, and then its output, are appended."""
+
+
+def run_sync(command: Sequence[StrPath], **options: Unpack[Options]) -> Completed:
+    """Runs `command` in a sandbox, by default under the `read-only` policy, and waits for its whole tree."""
+    return _Run(command, **options).complete()
+
+
+async def run(command: Sequence[StrPath], **options: Unpack[Options]) -> Completed:
+    """`run_sync` for trio and asyncio. Cancelling it kills the tree."""
+    import anyio
+
+    job, outcome = _Run(command, **options), Future[Completed]()
+
+    def work() -> None:
+        try:
+            outcome.set_result(job.complete())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(
+        target=contextvars.copy_context().run, args=(work,), name="sandbox-io", daemon=True
+    ).start()
+    try:
+        return await resolved(outcome)
+    except BaseException:
+        job.cancel()  # before any await: asyncio's cancellation can break through a shield
+        with anyio.CancelScope(shield=True):
+            await resolved(job.gone)
+        raise
+
+
+@dataclass
+class _Run:
+    command: Sequence[StrPath]
+    policy: StrPath | Policy = "read-only"
+    backend: str | Backend = "auto"
+    cwd: StrPath | None = None
+    env: Mapping[str, str] | None = None
+    stdin: bytes | str | int | IO[Any] | None = None
+    timeout: float | None = None
+    limits: Limits = field(default_factory=Limits)
+    keep: int = 8 << 20
+    on_output: Callable[[Stream, bytes], object] | None = None
+    log: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.keep) is not int or self.keep < 0:
+            raise ValueError(f"keep must be a number of bytes, not {self.keep!r}")
+        if not isinstance(self.limits, Limits):
+            raise TypeError(f"limits must be a sandbox.Limits, not {self.limits!r}")
+        if self.timeout is not None:
+            self.limits = replace(self.limits, timeout=self.timeout)
+        self.gone = Future[None]()
+        self._process: Process | None = None
+        self._cancelled = False
+        self._printed = 0
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._process:
+            self._process.kill()
+
+    def complete(self) -> Completed:
+        size = int(min(self.keep, self.limits.output or self.keep))
+        kept: dict[Stream, HeadAndTail] = {"stdout": HeadAndTail(size), "stderr": HeadAndTail(size)}
+        with ExitStack() as stack:
+            stack.callback(self.gone.set_result, None)
+            arguments, policy = checked_arguments(self.command), Policy.load(self.policy)
+            source = _source(self.stdin)
+            log = stack.enter_context(_open_log(self.log, arguments)) if self.log else None
+            self._process = process = stack.enter_context(
+                spawn(
+                    arguments,
+                    policy=policy,
+                    backend=self.backend,
+                    cwd=self.cwd,
+                    env=self.env,
+                    stdin=source if isinstance(source, int) and _is_anonymous_pipe(source) else PIPE,
+                    limits=self.limits,
+                )
+            )
+            if self._cancelled:
+                process.kill()
+
+            def deliver(stream: Stream, data: bytes) -> None:
+                self._printed += len(data)
+                if self._overflowed():
+                    process.kill("output")
+                kept[stream].add(data)
+                if log:
+                    log.write(data)
+                    log.flush()
+                if self.on_output and not self._cancelled:
+                    self.on_output(stream, data)
+
+            pump(process, source, deliver)
+            exit = process.exited.result()
+        stdout, stderr = bytes(kept["stdout"]), bytes(kept["stderr"])
+        if exit.error:
+            said = stderr.decode(errors="replace").strip()
+            raise StartError(f"cannot start {arguments[0]!r}: {exit.error}" + (f": {said!r}" if said else ""))
+        if self._overflowed() and not exit.limit:  # it finished before the kill arrived
+            exit = replace(exit, status="limit", limit="output")
+        denied = exit.exit_code and not exit.limit and _DENIAL.search(stderr[-4096:] + stdout[-4096:])
+        return Completed(
+            **vars(exit),
+            stdout=stdout,
+            stderr=stderr,
+            truncated=sum(each.cut for each in kept.values()),
+            backend=process.backend.name,
+            hint=policy.describe() if denied and process.backend.layers(policy) else None,
+        )
+
+    def _overflowed(self) -> bool:
+        return self.limits.output is not None and self._printed > self.limits.output
+
+
+def _source(stdin: bytes | str | int | IO[Any] | None) -> bytes | int:
+    if stdin is None or stdin == DEVNULL:
+        return b""
+    if isinstance(stdin, str):
+        return stdin.encode()
+    if isinstance(stdin, bytes | bytearray | memoryview):
+        return bytes(stdin)
+    if isinstance(stdin, io.BytesIO | io.StringIO):
+        return _source(stdin.read())
+    if not isinstance(stdin, int) and not hasattr(stdin, "fileno"):
+        raise TypeError(f"stdin must be bytes, text, an open file or a descriptor, not {stdin!r}")
+    fd = stdin if isinstance(stdin, int) else stdin.fileno()
+    if fd < 0:
+        raise ValueError("to write to a running command, use `spawn(..., stdin=PIPE)`")
+    if not isinstance(stdin, int) and stdin.seekable():  # its buffer may have read ahead
+        os.lseek(fd, stdin.tell(), os.SEEK_SET)
+    return fd
+
+
+def _is_anonymous_pipe(fd: int) -> bool:
+    """Only such a descriptor is handed over as it is. Through any other, a command could reach its file."""
+    return stat.S_ISFIFO(os.fstat(fd).st_mode) and "/pipe:[" in os.path.realpath(f"/proc/self/fd/{fd}")
+
+
+def _open_log(path: StrPath, arguments: list[str]) -> IO[bytes]:
+    # An earlier command may have left a link or a named pipe under this name.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+    if os.path.islink(path):
+        raise ValueError(f"the log {os.fspath(path)!r} is a symbolic link: name the file itself")
+    log = open(os.open(path, flags, 0o600), "ab")  # noqa: SIM115
+    line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in shlex.join(arguments))
+    log.write(f"$ {line}\n".encode())
+    log.flush()
+    return log

@@ -1,0 +1,134 @@
+"""Judges the calls that Landlock cannot: changes of mode and time, and on older kernels, signals.
+
+A caller's other threads can rewrite its memory after we have looked. So a call that names a path is never let
+through: we open that path once, check where the open file is, and make the change ourselves.
+"""
+
+import _socket
+import ctypes
+import errno
+import os
+import struct
+
+from . import linux
+from .cleanup import ancestry
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x80082102
+_CONTINUE = 1
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
+_PATH_MAX = 4096
+
+
+class Supervisor:
+    def __init__(self, plan: "dict[str, Any]") -> None:
+        self._plan = plan
+        self._listener = -1
+        self._names = {number: name for name, number in plan["calls"].items()}
+        self._ours, self._theirs = _socket.socketpair()
+
+    def attach(self) -> None:
+        """In the command's process: starts reporting calls, and hands the init their descriptor."""
+        listener = linux.load_filter(self._plan["supervised"], self._plan["calls"]["seccomp"], listen=True)
+        self._theirs.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
+        os.close(listener)
+
+    def listen(self) -> int:
+        """In the init: the descriptor that is readable when a call waits for an answer."""
+        self._listener = int.from_bytes(self._ours.recvmsg(1, _socket.CMSG_LEN(4))[1][0][2], "little")
+        return self._listener
+
+    def answer(self) -> None:
+        request = ctypes.create_string_buffer(80)
+        try:
+            linux.call("ioctl", self._listener, _RECEIVE, request)
+            ticket, caller, number, *args = struct.unpack("QI4xi12x6Q", request)
+            error = flags = 0
+            try:
+                flags = self._judge(ticket, caller, self._names[number], args)
+            except OSError as failure:
+                error = failure.errno or errno.EPERM
+            except OverflowError:  # no such address
+                error = errno.EFAULT
+            linux.call("ioctl", self._listener, _SEND, struct.pack("QqiI", ticket, 0, -error, flags))
+        except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or has died
+            pass
+
+    def _judge(self, ticket: int, caller: int, name: str, args: list[int]) -> int:
+        first, times, mode, follow = ctypes.c_int(args[0]).value, None, None, True
+        if name == "chmod":
+            folder, path, mode = _AT_FDCWD, _string(caller, args[0]), args[1]
+        elif name == "fchmod":
+            folder, path, mode = first, None, args[1]
+        elif name == "fchmodat":
+            folder, path, mode = first, _string(caller, args[1]), args[2]
+        elif name == "utimensat":
+            folder, path = first, _string(caller, args[1]) if args[1] else None
+            times = _memory(caller, args[2], 32).ljust(32, b"\xff") if args[2] else None
+            follow = not args[3] & _AT_SYMLINK_NOFOLLOW
+        else:
+            _check_signal(first)
+            return _CONTINUE  # its target is in a register, which nothing can change meanwhile
+        target = _open(caller, folder, path, follow)
+        try:
+            linux.call(
+                "ioctl", self._listener, _STILL_WAITING, linux.pack(ticket)
+            )  # so the pid was the caller's
+            self._change(f"/proc/self/fd/{target}", mode, times)
+        finally:
+            os.close(target)
+        return 0
+
+    def _change(self, handle: str, mode: int | None, times: bytes | None) -> None:
+        place = os.readlink(handle) + "/"
+        if not place.startswith(tuple(root + "/" for root in self._plan["writable"])):
+            raise PermissionError(errno.EPERM, "not writable")
+        if mode is None:
+            linux.call("utimensat", _AT_FDCWD, handle, times, 0)
+        elif place.startswith(f"{self._plan['scratch']}/") and os.path.isdir(handle):
+            os.chmod(handle, mode & 0o1777 | 0o500)  # the host must be able to measure it
+        else:
+            os.chmod(handle, mode & 0o1777)
+
+
+def _memory(pid: int, address: int, size: int) -> bytes:
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    try:
+        return os.pread(memory, size, address)
+    finally:
+        os.close(memory)
+
+
+def _string(pid: int, address: int) -> bytes:
+    text, terminator, _ = _memory(pid, address, _PATH_MAX).partition(b"\0")
+    if not terminator:
+        raise OSError(errno.ENAMETOOLONG, "path too long")
+    return text
+
+
+def _open(pid: int, folder: int, path: bytes | None, follow: bool) -> int:
+    """What `path`, relative to the descriptor `folder`, means to the process `pid`."""
+    base = b"/proc/%d/cwd" % pid if folder == _AT_FDCWD else b"/proc/%d/fd/%d" % (pid, folder)
+    if path is None:
+        return os.open(base, os.O_PATH)
+    if path.startswith(b"/proc/self/"):  # as libc's lchmod does
+        path = b"/proc/%d/" % pid + path.removeprefix(b"/proc/self/")
+    return os.open(path and os.path.join(base, path), os.O_PATH | (0 if follow else os.O_NOFOLLOW))
+
+
+def _check_signal(target: int) -> None:
+    """Raises unless `target`, as kill(2) reads it, is inside the tree."""
+    if target == 0:  # the caller's group: the command has a session to itself, and groups stay in sessions
+        return
+    if target < -1:
+        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        target = next((pid for pid in pids if ancestry(pid)[1] == -target), 0)
+    if target != -1 and not os.path.exists(f"/proc/{target}"):
+        raise ProcessLookupError(errno.ESRCH, "no such process")
+    while target > 0:
+        if (target := ancestry(target)[0]) == os.getpid():
+            return
+    raise PermissionError(errno.EPERM, "outside the sandbox")
