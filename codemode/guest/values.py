@@ -62,7 +62,10 @@ def _pack_text(text: str) -> Any:
     try:
         text.encode()
     except UnicodeEncodeError:  # a lone surrogate
-        return {TAG: "str", "v": b2a_base64(text.encode("utf-16-le", "surrogatepass"), newline=False).decode()}
+        return {
+            TAG: "str",
+            "v": b2a_base64(text.encode("utf-16-le", "surrogatepass"), newline=False).decode(),
+        }
     return text
 
 
@@ -123,7 +126,11 @@ def usual_form(value: Any) -> Any:
         seconds = f"{abs(value).seconds}.{abs(value).microseconds:06}".rstrip("0").rstrip(".")
         days = f"{abs(value).days}D" if abs(value).days else ""
         return f"{'-' if value.days < 0 else ''}P{days}T{seconds}S"
-    if _is_a(value, "decimal", "Decimal") or _is_a(value, "uuid", "UUID") or _is_a(value, "pathlib", "PurePath"):
+    if (
+        _is_a(value, "decimal", "Decimal")
+        or _is_a(value, "uuid", "UUID")
+        or _is_a(value, "pathlib", "PurePath")
+    ):
         return str(value)
     if hasattr(type(value), "__dataclass_fields__"):
         return {field.name: getattr(value, field.name) for field in sys.modules["dataclasses"].fields(value)}
@@ -131,7 +138,9 @@ def usual_form(value: Any) -> Any:
         return {name: getattr(value, name) for name in value.__struct_fields__}
     if hasattr(type(value), "model_dump"):
         return value.model_dump(mode="json")
-    raise TypeError(f"a value of type {type(value).__name__} cannot be sent; convert it to JSON data or bytes")
+    raise TypeError(
+        f"a value of type {type(value).__name__} cannot be sent; convert it to JSON data or bytes"
+    )
 
 
 def _is_a(value: object, module: str, *classes: str) -> bool:

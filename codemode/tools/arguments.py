@@ -18,7 +18,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str | None:
 class Parameters:
     """What a tool takes. Every refusal is a TypeError that names the tool."""
 
-    def __init__(self, tool: str, names: Iterable[str], required: Collection[str], takes_others: bool) -> None:
+    def __init__(
+        self, tool: str, names: Iterable[str], required: Collection[str], takes_others: bool
+    ) -> None:
         self.tool = tool
         self.names = dict.fromkeys(names)
         self.required = required
@@ -149,7 +151,9 @@ def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[s
     if str(schema.get("$ref")).startswith("#/"):
         target: Any = root
         for step in schema["$ref"].split("/")[1:]:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            target = (
+                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            )
         yield from _parts(target, root, seen)
     for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
         branches = schema.get(keyword)

@@ -23,7 +23,8 @@ class Catalogue:
 
     def __init__(self, tools: Iterable[Tool], hidden: Callable[[Tool], bool] = lambda _: False) -> None:
         self.everything = tuple(tools)
-        self._visible = [tool for tool in self.everything if not hidden(tool)]
+        self._hidden = set(filter(hidden, self.everything))
+        self._visible = [tool for tool in self.everything if tool not in self._hidden]
         self._by_spelling = {tool.name: tool for tool in self.everything}
         if len(self._by_spelling) < len(self.everything):
             [(name, _)] = Counter(tool.name for tool in self.everything).most_common(1)
@@ -32,7 +33,9 @@ class Catalogue:
         # `read-file` may be spelt `read_file` only if that could mean nothing else.
         aliases = {tool.name: _as_attributes(tool.name) for tool in self.everything}
         claims = Counter(aliases.values())
-        self._attributes = {name: alias for name, alias in aliases.items() if name == alias or claims[alias] == 1}
+        self._attributes = {
+            name: alias for name, alias in aliases.items() if name == alias or claims[alias] == 1
+        }
         self._by_spelling |= {alias: self._by_spelling[name] for name, alias in self._attributes.items()}
         self._groups = {
             spelling[: dot.start()] for spelling in self._by_spelling for dot in re.finditer(r"\.", spelling)
@@ -59,7 +62,13 @@ class Catalogue:
     def find(self, spelling: str) -> Tool:
         if tool := self._by_spelling.get(spelling):
             return tool
-        raise LookupError(f"There is no tool named {spelling!r:.100}. {self._hint(spelling)}")
+        raise LookupError(self.miss(spelling))
+
+    def miss(self, spelling: str) -> str:
+        return f"There is no tool named {spelling!r:.100}. {self._hint(spelling)}"
+
+    def hides(self, tool: Tool) -> bool:
+        return tool in self._hidden
 
     def named(self, name: str) -> Tool | None:
         """The visible tool that a bare `name` stands for, inside a group or not."""

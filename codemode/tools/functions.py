@@ -120,7 +120,9 @@ class FunctionParameters(Parameters):
             for number, (name, field) in enumerate(self._fields.items())
         }
         config = pydantic.ConfigDict(extra="allow" if self.takes_others else "forbid")
-        schema: dict[str, Any] = pydantic.create_model(self.tool, __config__=config, **fields).model_json_schema()
+        schema: dict[str, Any] = pydantic.create_model(
+            self.tool, __config__=config, **fields
+        ).model_json_schema()
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
         return schema

@@ -1,0 +1,51 @@
+"""The `codemode` command. Each subcommand is a module with `configure(parser)` and `main(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from codemode.cli.terminal import printable
+from codemode.tools.extras import MissingExtra
+from sandbox import SandboxUnavailable
+
+SCRIPT_FAILED, USAGE, TIMED_OUT, NO_SANDBOX, INTERRUPTED, PIPE_CLOSED = 1, 2, 124, 125, 130, 141
+COMMANDS = {
+    "run": "run a script with tools in the sandbox",
+    "exec": "run any command in the sandbox",
+    "tools": "print the tool that a model is given",
+    "doctor": "show which sandboxes and interpreters work here",
+    "verify": "prove the sandbox's guarantees on this machine",
+    "mcp": "serve the tool to an MCP client over stdio",
+    "serve": "serve runs over HTTP",
+    "batch": "run a JSON-lines file of scripts",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="codemode", description="Run scripts and commands in a kernel sandbox."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if argv and argv[0] == name:  # only the one in use is imported, for a quick start
+            command = import_module(f"codemode.cli.{name}")
+            command.configure(subparser)
+    args = parser.parse_args(argv)
+    try:
+        status: int = command.main(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        return PIPE_CLOSED
+    except (SandboxUnavailable, MissingExtra, ValueError, OSError) as error:
+        print(f"codemode: {printable(str(error))}", file=sys.stderr)
+        return NO_SANDBOX if isinstance(error, SandboxUnavailable) else USAGE
+    return status

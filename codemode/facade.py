@@ -1,0 +1,182 @@
+"""`CodeMode`: tools, a policy and a warm pool, behind one object."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import sandbox
+from codemode.runner import Finished, Runner
+from codemode.runtime import blocking
+from codemode.runtime.guests import Guest, PythonGuest
+from codemode.runtime.limits import Limits
+from codemode.runtime.pool import Pool, cores
+from codemode.runtime.request import Request
+from codemode.runtime.result import Call, Isolation
+from codemode.runtime.threads import on_new_thread
+from codemode.session import Session
+from codemode.tools.catalogue import Catalogue
+from codemode.tools.gate import Gate
+from codemode.tools.tool import Tool, ToolLike, as_tool
+
+if TYPE_CHECKING:
+    from codemode.tools.mcp_servers import McpServers
+
+LANGUAGES = ("python", "javascript")
+_DEFAULT_LIMITS = Limits()
+_log = logging.getLogger("codemode")
+
+
+class CodeMode(Runner):
+    """Runs scripts that call `tools`, each in a fresh sandboxed process. Threads and event loops may share one."""
+
+    def __init__(
+        self,
+        tools: Iterable[ToolLike] = (),
+        *,
+        policy: str | os.PathLike[str] | sandbox.Policy = "strict",
+        packages: Iterable[str] = (),
+        limits: Limits = _DEFAULT_LIMITS,
+        backend: str = "auto",
+        language: str = "python",
+        interpreter: str | os.PathLike[str] | None = None,
+        workers: int | None = None,
+        approve: Callable[[Call], Any] | None = None,
+        ask: Iterable[str] = (),
+        deny: Iterable[str] = (),
+        before: Callable[[Call], Any] | None = None,
+        after: Callable[[Call, Any], Any] | None = None,
+        mcp_servers: Mapping[str, Any] | None = None,
+    ) -> None:
+        if language not in LANGUAGES:
+            raise ValueError(f"language must be one of {', '.join(LANGUAGES)}, not {language!r}")
+        if workers is not None and (type(workers) is not int or workers < 1):
+            raise ValueError(f"workers must be a whole number from 1 up, not {workers!r}")
+        if not isinstance(limits, Limits):
+            raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
+        self.policy = sandbox.Policy.load(policy)
+        self.packages = (packages,) if isinstance(packages, str) else tuple(packages)
+        self.limits = limits
+        self.language = language
+        self.workers = workers or max(32, 8 * cores())
+        self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
+        self._backend = backend
+        self._interpreter = interpreter and os.fspath(interpreter)
+        self._own_tools = tuple(map(as_tool, tools))
+        self._servers: McpServers | None = None
+        self._server_tools: tuple[Tool, ...] = ()
+        self._catalogue = self._list(self._own_tools)
+        if mcp_servers:
+            from codemode.tools import mcp_servers as module
+
+            self._servers = module.McpServers(mcp_servers)
+        else:
+            self.gate.check_patterns(self._own_tools)
+        self._latest: tuple[object, Catalogue] | None = None
+        self._pool: Pool | None = None
+        self._is_closed = False
+        self._locks: dict[int, threading.Lock] = {}  # by pid: a fork may copy one that is held
+
+    def _list(self, tools: tuple[Tool, ...]) -> Catalogue:
+        for tool in tools:
+            if fault := tool.parameters.fault():
+                _log.warning(
+                    "tool %r cannot be called, because its input schema is broken: %s", tool.name, fault
+                )
+        return Catalogue(tools, self.gate.denies)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        """The tools as they are now. With MCP servers, this connects to them first."""
+        if self._servers and not self._is_closed:
+            self._servers.open()
+            if (tools := self._servers.tools) is not self._server_tools:
+                if not self._server_tools:
+                    self.gate.check_patterns((*self._own_tools, *tools))
+                self._catalogue, self._server_tools = self._list((*self._own_tools, *tools)), tools
+        return self._catalogue
+
+    def _catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
+        """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
+        key = self.catalogue, tuple(tools)
+        latest = self._latest
+        if not latest or latest[0] != key:
+            latest = self._latest = key, self._list((*key[0].everything, *map(as_tool, key[1])))
+        return latest[1]
+
+    @property
+    def isolation(self) -> Isolation:
+        return (self._opened() or self._open()).isolation
+
+    def session(self) -> Session:
+        """Runs whose variables last from one to the next."""
+        return Session(self)
+
+    def _opened(self) -> Pool | None:
+        pool = self._pool
+        return pool if pool and pool.pid == os.getpid() and not pool.is_closed else None
+
+    def _open(self) -> Pool:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._is_closed:
+                raise RuntimeError("this CodeMode is closed; make a new one")
+            if pool := self._opened():
+                return pool
+            backend = sandbox.select(self._backend, self.policy)
+            pool = Pool(self._guest(), self.policy, backend, self.workers)
+            stop = weakref.finalize(self, _stop, pool, self._servers)
+            try:
+                # One real run, so that a sandbox that cannot start is an error here and now.
+                request = Request(
+                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, lean=False
+                )
+                if error := blocking.drive(request, pool).error:
+                    raise sandbox.SandboxUnavailable(
+                        f"an empty script failed in the sandbox: {error.message}"
+                    )
+            except BaseException:
+                stop()
+                raise
+            self._pool, self._stop = pool, stop
+            return pool
+
+    def _guest(self) -> Guest:
+        return PythonGuest(self.policy, self._interpreter, self.packages)
+
+    async def _open_async(self) -> Pool:
+        return await sandbox.resolved(on_new_thread(self._open))
+
+    @property
+    def _mode(self) -> "CodeMode":
+        return self
+
+    def close(self) -> Finished:
+        """Kills every worker. Any task or thread may call it, and may await it or not."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            self._is_closed = True
+        if self._pool:
+            self._stop()
+        elif self._servers:
+            self._servers.close()
+        return Finished()
+
+    def __enter__(self) -> Self:
+        self._open()
+        return self
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open_async()
+        except BaseException:
+            on_new_thread(self.close)  # after a cancellation the opening goes on, and must be undone
+            raise
+        return self
+
+
+def _stop(pool: Pool, servers: "McpServers | None") -> None:
+    if pool.pid == os.getpid():
+        pool.close()
+        if servers:
+            servers.close()

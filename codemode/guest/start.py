@@ -1,0 +1,102 @@
+"""Readies the interpreter for scripts, then becomes a zygote or a single worker."""
+
+from __future__ import annotations
+
+import _signal
+import builtins
+import faulthandler
+import gc
+import os
+import sys
+
+from . import rehearsal
+from .bridge import Bridge
+from .worker import Worker
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+# What model-written scripts import most. Each makes a fork slower, and saves a script 1 to 50 ms.
+COMMON_MODULES = """
+    asyncio base64 bisect collections concurrent.futures.thread copy csv dataclasses datetime decimal
+    difflib enum fractions functools hashlib heapq html.parser io itertools json math operator pathlib
+    random re statistics string textwrap traceback typing unicodedata urllib.parse uuid zoneinfo
+    xml.etree.ElementTree _strptime
+""".split()  # noqa: SIM905
+
+
+def start(settings: dict[str, Any]) -> NoReturn:
+    _imitate_a_plain_run(settings)
+    if not settings["lean"]:
+        for name in COMMON_MODULES:
+            try:
+                __import__(name)
+            except ImportError:  # some builds leave a module out
+                pass
+    for name in settings["preload"]:
+        __import__(name)
+    _adapt_libraries(settings)
+
+    worker = Worker(Bridge(settings["socket"]), settings)
+    _signal.signal(_signal.SIGURG, worker.report_position)
+    if settings["seal"]:
+        from . import zygote
+
+        for _ in range(10):  # so that the interpreter specialises our bytecode once, not in each fork
+            rehearsal.rehearse(settings)
+        gc.collect()
+        gc.freeze()
+        zygote.serve(worker, settings)
+
+    os.set_inheritable(settings["socket"], False)
+    os.register_at_fork(after_in_child=worker.bridge.disown)
+    rehearsal.rehearse(settings)
+    gc.freeze()
+    worker.bridge.send(b'{"type":"ready"}\n')
+    worker.serve()
+
+
+def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
+    sys.argv = ["script"]
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # -S leaves these out
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable()
+    if not settings["processes"]:
+        os.system = _refuse_command  # type: ignore[assignment]
+
+
+def _refuse_command(command: str) -> int:
+    # The real one hides the kernel's refusal in its return value.
+    raise PermissionError(1, "Operation not permitted")
+
+
+def _adapt_libraries(settings: dict[str, Any]) -> None:
+    if settings["processes"] and sys.version_info >= (3, 14):
+        import multiprocessing.context
+
+        # The newer default, forkserver, binds a unix socket.
+        context: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
+        context._default_context = multiprocessing.get_context("fork")
+    if not settings["writable"] and not settings["lean"]:
+        sys.meta_path.insert(0, SortInMemory())
+
+
+class SortInMemory:
+    """Makes sqlite keep large sorts in memory once it is imported, since it has no folder to spill to."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name != "sqlite3":
+            return
+        sys.meta_path.remove(self)
+        import _sqlite3
+
+        connect = _sqlite3.connect
+
+        def connect_in_memory(*args: Any, **kwargs: Any) -> Any:
+            connection = connect(*args, **kwargs)
+            connection.execute("PRAGMA temp_store = MEMORY")
+            return connection
+
+        _sqlite3.connect = connect_in_memory

@@ -1,0 +1,140 @@
+"""`run` and `run_sync`, which a `CodeMode` and its sessions share."""
+
+import keyword
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from codemode.runtime import awaited, blocking
+from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
+from codemode.runtime.request import Request, Seat
+from codemode.runtime.result import Event, Failure, Result
+from codemode.runtime.script import apply_options, clean
+from codemode.tools import encoding
+from codemode.tools.tool import ToolLike
+
+if TYPE_CHECKING:
+    from codemode.facade import CodeMode
+
+
+class Finished:
+    """What `close` and `reset` return. Their work is done, so awaiting it is allowed but not needed."""
+
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
+
+
+class Runner(ABC):
+    _seat: Seat | None = None
+
+    @property
+    @abstractmethod
+    def _mode(self) -> "CodeMode": ...
+
+    @abstractmethod
+    def close(self) -> Finished: ...
+
+    async def run(
+        self,
+        script: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        tools: Iterable[ToolLike] = (),
+        limits: Limits | None = None,
+        resume: Result | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> Result:
+        """Runs `script`. Whatever it does wrong is in the Result; cancelling this kills it.
+
+        Each of `inputs` becomes a global. `tools` are added, and `limits` replace the usual ones, for this
+        run. With `resume`, calls that an earlier run made are answered from its record.
+        """
+        pool = self._mode._opened() or await self._mode._open_async()
+        request = self._prepare(script, inputs, tools, limits, resume, on_event)
+        if isinstance(request, Result):
+            return request
+        if not self._seat:
+            return await awaited.drive(request, pool)
+        async with self._seat.turnstile:
+            return await awaited.drive(request, pool)
+
+    def run_sync(
+        self,
+        script: str,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        tools: Iterable[ToolLike] = (),
+        limits: Limits | None = None,
+        resume: Result | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> Result:
+        """Like `run`, but blocks. Async tools run on an event loop of our own."""
+        pool = self._mode._opened() or self._mode._open()
+        request = self._prepare(script, inputs, tools, limits, resume, on_event)
+        if isinstance(request, Result):
+            return request
+        if not self._seat:
+            return blocking.drive(request, pool)
+        with self._seat.turnstile:
+            return blocking.drive(request, pool)
+
+    def _prepare(
+        self,
+        script: str,
+        inputs: Mapping[str, Any] | None,
+        tools: Iterable[ToolLike],
+        limits: Limits | None,
+        resume: Result | None,
+        on_event: Callable[[Event], object] | None,
+    ) -> Request | Result:
+        """The request, or the result of a script that is refused unread."""
+        mode = self._mode
+        limits = mode.limits if limits is None else limits
+        if not isinstance(script, str):
+            raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
+        if not isinstance(limits, Limits):
+            raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
+        if resume is not None and not isinstance(resume, Result):
+            raise TypeError(f"resume takes the Result of an earlier run, not {type(resume).__name__}")
+        encoded = _encode_inputs(inputs, doubles_only=mode.language != "python") if inputs else b"{}"
+        catalogue = mode._catalogue_with(tools) if tools else mode.catalogue
+
+        if len(script) > MAX_SCRIPT_BYTES or len(script.encode(errors="replace")) > MAX_SCRIPT_BYTES:
+            failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")
+            return self._refusal(Result("limit", mode.isolation, error=failure, limit="script"), resume)
+        script = clean(script)
+        try:
+            limits = apply_options(script, limits)
+        except ValueError as error:
+            return self._refusal(
+                Result("error", mode.isolation, error=Failure("ValueError", str(error), 1)), resume
+            )
+        lean = not self._seat and "import" not in script
+        return Request(script, encoded, catalogue, mode.gate, limits, resume, on_event, self._seat, lean)
+
+    @staticmethod
+    def _refusal(result: Result, resume: Result | None) -> Result:
+        if resume:  # so that resuming this result still repeats nothing
+            result.unused_calls = (*resume.calls, *resume.unused_calls)
+        return result
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+def _encode_inputs(inputs: Mapping[str, Any], doubles_only: bool) -> bytes:
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must map variable names to values, not be a {type(inputs).__name__}")
+    for name in inputs:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name[:2] == "__":
+            raise ValueError(f"each input becomes a variable, so it cannot be named {name!r}")
+    try:
+        encoded = encoding.encode(dict(inputs), doubles_only=doubles_only)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"inputs: {error}") from None
+    if len(encoded) > MAX_MESSAGE_TO_WORKER:
+        raise ValueError("inputs are at most 256 MiB; let a tool hand the data over in parts")
+    return encoded

@@ -1,0 +1,1 @@
+"""The worker pool, the line protocol and the run loop."""

@@ -1,0 +1,82 @@
+"""One line of advice for each slip that models often make in Python."""
+
+import re
+import sys
+
+import sandbox
+from codemode.runtime.protocol import Raised
+from codemode.tools.catalogue import Catalogue
+
+_USE_TOOLS = "Use `tools` to reach anything outside the sandbox."
+_REFUSAL = re.compile(
+    r"\[Errno (1|2|13|30|38|97|101|-2|-3)\]|No usable temporary directory|unable to open database file"
+)
+_SLIPS = {
+    r"the JSON object must be str, bytes or bytearray, not (dict|list|int|float|bool|NoneType)": (
+        "Tool results are already parsed: use the value as it is, without json.loads."
+    ),
+    r"'(dict|list)' object has no attribute '(json|text|content|data|result)'": (
+        "Tool results are already parsed into plain dicts and lists: use the value as it is."
+    ),
+    r"'dict' object has no attribute": "Tool results are plain dicts: write result['key'], not result.key.",
+    r"'(Call|coroutine)'|not Call\b|type Call\b": "That is a call with no result yet: put `await` before it.",
+    r"can't be used in 'await' expression|object can't be awaited": "That is a value already: drop the `await`.",
+    r"cannot be called from a running event loop|event loop is already running": (
+        "A script with top-level `await` is already in an event loop: write `await main()`."
+    ),
+    r"'await' outside (async )?function": "Make the enclosing function `async def`, and await it.",
+    r"EOF when reading a line": "Nobody can type input here: put the value in the script.",
+}
+_NETWORK_LIBRARIES = ("requests", "httpx", "aiohttp", "urllib3")
+
+
+def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Policy) -> str | None:
+    if error.from_tool:
+        return None
+    message = error.message[:1000]
+    line = "".join(script.split("\n")[error.line - 1 : error.line])[:1000] if error.line else ""
+    if error.type == "NameError" and (name := re.match(r"name '(\w+)' is not defined", message)):
+        return _for_name(name[1], catalogue)
+    if error.type in ("ModuleNotFoundError", "ImportError"):
+        return _for_import(message, line, catalogue)
+    if _REFUSAL.search(message):
+        return f"The sandbox refused this: {describe(policy)}. {_USE_TOOLS}"
+    return next((advice for pattern, advice in _SLIPS.items() if re.search(pattern, message)), None)
+
+
+def describe(policy: sandbox.Policy) -> str:
+    """What scripts cannot do under `policy`."""
+    granted = ", ".join(map(str, (*policy.read, *policy.write)))
+    files = f"none of the host's files{f' but {granted}' if granted else ''}"
+    facts = (
+        files,
+        not policy.writable and "nothing writable",
+        policy.network == "deny" and "no network",
+        not policy.processes and "no new processes",
+    )
+    return f"a script has {', '.join(filter(None, facts))}"
+
+
+def _for_name(name: str, catalogue: Catalogue) -> str | None:
+    if tool := catalogue.named(name):
+        return f"Tools are attributes of `tools`: write `await {catalogue.spelling(tool)}(...)`."
+    if catalogue.knows(name) and not catalogue.get(name):
+        return f"Tools are attributes of `tools`: write `await tools.{name}.<tool>(...)`."
+    if name in sys.stdlib_module_names:
+        return f"Add `import {name}`."
+    if python := {"true": "True", "false": "False", "null": "None"}.get(name):
+        return f"This is Python: write {python}."
+    return None
+
+
+def _for_import(message: str, line: str, catalogue: Catalogue) -> str | None:
+    for name in reversed(re.findall(r"\w+", line)[:20]):
+        if tool := catalogue.named(name):
+            return f"Tools are not imported: write `await {catalogue.spelling(tool)}(...)`."
+    if not (module := re.match(r"No module named '(\w+)", message)):
+        return None
+    if module[1] == "tools":
+        return "`tools` is already a global: drop the import, and write `await tools.<name>(...)`."
+    if module[1] in _NETWORK_LIBRARIES:
+        return f"The sandbox has no such package. {_USE_TOOLS}"
+    return "Only the standard library and the packages that the host has granted can be imported."

@@ -1,0 +1,155 @@
+"""Drives a run from the caller's task, on trio or asyncio.
+
+The caller's task does all the waiting. Async tools are awaited by runner tasks, and a runner takes call
+after call, so a new task is needed only when a tool has to wait. Runners are not the caller's children:
+a tool that is slow to give up must not hold back a timeout.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from codemode.runtime.background import attempt
+from codemode.runtime.pool import Pool
+from codemode.runtime.request import Request
+from codemode.runtime.result import Result
+from codemode.runtime.run import Run
+from codemode.runtime.scheduler import SLICE_SECONDS
+
+_UNWINDING_SECONDS = 0.1  # for cancelled tools to run their `finally` blocks
+
+
+async def drive(request: Request, pool: Pool) -> Result:
+    async with pool.turnstile:
+        run = Run(request, pool, has_loop=True)
+        runners = Runners(run)
+        try:
+            run.start()
+            await runners.breathe()  # while the worker is busy anyway
+            while not run.is_over:
+                if run.events:
+                    await _deliver(run, request)
+                elif run.scheduler.for_the_loop:
+                    runners.add()
+                    await anyio.wait_readable(run.channel.waitable())
+                elif not run.turn(spin=not runners.waiting):
+                    await anyio.wait_readable(run.channel.waitable())
+                elif time.monotonic() > runners.breathe_at:
+                    await runners.breathe()
+        finally:
+            run.close()
+            runners.cancel()
+    if runners.fault:
+        raise runners.fault
+    if runners.waiting:
+        await runners.unwound()
+    if run.events:
+        await _deliver(run, request)
+    return run.result()
+
+
+async def _deliver(run: Run, request: Request) -> None:
+    while run.events and request.on_event:
+        pending = request.on_event(run.events.popleft())
+        if hasattr(pending, "__await__"):
+            await pending
+
+
+class Runners:
+    def __init__(self, run: Run) -> None:
+        self.fault: BaseException | None = None
+        self.waiting = 0
+        """Tools that are waiting for something, which polling here would keep from them."""
+        self.breathe_at = 0.0
+        self._run = run
+        self._one_is_starting = False
+        self._scopes: set[anyio.CancelScope] = set()
+        self._tasks: list[object] = []  # asyncio holds its tasks weakly
+
+    async def breathe(self) -> None:
+        await anyio.lowlevel.checkpoint()
+        self.breathe_at = time.monotonic() + SLICE_SECONDS
+
+    def add(self) -> None:
+        if not self._one_is_starting:
+            self._run.channel.fit_doorbell()
+            self._one_is_starting = True
+            self._tasks.append(_spawn(self._serve, self._run.scheduler.context.copy()))
+
+    async def _serve(self) -> None:
+        self._one_is_starting = False
+        run, task = self._run, self._tasks[-1]
+        with anyio.CancelScope() as scope:
+            self._scopes.add(scope)
+            try:
+                await self._take_calls()
+                self._step_aside()
+            except BaseException as error:
+                if not run.is_over:
+                    self.fault, run.is_over = error, True
+                    run.channel.ring()
+            finally:
+                self._scopes.remove(scope)
+                self._tasks.remove(task)
+
+    async def _take_calls(self) -> None:
+        run, scheduler = self._run, self._run.scheduler
+        has_waited = False
+
+        def on_suspend() -> None:
+            nonlocal has_waited
+            has_waited = True
+            self.waiting += 1
+            self._step_aside()
+
+        while not run.is_over:
+            if not scheduler.for_the_loop:
+                if run.events or not run.turn(spin=not self.waiting):
+                    return
+                if time.monotonic() > self.breathe_at:
+                    await self.breathe()
+                continue
+            job = scheduler.for_the_loop.popleft()
+            _, function, args, _, _ = job.step
+            outcome = scheduler.begin(job) or await attempt(
+                scheduler.context.copy(), function, args, on_suspend
+            )
+            self.waiting -= has_waited
+            has_waited = False
+            if isinstance(outcome[1], KeyboardInterrupt):
+                raise outcome[1]
+            if not run.is_over:
+                scheduler.advance(job, outcome)
+
+    def _step_aside(self) -> None:
+        """Sees that nothing is left undone while this runner waits or ends."""
+        run = self._run
+        if not run.is_over:
+            run.channel.flush()
+            if run.scheduler.for_the_loop:
+                self.add()
+        if run.is_over or run.events or (run.has_work and not self._one_is_starting):
+            run.channel.ring()
+
+    def cancel(self) -> None:
+        for scope in self._scopes:
+            scope.cancel()
+
+    async def unwound(self) -> None:
+        until = time.monotonic() + _UNWINDING_SECONDS
+        while self.waiting and time.monotonic() < until:
+            await anyio.sleep(0.001)
+
+
+def _spawn(function: Callable[[], Coroutine[Any, Any, None]], context: Context) -> object:
+    token = anyio.lowlevel.current_token().native_token
+    if isinstance(token, asyncio.AbstractEventLoop):
+        return asyncio.Task(function(), loop=token, context=context)
+    import trio
+
+    return trio.lowlevel.spawn_system_task(function, context=context)

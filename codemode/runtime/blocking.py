@@ -1,0 +1,32 @@
+"""Drives a run on the caller's thread, with no event loop."""
+
+from contextvars import copy_context
+
+from codemode.runtime.pool import Pool
+from codemode.runtime.request import Request
+from codemode.runtime.result import Result
+from codemode.runtime.run import Run
+
+
+def drive(request: Request, pool: Pool) -> Result:
+    with pool.turnstile:
+        run = Run(request, pool, has_loop=False)
+        try:
+            run.start()
+            while not run.is_over:
+                if run.events:
+                    _deliver(run, request, pool)
+                run.turn(spin=True, block=True)
+        finally:
+            run.close()
+    _deliver(run, request, pool)
+    return run.result()
+
+
+def _deliver(run: Run, request: Request, pool: Pool) -> None:
+    while run.events and request.on_event:
+        pending = request.on_event(run.events.popleft())
+        if hasattr(pending, "__await__"):
+            future = pool.background.start(request.on_event, copy_context(), lambda same: same, (pending,))
+            if error := future.result()[1]:
+                raise error

@@ -1,0 +1,164 @@
+"""The host's ends of a worker's socket and output pipes. Nothing here blocks unless asked to."""
+
+import os
+import select
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from itertools import islice
+
+READ_BYTES = 2**16
+SPIN_SECONDS = 0.0003
+_PARTS_PER_WRITE = 512
+_FD_SPACE = socket.CMSG_SPACE(4)
+
+
+class Channel:
+    def __init__(self) -> None:
+        self._fds: list[int] = []
+        self.far_ends: list[int] = []
+        """The worker's socket, stdout and stderr, until they are handed over."""
+        try:
+            for make in (_socket_pair, os.pipe, os.pipe):
+                near, far = make()
+                self._fds.append(near)
+                self.far_ends.append(far)
+        except OSError:
+            for fd in (*self._fds, *self.far_ends):
+                os.close(fd)
+            raise
+        self.fd, self.stdout, self.stderr = self._fds
+        os.set_blocking(self.fd, False)
+        self.doorbell = -1
+        self.backlog = 0
+        self.is_closed = False
+        self.is_broken = False
+        """Whether the worker went without reading all that was sent."""
+        self._outbox: deque[bytes | memoryview] = deque()
+        self._lock = threading.Lock()  # other threads ring and hang up, and must never hit a reused number
+        self._selector: selectors.BaseSelector | None = None
+        self._interest = dict.fromkeys(self._fds, select.POLLIN)
+        self._poll = select.poll()
+        for fd in self._fds:
+            self._poll.register(fd, select.POLLIN)
+        self.poll = self._poll.poll
+
+    def receive_descriptor(self) -> tuple[bytes, int | None]:
+        """Reads like `os.read`, and takes the one descriptor that may come with the data."""
+        connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, self.fd)
+        try:
+            data, ancillary, _, _ = connection.recvmsg(64, _FD_SPACE, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+        finally:
+            connection.detach()
+        return data, memoryview(ancillary[0][2]).cast("i")[0] if ancillary and ancillary[0][2] else None
+
+    def send(self, head: bytes, body: bytes, tail: bytes) -> None:
+        self.backlog += len(head) + len(body) + len(tail)
+        if len(body) < READ_BYTES:
+            self._outbox.append(head + body + tail)
+        else:
+            self._outbox += head, body, tail
+
+    def flush(self) -> None:
+        outbox = self._outbox
+        while outbox:
+            try:
+                sent = os.writev(self.fd, list(islice(outbox, _PARTS_PER_WRITE)))
+            except BlockingIOError:
+                self._watch(self.fd, select.POLLIN | select.POLLOUT)
+                return
+            except ConnectionError:  # reading will find the worker gone
+                sent, self.is_broken = self.backlog, True
+            self.backlog -= sent
+            if not self.backlog:
+                outbox.clear()
+                break
+            while sent >= len(outbox[0]):
+                sent -= len(outbox.popleft())
+            outbox[0] = memoryview(outbox[0])[sent:]
+        if self._interest[self.fd] != select.POLLIN:
+            self._watch(self.fd, select.POLLIN)
+
+    def spin(self) -> list[tuple[int, int]]:
+        """Polls for a moment: being put to sleep and woken takes longer than most replies do."""
+        until = time.monotonic() + SPIN_SECONDS
+        while not (ready := self.poll(0)) and time.monotonic() < until:
+            os.sched_yield()
+        return ready
+
+    def waitable(self) -> int:
+        """One descriptor for an event loop to wait on, readable when `poll` has something."""
+        if not self._selector:
+            self._selector = selectors.DefaultSelector()
+            for fd, events in self._interest.items():
+                self._selector.register(fd, _as_selector_events(events))
+        return self._selector.fileno()  # type: ignore[attr-defined, no-any-return]
+
+    def _watch(self, fd: int, events: int) -> None:
+        if self._selector:
+            change = self._selector.modify if fd in self._interest else self._selector.register
+            change(fd, _as_selector_events(events))
+        self._interest[fd] = events
+        self._poll.register(fd, events)
+
+    def ignore(self, fd: int) -> None:
+        """Stops watching a pipe that has reached its end."""
+        del self._interest[fd]
+        self._poll.unregister(fd)
+        if self._selector:
+            self._selector.unregister(fd)
+
+    def fit_doorbell(self) -> None:
+        if self.doorbell < 0:
+            self.doorbell, self._button = os.pipe()
+            self._fds += self.doorbell, self._button
+            os.set_blocking(self._button, False)
+            self._watch(self.doorbell, select.POLLIN)
+
+    def ring(self) -> None:
+        """Wakes whoever waits on this channel. Any thread may."""
+        with self._lock:
+            try:
+                if not self.is_closed:
+                    os.write(self._button, b"\0")
+            except BlockingIOError:  # it is ringing already
+                pass
+
+    def hang_up(self) -> None:
+        """Makes the socket read as ended. Any thread may."""
+        with self._lock:
+            if not self.is_closed:
+                connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, self.fd)
+                try:
+                    connection.shutdown(socket.SHUT_RDWR)
+                except OSError:  # macOS refuses where the other end has gone
+                    pass
+                finally:
+                    connection.detach()
+
+    def wait_for_hang_up(self, seconds: float) -> bool:
+        hang_ups = select.poll()
+        hang_ups.register(self.fd, select.POLLHUP)
+        return bool(hang_ups.poll(seconds * 1000))
+
+    def close(self) -> None:
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+        if self._selector:
+            self._selector.close()
+        for fd in self._fds:
+            os.close(fd)
+        self._outbox.clear()
+
+
+def _socket_pair() -> tuple[int, int]:
+    near, far = socket.socketpair()
+    return near.detach(), far.detach()
+
+
+def _as_selector_events(events: int) -> int:
+    return selectors.EVENT_READ | (selectors.EVENT_WRITE if events & select.POLLOUT else 0)

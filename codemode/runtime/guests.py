@@ -1,0 +1,56 @@
+"""How each language's guest is launched."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Protocol
+
+import codemode.guest
+import sandbox
+from codemode.tools import encoding
+
+_GUEST_FOLDER = os.path.dirname(os.path.realpath(codemode.guest.__file__))
+
+
+class Guest(Protocol):
+    language: str
+    needs: sandbox.Needs
+    env: dict[str, str]
+    layers: tuple[str, ...]
+    """The interpreter's own isolation, inside the kernel's."""
+
+    def command(self, socket: int) -> list[str]:
+        """A single worker that speaks the protocol on this descriptor."""
+
+
+class PythonGuest:
+    language = "python"
+    layers: tuple[str, ...] = ("python -I -S",)
+
+    def __init__(self, policy: sandbox.Policy, interpreter: str | None, packages: Sequence[str]) -> None:
+        self._policy = policy
+        self._python = sandbox.python(interpreter, packages, all_packages=policy.packages)
+        self.needs = self._python.needs | sandbox.Needs(read=(_GUEST_FOLDER,))
+        # An arena for each thread would use up the address space that the memory limit allows.
+        self.env = {"MALLOC_ARENA_MAX": "1"}
+        if packages or policy.packages:
+            self.env |= {
+                **{f"{library}_NUM_THREADS": "1" for library in ("OPENBLAS", "OMP", "MKL", "NUMEXPR")},
+                "ARROW_DEFAULT_MEMORY_POOL": "system",
+                "MPLBACKEND": "module://_guest.matplotlib_backend",
+            }
+
+    def command(self, socket: int, *, zygote: bool = False, lean: bool = False) -> list[str]:
+        python = self._python
+        settings = {
+            "socket": socket,
+            "seal": sandbox.fork_seal() if zygote else None,
+            "lean": lean,
+            "preload": () if lean else python.preload,
+            "search_path": python.search_path,
+            "locations": python.locations,
+            "processes": self._policy.processes,
+            "writable": self._policy.writable,
+        }
+        text = json.dumps(json.loads(encoding.encode(settings)))  # ASCII, since the guest has no locale yet
+        return [python.executable, "-I", "-S", "-B", "-X", "utf8", f"{_GUEST_FOLDER}/boot.py", text]

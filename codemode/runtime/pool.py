@@ -1,0 +1,185 @@
+"""Keeps spare workers, and watches those in use. A worker serves one run or one session, then dies."""
+
+import os
+import threading
+import time
+from collections import deque
+from functools import partial
+from typing import Protocol
+
+import sandbox
+from codemode.runtime.background import Background
+from codemode.runtime.forked import Forker
+from codemode.runtime.guests import Guest, PythonGuest
+from codemode.runtime.isolated import Starter
+from codemode.runtime.result import Isolation
+from codemode.runtime.threads import Threads
+from codemode.runtime.turnstile import Turnstile
+from codemode.runtime.worker import START_SECONDS, Worker
+
+TICK_SECONDS = 0.01
+_SESSION_TICK_SECONDS = 0.2  # while no run lasts, but a session's threads may
+_LINGER_SECONDS = 0.3  # the watchdog stays awake this long after a run, so that the next need not wake it
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Source(Protocol):
+    def order(self) -> Worker: ...
+
+    def close(self) -> None: ...
+
+
+class Shelf:
+    """The spares from one source, oldest and so warmest first."""
+
+    def __init__(self, source: Source, size: int) -> None:
+        self.source, self.size = source, size
+        self.spares: deque[Worker] = deque()
+
+    def stock(self, count: int) -> None:
+        while len(self.spares) < count:
+            self.spares.append(self.source.order())
+
+
+class Pool:
+    def __init__(self, guest: Guest, policy: sandbox.Policy, backend: sandbox.Backend, workers: int) -> None:
+        self.pid = os.getpid()
+        self.language = guest.language
+        self.policy = policy
+        self.isolation = Isolation(backend.name, (*backend.layers(policy), *guest.layers))
+        self.turnstile = Turnstile(workers)
+        self.threads = Threads()
+        self.background = Background()
+        self.is_closed = False
+        self._spinners = cores() // 2
+        self._taken: set[Worker] = set()
+        self._lock = threading.RLock()
+        self._alarm = threading.Event()
+        self._awake_until = 0.0
+        self._shelves: list[Shelf] = []
+
+        spawn = partial(
+            sandbox.spawn, policy=policy, backend=backend, env=guest.env, needs=guest.needs, limits=None,
+            inherit_env=False, stdout=sandbox.DEVNULL,
+        )  # fmt: skip
+
+        def start_worker(socket: int, stdout: int, stderr: int) -> sandbox.Process:
+            return spawn(guest.command(socket), pass_fds=[socket], stdout=stdout, stderr=stderr)
+
+        def start_zygote(python: PythonGuest, lean: bool, control: int, stderr: int) -> sandbox.Process:
+            command = python.command(control, zygote=True, lean=lean)
+            return spawn(command, pass_fds=[control], stderr=stderr, fork_server=True)
+
+        try:
+            if (
+                isinstance(guest, PythonGuest)
+                and backend.can_fork
+                and not (policy.processes or policy.writable)
+            ):
+                # A fork costs in step with the zygote's size, so scripts that import nothing get a bare one.
+                for lean in (False, True):
+                    self._shelves.append(Shelf(Forker(partial(start_zygote, guest, lean)), 4))
+            else:
+                self._shelves.append(Shelf(Starter(start_worker, self.threads), 2))
+            for shelf in self._shelves:
+                shelf.stock(shelf.size)
+            threading.Thread(target=self._watch, name="codemode-watchdog", daemon=True).start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def has_free_core(self) -> bool:
+        """Whether each run's two sides could have a core each, so that polling takes nobody's turn."""
+        return self.turnstile.inside <= self._spinners
+
+    def take(self, lean: bool) -> Worker:
+        shelf = self._shelves[-1 if lean else 0]
+        with self._lock:
+            if self.is_closed:
+                raise RuntimeError("this CodeMode is closed; make a new one")
+            worker = shelf.spares.popleft() if shelf.spares else shelf.source.order()
+            worker.deadline = time.monotonic() + START_SECONDS
+            self._taken.add(worker)
+            self.resume(worker)
+        return worker
+
+    def resume(self, worker: Worker) -> None:
+        """Marks the start of a run."""
+        with self._lock:
+            worker.is_busy = True
+            now = time.monotonic()
+            if now > self._awake_until:
+                self._alarm.set()
+            self._awake_until = now + _LINGER_SECONDS
+
+    def park(self, worker: Worker) -> None:
+        """Marks the end of a session's run."""
+        with self._lock:
+            worker.is_busy = False
+            if worker.verdict:
+                self.release(worker)
+
+    def dismiss(self, worker: Worker) -> None:
+        """Ends a worker from outside its run."""
+        if os.getpid() == self.pid:
+            with self._lock:
+                if worker.is_busy:  # its run is reading the channel, and will close it
+                    worker.kill("closed")
+                else:
+                    self.release(worker)
+
+    def release(self, worker: Worker, wait: float = 0) -> None:
+        if os.getpid() != self.pid:  # it belongs to the process that we were forked from
+            return
+        self._taken.discard(worker)
+        worker.close(wait)
+        self._restock(leave=1)
+
+    def _restock(self, leave: int) -> None:
+        """The last `leave` places can wait for the watchdog, which is off the caller's path."""
+        with self._lock:
+            try:
+                for shelf in () if self.is_closed else self._shelves:
+                    shelf.stock(shelf.size - leave)
+            except (OSError, sandbox.SandboxUnavailable):  # the run that finds no spare will meet it again
+                pass
+
+    def _watch(self) -> None:
+        while not self.is_closed:
+            if time.monotonic() < self._awake_until:
+                time.sleep(TICK_SECONDS)
+            else:
+                self._alarm.wait(_SESSION_TICK_SECONDS if self._taken else None)
+                self._alarm.clear()
+                continue_at = self._awake_until - _LINGER_SECONDS + TICK_SECONDS
+                time.sleep(max(0, continue_at - time.monotonic()))
+            for worker in self._taken.copy():
+                if worker.is_busy:
+                    self._awake_until = time.monotonic() + _LINGER_SECONDS
+                try:
+                    worker.inspect()
+                except OSError:  # out of descriptors, say: a worker that cannot be watched must not run on
+                    worker.kill("unwatched")
+            if time.monotonic() < self._awake_until:
+                self._restock(leave=0)
+
+    def close(self) -> None:
+        if os.getpid() != self.pid:
+            return
+        with self._lock:
+            if self.is_closed:
+                return
+            self.is_closed = True
+            for worker in self._taken.copy():
+                self.dismiss(worker)
+        self._alarm.set()
+        for shelf in self._shelves:
+            while shelf.spares:
+                shelf.spares.pop().close()
+            shelf.source.close()
+        self.threads.close()
+        self.background.close()

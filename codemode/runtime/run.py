@@ -1,0 +1,286 @@
+"""The run loop, which every interface reaches. A driver calls `turn` until the run is over, and does the waiting."""
+
+import os
+import select
+import time
+from collections import deque
+
+import sandbox
+from codemode.runtime import endings
+from codemode.runtime.calls import Calls
+from codemode.runtime.capture import Capture
+from codemode.runtime.channel import READ_BYTES
+from codemode.runtime.helpers import Helpers
+from codemode.runtime.limits import MIB
+from codemode.runtime.pool import Pool
+from codemode.runtime.protocol import (
+    Cancel,
+    Done,
+    Exit,
+    Helper,
+    Message,
+    Position,
+    ProtocolError,
+    Ready,
+    ToolCall,
+    unpack,
+)
+from codemode.runtime.rendering import is_cut
+from codemode.runtime.request import Request
+from codemode.runtime.result import Event, Result, Usage
+from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
+from codemode.runtime.worker import Worker
+from codemode.tools import encoding
+
+_MAX_STARTS = 8  # more than the spares that one dead zygote takes with it
+_MAX_QUESTION_BYTES = 64 * MIB
+_QUESTION_OVERHEAD = 1024
+_DYING_SECONDS = 0.05
+
+
+class Run:
+    def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
+        self.is_over = False
+        self.events: deque[Event] | None = deque() if request.on_event else None
+        self._request, self._pool, self._has_loop = request, pool, has_loop
+        self._helpers = Helpers(request.catalogue, pool.language, request.seat)
+        self._questions: deque[Helper] = deque()
+        self._question_bytes = 0
+        self._done: Done | None = None
+        self._value, self._assigned = None, {}  # type: ignore[var-annotated]
+        self._line: int | None = None
+        self._exit_status: int | None = None
+        self._starts = 0
+        self._began = time.monotonic()
+        if request.seat:
+            request.seat.check(pool)
+        if request.seat and request.seat.worker:
+            pool.resume(request.seat.worker)
+            self._attach(request.seat.worker)
+        else:
+            self._attach(self._take())
+
+    def _take(self) -> Worker:
+        self._starts += 1
+        return self._pool.take(self._request.lean)
+
+    def _attach(self, worker: Worker) -> None:
+        request, pool = self._request, self._pool
+        self.worker, self.channel = worker, worker.channel
+        if request.seat:
+            request.seat.worker, request.seat.pool = worker, pool
+        self._has_begun, self._id_before = False, worker.last_id
+        self._output = Capture(request.limits.output, self.events)
+        self._calls = Calls(
+            request, worker, self._helpers, self.events, doubles_only=pool.language != "python"
+        )
+        self.scheduler = Scheduler(pool, worker, request.limits.concurrent_calls, self._has_loop)
+
+    def start(self) -> None:
+        """Sends the script, if the worker is there to take it."""
+        if not self.worker.is_ready:
+            self.turn()
+        elif self.worker.verdict or self.channel.is_closed or self.channel.wait_for_hang_up(0):
+            self._end_of_file()
+        else:
+            self._send_script()
+
+    def _send_script(self) -> None:
+        request, worker, limits = self._request, self.worker, self._request.limits
+        worker.begin(limits)
+        self._has_begun, self._began = True, time.monotonic()
+        header = {
+            "type": "run",
+            "id": worker.runs,
+            "script": request.script,
+            "last": not request.seat,
+            "spin": self._pool.has_free_core,
+            "memory": limits.memory,
+            "address_space": worker.address_space and limits.memory and worker.address_space + limits.memory,
+        }
+        self.channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
+        self.channel.flush()
+
+    @property
+    def has_work(self) -> bool:
+        if self.worker.verdict:
+            return False
+        return self.scheduler.has_work or bool(self._questions and self.channel.backlog < MAX_BACKLOG)
+
+    def turn(self, spin: bool = False, block: bool = False) -> bool:
+        """Does all that can be done now. False if there was nothing, and the driver should wait."""
+        channel = self.channel
+        if channel.backlog:
+            channel.flush()
+        had_work = self.has_work
+        ready = channel.spin() if spin and not had_work and self._pool.has_free_core else channel.poll(0)
+        if block and not ready and not had_work:
+            ready = channel.poll()
+        try:
+            for fd, events in reversed(ready):  # output first: it was printed before the call that follows it
+                if fd == channel.fd:
+                    if events != select.POLLOUT:
+                        self._read_messages()
+                elif fd == channel.doorbell:
+                    os.read(fd, READ_BYTES)
+                else:
+                    self._read_output(fd)
+            if not self.is_over and self.has_work:
+                self.scheduler.work()
+                if self._questions and channel.backlog < MAX_BACKLOG:
+                    self._question_bytes -= len(self._questions[0].args) + _QUESTION_OVERHEAD
+                    self._calls.answer(self._questions.popleft())
+                channel.flush()
+        except ProtocolError as error:
+            self.worker.kill(str(error))
+        return had_work or bool(ready)
+
+    def _read_output(self, fd: int) -> None:
+        data = os.read(fd, READ_BYTES)
+        if not data:
+            self.channel.ignore(fd)
+        elif not self._output.add("stdout" if fd == self.channel.stdout else "stderr", data):
+            self.worker.kill("output")
+
+    def _drain_output(self) -> None:
+        """Reads what is in the pipes. A script's leftover threads could keep them full for ever."""
+        for _ in range(MIB // READ_BYTES):
+            pipes = [fd for fd, _ in self.channel.poll(0) if fd in (self.channel.stdout, self.channel.stderr)]
+            for fd in pipes:
+                self._read_output(fd)
+            if not pipes:
+                return
+
+    def _read_messages(self) -> None:
+        worker = self.worker
+        try:
+            data = os.read(self.channel.fd, READ_BYTES) if worker.is_ready else worker.greet()
+        except ConnectionResetError:
+            data, self.channel.is_broken = b"", True
+        if not data:
+            self._end_of_file()
+        for message in worker.decoder.feed(data):
+            self._dispatch(message)
+
+    def _dispatch(self, message: Message) -> None:
+        """The table of what a worker may say, and when."""
+        worker = self.worker
+        if type(message) is Exit:
+            self._exit_status = message.status
+        elif worker.verdict:
+            if type(message) is Position:
+                self._line = message.line
+                worker.kill(worker.verdict)
+        elif type(message) is Ready and not worker.is_ready:
+            worker.is_ready = True
+            self._send_script()
+        elif not self._has_begun or self._done or self._exit_status is not None:
+            raise ProtocolError("a message out of turn")
+        elif type(message) is ToolCall or type(message) is Helper:
+            if message.id <= worker.last_id:
+                raise ProtocolError("a request whose id it had used before")
+            worker.last_id = message.id
+            if isinstance(message, Helper):
+                self._queue_question(message)
+            elif job := self._calls.admit(message):
+                self.scheduler.add(message.id, job)
+        elif type(message) is Cancel:
+            self.scheduler.cancel(message.id)
+        elif type(message) is Done and message.id == worker.runs:
+            self._finish(message)
+        elif type(message) is not Position:
+            raise ProtocolError("a message out of turn")
+
+    def _queue_question(self, message: Helper) -> None:
+        self._question_bytes += len(message.args) + _QUESTION_OVERHEAD
+        if self._question_bytes > _MAX_QUESTION_BYTES:
+            raise ProtocolError("a flood of requests without reading the replies")
+        self._questions.append(message)
+
+    def _finish(self, done: Done) -> None:
+        self._value = unpack(bytes(done.value)) if done.value else None
+        self._assigned = unpack(bytes(done.assigned), dict) if done.assigned else {}
+        self._drain_output()
+        if done.threads > (self._request.limits.processes or done.threads):  # too briefly for the watchdog
+            self.worker.kill("processes")
+        self.worker.rest()
+        if not self.worker.verdict:
+            self._done, self.is_over = done, True
+
+    def _end_of_file(self) -> None:
+        worker, seat = self.worker, self._request.seat
+        script_was_read = self._has_begun and (worker.last_id > self._id_before or not self.channel.is_broken)
+        if not self.channel.is_closed:
+            self._drain_output()
+        if seat and worker.runs > self._has_begun and not script_was_read:
+            seat.lost = f"went past its {worker.verdict} limit between runs" if worker.verdict else "has died"
+            seat.check(self._pool)
+        if script_was_read or worker.verdict not in (None, "start"):
+            self.is_over = True
+        elif self._starts < _MAX_STARTS and not worker.verdict and not self._output.text("stderr"):
+            self._pool.release(worker)  # a spare that died while it waited
+            self._attach(self._take())
+        else:
+            cause = worker.why_unstarted()
+            if isinstance(cause, BaseException):
+                raise cause
+            said = (self._output.text("stderr") or cause or "it took too long").strip()
+            raise sandbox.SandboxUnavailable(f"a worker failed to start: {said[-2000:]}")
+
+    def close(self) -> None:
+        """Every way out comes here, before any await. Only a session's healthy worker lives on."""
+        self.is_over = True
+        worker, seat = self.worker, self._request.seat
+        self.scheduler.close()
+        self._calls.close()
+        self._verdict = worker.verdict
+        if seat and self._done and not worker.verdict and seat.worker is worker:
+            self._pool.park(worker)
+            return
+        if seat and seat.worker is worker:
+            seat.worker = None
+            if worker.runs and not seat.lost:
+                seat.lost = "was killed during an earlier run"
+        self._pool.release(worker, wait=0 if self._done else _DYING_SECONDS)
+
+    def result(self) -> Result:
+        request, worker, done, pool = self._request, self.worker, self._done, self._pool
+        ending: endings.Ending = "ok", None, None
+        if not done or self._verdict not in (None, "closed"):
+            done, ending = None, endings.killed(self._verdict, self._exit_status, request.limits, self._line)
+        elif done.error:
+            ending = endings.raised(done.error, request, pool.language, pool.policy)
+        status, error, limit = ending
+        usage = Usage(time.monotonic() - self._began, worker.cpu_time, worker.peak_memory)
+        if done:  # the worker's own figures are finer than the watchdog's, but may only add to them
+            usage.cpu_time = max(usage.cpu_time, done.cpu_time)
+            usage.peak_memory = max(usage.peak_memory, done.peak_memory)
+        result = Result(
+            status,
+            pool.isolation,
+            None if error else self._value,
+            self._output.text("stdout"),
+            self._output.text("stderr"),
+            error,
+            limit,
+            self._calls.ledger,
+            list(self._helpers.images.values()),
+            usage,
+            [f"{left_out} more images were left out."] if (left_out := self._helpers.images_left_out) else [],
+            self._assigned,
+            self._calls.replay.unused if self._calls.replay else (),
+            request.limits.output_tokens,
+            bool(request.seat),
+        )
+        if seat := request.seat:
+            if not error:
+                seat.store = self._helpers.store
+            size = (
+                len(result.stdout)
+                + len(result.stderr)
+                + (len(done.value) + len(done.assigned) if done else 0)
+            )
+            if size > (request.limits.output_tokens or size) // 2 and is_cut(result):
+                seat.last_cut = result
+                del result.text  # so that notes can still be added
+        return result

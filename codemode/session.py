@@ -1,0 +1,40 @@
+"""A session: runs that share one worker, and so their variables."""
+
+import weakref
+from typing import TYPE_CHECKING, Self
+
+from codemode.runner import Finished, Runner
+from codemode.runtime.request import Seat
+
+if TYPE_CHECKING:
+    from codemode.facade import CodeMode
+
+
+class Session(Runner):
+    """Its runs take turns. It holds a worker from its first run until it is reset or closed."""
+
+    _seat: Seat
+
+    def __init__(self, mode: "CodeMode") -> None:
+        self._owner = mode
+        self._seat = Seat()
+        weakref.finalize(self, self._seat.vacate)
+
+    @property
+    def _mode(self) -> "CodeMode":
+        return self._owner
+
+    def reset(self) -> Finished:
+        """Forgets the variables, and makes a lost session usable again. The store stays."""
+        self._seat.vacate()
+        return Finished()
+
+    def close(self) -> Finished:
+        self._seat.is_closed = True
+        return self.reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
