@@ -9,6 +9,7 @@ import glob
 import os
 import re
 import shutil
+import sys
 
 from sandbox.errors import StartError
 from sandbox.layout import Layout
@@ -97,12 +98,25 @@ def _parts(prefix: str, names: tuple[str, ...]) -> list[str]:
     return [part for part in parts if within(os.path.realpath(part), [prefix])]
 
 
+def _machine(path: str) -> bytes:
+    """An ELF header's magic number, word size, byte order and processor."""
+    with open(path, "rb") as file:
+        header = file.read(20)
+    return header[:6] + header[18:]
+
+
 def _interpreters(script: str, search_path: str, cwd: str) -> list[str]:
     if not os.access(script, os.R_OK):
         return []
     with open(script, "rb") as file:
         line = file.readline(256)
     if not line.startswith(b"#!") or b"\0" in line:
+        if sys.platform == "linux" and _machine(script) != _machine(sys.executable):
+            # Left to libc, such a file would be handed to a shell, and its failure look like the program's.
+            raise StartError(
+                errno.ENOEXEC,
+                f"cannot start {script!r}: it is no program for this machine, and has no #! line",
+            )
         return []
     first, *rest = re.findall(r"[^ \t\n]+", os.fsdecode(line[2:])) or [""]
     names = [os.path.join(cwd, first)]

@@ -34,8 +34,10 @@ class Job:
     def directory(self, scratch: str | None) -> str:
         return self.layout.cwd or scratch or "/"
 
-    def start(self, launcher: Sequence[str], *own_fds: int) -> "subprocess.Popen[bytes]":
-        """Starts the launcher with no terminal and no environment, which it could not hide again."""
+    def start(
+        self, launcher: Sequence[str], *own_fds: int, group: int | None = None
+    ) -> "subprocess.Popen[bytes]":
+        """Starts the launcher in `group` or a new session, with no environment: it could not hide one again."""
         stdin, stdout, stderr = self.streams
         return subprocess.Popen(
             launcher,
@@ -45,7 +47,8 @@ class Job:
             pass_fds=(*self.pass_fds, *own_fds),
             env={},
             cwd="/",
-            start_new_session=True,
+            start_new_session=group is None,
+            process_group=group,
         )
 
 

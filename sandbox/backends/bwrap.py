@@ -1,10 +1,11 @@
-"""Namespaces and mounts made by bubblewrap. No process of ours runs inside, so it starts fastest."""
+"""Namespaces and mounts made by bubblewrap. It needs no Python of ours inside, so it starts fastest."""
 
 import json
 import os
 import resource
 import select
 import signal
+import subprocess
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
@@ -63,6 +64,18 @@ def _protect_devices() -> None:
         ) from None
 
 
+def _guard(gate: int) -> "subprocess.Popen[bytes]":
+    """A process that kills its own group, and the pid that it is sent, if we die.
+
+    Bubblewrap arms its parent-death signal only after mounting, so our death before that would leave the
+    command running unwatched. The guard holds the gate's other end, so that our death does not open it.
+    """
+    command = ["/bin/sh", "-c", "read init; read _; kill -KILL $init 0 2>&-"]
+    return subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=gate, stderr=gate, env={}, cwd="/", process_group=0
+    )
+
+
 class _BubblewrapTree(Tree):
     launchers = 2  # the monitor outside, and PID 1 inside
 
@@ -86,17 +99,21 @@ class _BubblewrapTree(Tree):
             gate, opening = os.pipe()
             passed.callback(os.close, gate)
             passed.callback(os.close, opening)
+            guard = cleanup.enter_context(_guard(opening))
+            cleanup.callback(guard.kill)
             own = {"--json-status-fd": reporting, "--block-fd": gate}
             own |= {"--seccomp": carrying(program)} if program else {}
             options = options + [word for option, fd in own.items() for word in (option, str(fd))]
             # In a file, the options stay out of `ps`: they hold the environment.
             arguments = carrying(b"".join(os.fsencode(option) + b"\0" for option in options))
             launcher = [helper("bwrap", "bubblewrap"), "--args", str(arguments), "--", *job.command]
-            self.top = job.start(launcher, arguments, *own.values())
+            self.top = job.start(launcher, arguments, *own.values(), group=guard.pid)
             try:
                 self._watch(cleanup)
+                if self._init is not None and guard.stdin:
+                    guard.stdin.write(b"%d\n" % self._init_pid)
             except BaseException:
-                os.killpg(self.top.pid, signal.SIGKILL)  # PID 1 leaves the group only after the gate
+                os.killpg(guard.pid, signal.SIGKILL)  # PID 1 leaves the group only after the gate
                 self.top.wait()
                 raise
             os.write(opening, b"!")

@@ -49,6 +49,7 @@ class PlannedTree(Tree):
                 "pass_fds": job.pass_fds,
                 "rlimits": rlimits(),
                 "scratch": scratch,
+                "home": HOME,
                 "host": host,
             }
             message = marshal.dumps(common | plan)
@@ -95,14 +96,16 @@ class PlannedTree(Tree):
 
 
 def scratch_folder(job: Job, cleanup: ExitStack) -> str | None:
-    """Scratch space for a backend with no mounts of its own: a private folder on the host."""
+    """Scratch space for a backend with no mounts of its own: a private folder on the host.
+
+    The init makes and removes it, so that none is left however the host ends.
+    """
     if not job.policy.scratch:
         return None
     import tempfile
 
-    folder = os.path.realpath(tempfile.mkdtemp(prefix="sandbox-"))
-    cleanup.callback(init_cleanup.remove_tree, folder)
-    os.mkdir(f"{folder}/{HOME}")
+    folder = f"{os.path.realpath(tempfile.gettempdir())}/sandbox-{os.urandom(8).hex()}"
+    cleanup.callback(init_cleanup.remove_tree, folder)  # in case the init is killed
     return folder
 
 

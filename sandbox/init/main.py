@@ -31,8 +31,12 @@ def main() -> "NoReturn":
         if "mounts" in plan:
             root.enter(plan["mounts"])
             linux.prctl(linux.PR_SET_DUMPABLE, 0)
-        elif sys.platform == "linux":
-            linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        else:
+            if sys.platform == "linux":
+                linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+            if plan["scratch"]:
+                os.mkdir(plan["scratch"], 0o700)
+                os.mkdir(f"{plan['scratch']}/{plan['home']}")
         report = f"exit {_run(plan, channel)}"
         if "mounts" in plan and plan["scratch"] and not os.statvfs(plan["scratch"]).f_bavail:
             report = "full\n" + report

@@ -1,0 +1,113 @@
+"""Times sandboxed commands beside bare bubblewrap and, if `srt` is on PATH, Anthropic's sandbox-runtime.
+
+python benchmarks/commands.py [--runs N]
+"""
+
+import argparse
+import asyncio
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import psutil
+
+import sandbox
+from sandbox.backends.base import Job
+from sandbox.layout import resolve
+
+CODEMODE = os.path.join(os.path.dirname(sys.executable), "codemode")
+
+
+def race(runs: int, contestants: dict[str, Callable[[], object]]) -> None:
+    """Takes turns, so that a change of load falls on all alike. Ratios are to the first."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(runs + 1):
+        for name, action in contestants.items():
+            started = time.perf_counter()
+            action()
+            times[name].append(1000 * (time.perf_counter() - started))
+    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    for name, median in medians.items():
+        print(f"  {name:<30}{median:8.1f} ms  {median / next(iter(medians.values())):5.2f}x")
+
+
+def call(*command: str) -> Callable[[], object]:
+    return lambda: subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+
+
+def bare_bubblewrap() -> Callable[[], object]:
+    """The same namespaces and mounts as ours, with no filter, limits or supervision."""
+    policy = sandbox.Policy.load("read-only")
+    job = Job(["true"], policy, resolve(policy, sandbox.Needs(), None), {}, (0, 1, 2), (), fork_server=False)
+    return call("bwrap", *sandbox.select("bwrap", policy).options(job), "--", shutil.which("true"))
+
+
+def start_up(backends: list[str], runs: int) -> None:
+    print('Running ["true"]')
+    contestants = {"bare bwrap": bare_bubblewrap()} if "bwrap" in backends else {}
+    for name in backends:
+        contestants[f"run_sync, {name}"] = lambda name=name: sandbox.run_sync(["true"], backend=name)
+    with asyncio.Runner() as loop:
+        contestants["await run, auto"] = lambda: loop.get_loop().run_until_complete(sandbox.run(["true"]))
+        race(runs, contestants)
+
+
+def command_line(runs: int) -> None:
+    print("From a shell")
+    contestants = {"codemode exec -- true": call(CODEMODE, "exec", "--", "true")}
+    if shutil.which("srt"):
+        contestants["srt true"] = call("srt", "true")
+    race(runs, contestants)
+
+
+def timeouts(backends: list[str], runs: int) -> None:
+    print("Returning after a timeout, with 20 processes to kill")
+    command = ["sh", "-c", "for i in $(seq 20); do sleep 9 & done; wait"]
+    for name in backends:
+        late = []
+        for _ in range(runs):
+            started = time.perf_counter()
+            assert sandbox.run_sync(command, backend=name, timeout=0.2).status == "timeout"
+            late.append(1000 * (time.perf_counter() - started - 0.2))
+        print(f"  {name:<30}{statistics.median(late):8.1f} ms late; at worst {max(late):.1f}")
+
+
+def piping() -> None:
+    print("Piping through `codemode exec -- cat`")
+    for size in (64 << 20, 1 << 30):
+        started, peak, received = time.perf_counter(), 0, 0
+        with (
+            subprocess.Popen(["head", "-c", str(size), "/dev/zero"], stdout=subprocess.PIPE) as source,
+            psutil.Popen(
+                [CODEMODE, "exec", "--", "cat"], stdin=source.stdout, stdout=subprocess.PIPE
+            ) as host,
+        ):
+            while data := host.stdout.read(1 << 20):
+                received += len(data)
+                peak = max(peak, host.memory_info().rss)
+        assert received == size
+        print(
+            f"  {size >> 20:>5} MiB in {time.perf_counter() - started:.2f} s; the host held {peak / 2**20:.1f} MiB"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=100)
+    runs = parser.parse_args().runs
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        backends = [each.name for each in sandbox.detect() if each.usable]
+        start_up(backends, runs)
+        timeouts(backends, max(runs // 10, 1))
+        command_line(max(runs // 10, 1))
+        piping()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""Other users and other machines, each in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import sandbox
+from sandbox import selection
+from sandbox.backends import bwrap
+
+HERE = Path(__file__).parent
+NOBODY = 65534
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imitates Linux machines")
+
+# Docker's default profile without CAP_SYS_ADMIN, as far as it concerns sandboxes. Then it runs its arguments.
+IN_DOCKER = """
+import errno, os, sys, pyseccomp as seccomp
+rules = seccomp.SyscallFilter(seccomp.ALLOW)
+for call in ["unshare", "setns", "mount", "umount2", "pivot_root", "pidfd_getfd", "keyctl", *sys.argv[1].split()]:
+    rules.add_rule(seccomp.ERRNO(errno.EPERM), call)
+rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
+for flag in (0x20000, 0x10000000):
+    rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", seccomp.Arg(0, seccomp.MASKED_EQ, flag, flag))
+rules.load()
+os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
+"""
+CODEMODE = ["-c", "import sys; from codemode.cli import main; sys.exit(main())"]
+
+
+def in_docker(*arguments, refusing=""):
+    return subprocess.run(
+        [sys.executable, "-c", IN_DOCKER, refusing, *arguments], capture_output=True, text=True
+    )
+
+
+def pytest_arguments(*files):
+    plugins = ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
+    return ["-m", "pytest", "-qx", *plugins, *(str(HERE / f"test_{name}.py") for name in files)]
+
+
+def test_under_dockers_filter_auto_picks_landlock_and_explains_the_others(landlock):
+    report = json.loads(in_docker(*CODEMODE, "doctor", "--json").stdout)
+    assert report["auto"] == "landlock"
+    assert "use the landlock backend" in report["backends"][1]["reason"]
+    assert report["interpreters"][0]["usable"]
+
+
+def test_under_dockers_filter_landlock_still_confines(landlock, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    done = in_docker(*pytest_arguments("confinement", "workspace"), "-k", "landlock and not landlock-")
+    assert done.returncode == 0, done.stdout
+
+
+def test_with_no_backend_nothing_runs_and_each_remedy_is_given(tmp_path):
+    command = ["exec", "--policy", "workspace", "--cwd", tmp_path, "--", "touch", "ran"]
+    done = in_docker(*CODEMODE, *command, refusing="landlock_create_ruleset")
+    assert (done.returncode, os.listdir(tmp_path)) == (125, [])
+    assert "allow unprivileged user namespaces" in done.stderr
+    assert "lsm=" in done.stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="this run is an ordinary user's already")
+def test_the_suite_passes_for_an_ordinary_user():
+    as_nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+    # Ours may lie in root's home, where only the system's build of the same version can stand in for it.
+    for python in filter(
+        None, [sys.executable, shutil.which(f"python3.{sys.version_info[1]}", path=os.defpath)]
+    ):
+        if subprocess.run(["test", "-x", python, "-a", "-r", __file__], **as_nobody).returncode == 0:
+            break
+    else:
+        pytest.skip("an ordinary user can reach no interpreter for this environment")
+    with tempfile.TemporaryDirectory() as home:
+        os.chown(home, NOBODY, NOBODY)
+        paths = [str(HERE.parents[1]), os.path.dirname(os.path.dirname(pytest.__file__))]
+        env = {
+            "HOME": home,
+            "PATH": os.defpath,
+            "PYTHONPATH": os.pathsep.join(paths),
+            "CI": os.getenv("CI", ""),
+        }
+        env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": home}
+        arguments = pytest_arguments("confinement", "limits", "command", "workspace")
+        command = [python, *arguments, f"--basetemp={home}/tests", "-k", "not landlock-1"]
+        done = subprocess.run(command, env=env, cwd=HERE, capture_output=True, text=True, **as_nobody)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def bubblewrap_without(tmp_path, monkeypatch):
+    """Puts in a bubblewrap that fails with `message` when given `option`, and otherwise is the real one."""
+
+    def install(option, message):
+        path = tmp_path / "bwrap"
+        path.write_text(
+            f"#!/bin/sh\ngrep -qze '^{option}$' /proc/self/fd/$2 && {{ echo \"bwrap: {message}\" >&2; exit 1; }}\n"
+            f'exec {shutil.which("bwrap")} "$@"\n'
+        )
+        path.chmod(0o755)
+        monkeypatch.setattr(bwrap, "helper", lambda *_: str(path))
+        selection._probe.cache_clear()
+
+    if not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap")
+    yield install
+    selection._probe.cache_clear()
+
+
+def test_an_old_bubblewrap_serves_scripts_and_is_passed_over_for_scratch(bubblewrap_without):
+    bubblewrap_without("--size", "Unknown option --size")
+    assert sandbox.select("auto", "strict").name == "bwrap"
+    assert sandbox.select("auto", "data").name == "unshare"
+    assert "install bubblewrap 0.7" in sandbox.detect("data")[0].reason
+
+
+def test_where_proc_cannot_be_mounted_it_is_left_out(bubblewrap_without, sh):
+    bubblewrap_without("--proc", "Can't mount proc on /newroot/proc: Operation not permitted")
+    assert sh("bwrap", "test -e /proc || echo none").stdout == b"none\n"
+
+
+def test_on_windows_the_package_imports_and_points_to_wsl2():
+    script = """
+import subprocess, shutil, sys
+sys.platform = "win32"
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pyseccomp", "ctypes"]))
+import sandbox
+assert not any(each.usable for each in sandbox.detect())
+sandbox.run_sync(["true"])
+"""
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "SandboxUnavailable" in error
+    assert "WSL2" in error
