@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from codemode.runtime import awaited, blocking
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.request import Request, Seat
-from codemode.runtime.result import Event, Failure, Result
+from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean
 from codemode.tools import encoding
 from codemode.tools.tool import ToolLike
@@ -43,14 +43,16 @@ class Runner(ABC):
         limits: Limits | None = None,
         resume: Result | None = None,
         on_event: Callable[[Event], object] | None = None,
+        approve: Callable[[Call], Any] | None = None,
     ) -> Result:
         """Runs `script`. Whatever it does wrong is in the Result; cancelling this kills it.
 
         Each of `inputs` becomes a global. `tools` are added, and `limits` replace the usual ones, for this
-        run. With `resume`, calls that an earlier run made are answered from its record.
+        run. With `resume`, calls that an earlier run made are answered from its record. `approve` is
+        asked about this run's `ask` patterns, if the CodeMode has no approver of its own.
         """
         pool = self._mode._opened() or await self._mode._open_async()
-        request = self._prepare(script, inputs, tools, limits, resume, on_event)
+        request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
         if isinstance(request, Result):
             return request
         if not self._seat:
@@ -67,10 +69,11 @@ class Runner(ABC):
         limits: Limits | None = None,
         resume: Result | None = None,
         on_event: Callable[[Event], object] | None = None,
+        approve: Callable[[Call], Any] | None = None,
     ) -> Result:
         """Like `run`, but blocks. Async tools run on an event loop of our own."""
         pool = self._mode._opened() or self._mode._open()
-        request = self._prepare(script, inputs, tools, limits, resume, on_event)
+        request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
         if isinstance(request, Result):
             return request
         if not self._seat:
@@ -86,6 +89,7 @@ class Runner(ABC):
         limits: Limits | None,
         resume: Result | None,
         on_event: Callable[[Event], object] | None,
+        approve: Callable[[Call], Any] | None,
     ) -> Request | Result:
         """The request, or the result of a script that is refused unread."""
         mode = self._mode
@@ -110,7 +114,8 @@ class Runner(ABC):
                 Result("error", mode.isolation, error=Failure("ValueError", str(error), 1)), resume
             )
         lean = not self._seat and "import" not in script
-        return Request(script, encoded, catalogue, mode.gate, limits, resume, on_event, self._seat, lean)
+        gate = mode.gate.asking(approve) if approve else mode.gate
+        return Request(script, encoded, catalogue, gate, limits, resume, on_event, self._seat, lean)
 
     @staticmethod
     def _refusal(result: Result, resume: Result | None) -> Result:

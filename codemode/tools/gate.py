@@ -31,6 +31,12 @@ class Gate:
         self.approve, self.before, self.after = approve, before, after
         self.is_open = not (self.deny or self.ask or approve or before)
 
+    def asking(self, approve: Hook) -> "Gate":
+        """This gate, with `approve` to ask about the `ask` patterns if it has nobody."""
+        if self.approve or not self.ask:
+            return self
+        return Gate(deny=self.deny, ask=self.ask, approve=approve, before=self.before, after=self.after)
+
     def denies(self, tool: Tool) -> bool:
         return any(_matches(tool, pattern) for pattern in self.deny)
 
