@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from codemode.facade import CodeMode
+    from codemode.model_tool import ModelTool
     from codemode.runtime.limits import Limits
     from codemode.runtime.request import SessionLost
     from codemode.runtime.result import Call, CallEnded, CallStarted, Event, Output, Result
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `codemode exec` starts without them.
 _HOMES = {
     "CodeMode": "facade",
+    "ModelTool": "model_tool",
     "Limits": "runtime.limits",
     "SessionLost": "runtime.request",
     **dict.fromkeys(("Call", "CallEnded", "CallStarted", "Event", "Output", "Result"), "runtime.result"),
@@ -32,6 +34,7 @@ __all__ = [
     "Event",
     "Image",
     "Limits",
+    "ModelTool",
     "Output",
     "Refused",
     "Result",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import sandbox
+from codemode.model_tool import ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime import blocking
 from codemode.runtime.guests import Guest, PythonGuest
@@ -22,6 +23,7 @@ from codemode.tools.gate import Gate
 from codemode.tools.tool import Tool, ToolLike, as_tool
 
 if TYPE_CHECKING:
+    from codemode.tools.description import Mode
     from codemode.tools.mcp_servers import McpServers
 
 LANGUAGES = ("python", "javascript")
@@ -30,7 +32,7 @@ _log = logging.getLogger("codemode")
 
 
 class CodeMode(Runner):
-    """Runs scripts that call `tools`, each in a fresh sandboxed process. Threads and event loops may share one."""
+    """Runs scripts that call `tools`, each in a fresh sandboxed process. Safe to share."""
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class CodeMode(Runner):
         self.workers = workers or max(32, 8 * cores())
         self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
         self._backend = backend
-        self._interpreter = interpreter and os.fspath(interpreter)
+        self._interpreter = os.fspath(interpreter) if interpreter else None
         self._own_tools = tuple(map(as_tool, tools))
         self._servers: McpServers | None = None
         self._server_tools: tuple[Tool, ...] = ()
@@ -113,6 +115,10 @@ class CodeMode(Runner):
     def session(self) -> Session:
         """Runs whose variables last from one to the next."""
         return Session(self)
+
+    def tool(self, *, mode: "Mode" = "only") -> ModelTool:
+        """What a model is given. It keeps nothing between calls. Use "on" if the model has the tools too."""
+        return ModelTool(self, None, mode)
 
     def _opened(self) -> Pool | None:
         pool = self._pool

@@ -3,11 +3,13 @@
 import weakref
 from typing import TYPE_CHECKING, Self
 
+from codemode.model_tool import History, ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime.request import Seat
 
 if TYPE_CHECKING:
     from codemode.facade import CodeMode
+    from codemode.tools.description import Mode
 
 
 class Session(Runner):
@@ -18,11 +20,16 @@ class Session(Runner):
     def __init__(self, mode: "CodeMode") -> None:
         self._owner = mode
         self._seat = Seat()
+        self._history = History()
         weakref.finalize(self, self._seat.vacate)
 
     @property
     def _mode(self) -> "CodeMode":
         return self._owner
+
+    def tool(self, *, mode: "Mode" = "only") -> ModelTool:
+        """What a model is given. Its scripts share this session's variables, store and resume ids."""
+        return ModelTool(self._owner, self, mode)
 
     def reset(self) -> Finished:
         """Forgets the variables, and makes a lost session usable again. The store stays."""

@@ -1,0 +1,141 @@
+"""Reads the file given to `--config`: an MCP client's JSON, or our own TOML."""
+
+import dataclasses
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from codemode import Limits
+from codemode.tools.mcp_config import parse_servers
+
+MAX_BYTES = 16 * 2**20
+_SERVER_TABLES = ("mcp_servers", "mcpServers", "servers")
+_KEYS: dict[str, Any] = {
+    "policy": str,
+    "packages": list[str],
+    "limits": dict[str, int | float | Literal["none"] | None],
+    "backend": str,
+    "language": Literal["python", "javascript"],
+    "interpreter": str,
+    "workers": Annotated[int, msgspec.Meta(gt=0)],
+    "ask": list[str],
+    "deny": list[str],
+    "mode": Literal["on", "only"],
+    **dict.fromkeys(_SERVER_TABLES, dict[str, Any]),
+}
+# Handed down to the servers that a file starts, so that one which leads back to the file is caught.
+_ANCESTORS = "CODEMODE_CONFIGS_IN_USE"
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Keyword arguments for `CodeMode`, and `mode` for its tool. A ValueError names the file and the key."""
+    file = Path(path).expanduser().absolute()
+    try:
+        return _options(_read(file), file)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        data = stream.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"a configuration file is at most {MAX_BYTES // 2**20} MiB")
+    text = data.decode("utf-8-sig")
+    if file.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+        document = tomllib.loads(text)
+        _refuse_unknown(document, _KEYS)
+        return document
+
+    document = json.loads(text, object_pairs_hook=_without_repeats)
+    if not isinstance(document, dict) or not document.keys() & _KEYS:
+        raise ValueError('expected an object with the key "mcpServers"')
+    # A client keeps its own settings in the same file, so only likely slips are refused.
+    _refuse_unknown((key for key in document if _close_match(key, _KEYS, cutoff=0.85)), _KEYS)
+    return {key: value for key, value in document.items() if key in _KEYS}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} is given twice")
+        members[key] = value
+    return members
+
+
+def _close_match(key: str, known: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(key.lower(), known, n=1, cutoff=cutoff)), None)
+
+
+def _refuse_unknown(keys: Iterable[str], known: dict[str, Any], table: str = "") -> None:
+    for key in keys:
+        if key not in known:
+            close = _close_match(key, known, cutoff=0.6)
+            hint = f"did you mean {close!r}?" if close else f"the keys are {', '.join(known)}"
+            raise ValueError(f"unknown key {table + key!r}; {hint}")
+
+
+def _options(document: dict[str, Any], file: Path) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in document.items():
+        try:
+            options[key] = msgspec.convert(value, _KEYS[key])
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key}: {error}") from None
+    for key in options.keys() & {"policy", "interpreter"}:
+        if "/" in options[key] or options[key].endswith(".toml"):
+            options[key] = str(file.parent / os.path.expanduser(options[key]))
+    if "limits" in options:
+        options["limits"] = _limits(options["limits"])
+    tables = [options.pop(key) for key in _SERVER_TABLES if key in options]
+    if len(tables) > 1:
+        raise ValueError(f"list the servers under only one of {', '.join(_SERVER_TABLES)}")
+    if tables:
+        options["mcp_servers"] = _servers(tables[0], file)
+    return options
+
+
+def _limits(table: dict[str, Any]) -> Limits:
+    _refuse_unknown(table, {field.name: field for field in dataclasses.fields(Limits)}, "limits.")
+    values: dict[str, Any] = {name: None if value == "none" else value for name, value in table.items()}
+    try:
+        return Limits(**values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"limits: {error}") from None
+
+
+def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
+    ancestors = os.environ.get(_ANCESTORS, "").splitlines()
+    if str(file.resolve()) in ancestors:
+        raise ValueError("one of these servers starts codemode on this same file; mark it `disabled`")
+    lineage = "\n".join([*ancestors, str(file.resolve())])
+    # An editor keeps its file in a folder of its own, and means paths from the project above.
+    folder = file.parent.parent if file.parent.name in (".cursor", ".vscode") else file.parent
+    escaped = json.dumps(str(folder))[1:-1]
+    table = json.loads(json.dumps(table, default=str).replace("${workspaceFolder}", escaped))
+
+    servers = {}
+    for name, server in parse_servers(table).items():
+        entry = table[name]
+        if server.command:
+            cwd = folder / (server.cwd or "")
+            # The file may be the very one in which a client lists codemode.
+            named = (os.path.expanduser(str(argument).removeprefix("--config=")) for argument in server.args)
+            if "mcp" in server.args and any(
+                os.path.realpath(cwd / one) == str(file.resolve()) for one in named
+            ):
+                continue
+            entry = {**entry, "cwd": str(cwd), "env": {**entry.get("env", {}), _ANCESTORS: lineage}}
+        servers[name] = entry
+    return servers

@@ -1,0 +1,283 @@
+"""The one tool that a model is given, and its shapes in the Anthropic and OpenAI APIs."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import sandbox
+from codemode.runtime.request import SessionLost
+from codemode.runtime.result import Call, Event, Failure, Result
+from codemode.tools.catalogue import Catalogue
+from codemode.tools.images import Image
+from codemode.tools.tool import ToolLike, as_tool
+
+if TYPE_CHECKING:
+    from codemode.facade import CodeMode
+    from codemode.session import Session
+    from codemode.tools.description import Mode
+
+RESUMABLE_RUNS = 8
+_TRIES_BEFORE_A_WORD = 3
+
+Arguments = Mapping[str, Any] | str
+"""As the model gave them: an object, or its JSON text."""
+
+
+@dataclass
+class History:
+    """What a session's model tools remember between scripts."""
+
+    resumable: dict[str, Result] = field(default_factory=dict)
+    ids_given: int = 0
+    failing_script: str = ""
+    failures: int = 0
+
+
+@dataclass
+class _Turn:
+    script: str
+    resume_id: str | None = None
+    resumed: Result | None = None
+    was_reset: bool = False
+
+
+class ModelTool:
+    """Made by `CodeMode.tool()`, and then it keeps nothing, or by `Session.tool()`."""
+
+    name = "codemode"
+
+    def __init__(self, owner: "CodeMode", session: "Session | None", mode: "Mode") -> None:
+        if mode not in ("on", "only"):
+            raise ValueError(f"mode must be 'on' or 'only', not {mode!r}")
+        self.mode = mode
+        self._owner, self._session = owner, session
+        self._described: tuple[Catalogue | None, str] = None, ""
+
+    @property
+    def description(self) -> str:
+        catalogue, described = self._owner.catalogue, self._described
+        if described[0] is not catalogue:
+            self._described = described = catalogue, self._describe(catalogue)
+        return described[1]
+
+    def description_with(self, tools: Iterable[ToolLike]) -> str:
+        """The description for calls that will add `tools`."""
+        return self._describe(self._owner._catalogue_with(self._others(tools)))
+
+    @property
+    def input_schema(self) -> dict[str, Any]:
+        properties = {"script": {"type": "string", "description": "The script's source code"}}
+        if self._session:
+            properties["resume"] = {
+                "type": "string",
+                "description": "The resume id of a failed run, when this script is its corrected version",
+            }
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": ["script"],
+            "additionalProperties": False,
+        }
+
+    @property
+    def read_only(self) -> bool:
+        """Whether no script can change anything without an approval."""
+        owner = self._owner
+        is_strict = owner.policy == sandbox.Policy.load("strict") and owner._backend != "unsafe-none"
+        return is_strict and all(tool.read_only or owner.gate.asks(tool) for tool in owner.catalogue)
+
+    async def call(
+        self,
+        arguments: Arguments,
+        *,
+        tools: Iterable[ToolLike] = (),
+        on_event: Callable[[Event], object] | None = None,
+        approve: Callable[[Call], Any] | None = None,
+    ) -> Result:
+        """Runs the model's script. Arguments that make no sense give a failed Result for it to read."""
+        if not self._owner._opened():
+            await self._owner._open_async()
+        turn, tools = self._begin(arguments), self._others(tools)
+        if isinstance(turn, Result):
+            return turn
+        while True:
+            try:
+                result = await (self._session or self._owner).run(
+                    turn.script, tools=tools, resume=turn.resumed, on_event=on_event, approve=approve
+                )
+                return self._finish(turn, result)
+            except SessionLost:
+                if not self._reset(turn):
+                    raise
+
+    def call_sync(
+        self,
+        arguments: Arguments,
+        *,
+        tools: Iterable[ToolLike] = (),
+        on_event: Callable[[Event], object] | None = None,
+        approve: Callable[[Call], Any] | None = None,
+    ) -> Result:
+        turn, tools = self._begin(arguments), self._others(tools)
+        if isinstance(turn, Result):
+            return turn
+        while True:
+            try:
+                result = (self._session or self._owner).run_sync(
+                    turn.script, tools=tools, resume=turn.resumed, on_event=on_event, approve=approve
+                )
+                return self._finish(turn, result)
+            except SessionLost:
+                if not self._reset(turn):
+                    raise
+
+    def anthropic(self) -> dict[str, Any]:
+        """For `tools` in the Messages API."""
+        return {"name": self.name, "description": self.description, "input_schema": self.input_schema}
+
+    def openai(self) -> dict[str, Any]:
+        """For `tools` in the Chat Completions API."""
+        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
+        return {"type": "function", "function": function}
+
+    def openai_responses(self) -> dict[str, Any]:
+        """For `tools` in the Responses API. Strict mode has no optional parameters."""
+        return {"type": "function", **self.openai()["function"], "strict": not self._session}
+
+    @staticmethod
+    def anthropic_result(tool_use_id: str, result: Result) -> dict[str, Any]:
+        """A block for the next user message."""
+        images = [
+            {
+                "type": "image",
+                "source": {"type": "base64", "media_type": image.mime_type, "data": image.base64},
+            }
+            for image in result.images
+        ]
+        content = [{"type": "text", "text": result.text}, *images]
+        return {
+            "type": "tool_result",
+            "tool_use_id": tool_use_id,
+            "content": content,
+            "is_error": not result.ok,
+        }
+
+    @staticmethod
+    def openai_messages(results: Mapping[str, Result]) -> list[dict[str, Any]]:
+        """The replies to one turn's calls, by call id. Images follow, in a user message."""
+        messages: list[dict[str, Any]] = [
+            {"role": "tool", "tool_call_id": call_id, "content": result.text}
+            for call_id, result in results.items()
+        ]
+        images = [image for result in results.values() for image in result.images]
+        parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
+        return [*messages, {"role": "user", "content": parts}] if parts else messages
+
+    @staticmethod
+    def openai_responses_result(call_id: str, result: Result) -> dict[str, Any]:
+        """An item for the next request's `input`."""
+        images = [{"type": "input_image", "image_url": _data_url(image)} for image in result.images]
+        output = [{"type": "input_text", "text": result.text}, *images]
+        return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+    def _describe(self, catalogue: Catalogue) -> str:
+        from codemode.tools.description import Setting, describe
+
+        owner = self._owner
+        setting = Setting(
+            language=owner.language,
+            packages=owner.packages,
+            isolation=_isolation(owner.policy, owner._backend),
+            timeout=owner.limits.timeout,
+            persistent=self._session is not None,
+            has_mcp_tools=owner._servers is not None,
+            mode=self.mode,
+        )
+        return describe(catalogue, setting)
+
+    def _others(self, tools: Iterable[ToolLike]) -> list[ToolLike]:
+        """A framework may pass all its tools, and a script must not start scripts."""
+        return [tool for tool in map(as_tool, tools) if tool.name != self.name]
+
+    def _begin(self, arguments: Arguments) -> _Turn | Result:
+        try:
+            return self._read(json.loads(arguments) if isinstance(arguments, str) else arguments)
+        except json.JSONDecodeError as error:
+            problem = f"The arguments are not valid JSON: {error}."
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        return Result(
+            "error", self._owner.isolation, error=Failure("InvalidInput", f"{problem} Nothing was run.")
+        )
+
+    def _read(self, arguments: object) -> _Turn:
+        if not isinstance(arguments, Mapping) or not isinstance(arguments.get("script"), str):
+            raise ValueError('Give the source code as a string: {"script": "..."}.')
+        for key in arguments.keys() - {"script", "resume"}:
+            raise ValueError(f"There is no parameter {key!r:.50}; put everything in `script`.")
+        if (resume_id := arguments.get("resume")) in (None, ""):
+            return _Turn(arguments["script"])
+        # Taken out while in use: if this run is cancelled, the record no longer tells all that was done.
+        if self._session and (resumed := self._session._history.resumable.pop(str(resume_id), None)):
+            return _Turn(arguments["script"], resume_id, resumed)
+        raise ValueError(
+            f"There is no run to resume with the id {resume_id!r:.50}. Without `resume`, every call in the "
+            "script is made anew, so leave out those that must not be repeated."
+        )
+
+    def _reset(self, turn: _Turn) -> bool:
+        if self._session is None or turn.was_reset:
+            return False
+        if self._session._seat.lost:  # or else a call beside this one has just seen to it
+            self._session.reset()
+        turn.was_reset = True
+        return True
+
+    def _finish(self, turn: _Turn, result: Result) -> Result:
+        if self._session is None:
+            return result
+        history, notes = self._session._history, result.notes
+        if turn.was_reset:
+            notes.append(
+                "The session was reset before this script: earlier variables are gone, the store is kept."
+            )
+        if self._session._seat.lost:
+            notes.append("This ended the sandbox, so the session will be reset and its variables are gone.")
+
+        if turn.resume_id or not (result.ok or all(map(_left_no_trace, result.calls))):
+            # One id follows a run through its repairs, so an old id cannot repeat a later attempt's calls.
+            if not turn.resume_id:
+                history.ids_given += 1
+            resume_id = turn.resume_id or f"r{history.ids_given}"
+            history.resumable[resume_id] = result
+            if len(history.resumable) > RESUMABLE_RUNS:
+                del history.resumable[next(iter(history.resumable))]
+            if not result.ok:
+                notes.append(
+                    f'To avoid repeating these calls, send the fixed script with "resume": "{resume_id}".'
+                )
+
+        script = "" if result.ok else turn.script.strip()
+        history.failures = history.failures + 1 if script and script == history.failing_script else 1
+        history.failing_script = script
+        if history.failures >= _TRIES_BEFORE_A_WORD:
+            notes.append(f"This same script has now failed {history.failures} times in a row. Change it.")
+        return result
+
+
+def _left_no_trace(call: Call) -> bool:
+    return not call.took_effect and call.status != "unknown"
+
+
+def _data_url(image: Image) -> str:
+    return f"data:{image.mime_type};base64,{image.base64}"
+
+
+def _isolation(policy: sandbox.Policy, backend: str) -> str:
+    if backend == "unsafe-none":
+        return "The script is not sandboxed."
+    if policy == sandbox.Policy.load("strict"):
+        return "The sandbox has no network, no files and no subprocesses: only tools reach the outside."
+    packages = " Every installed package can be imported." if policy.packages else ""
+    return f"The sandbox {policy.describe().removeprefix(f'policy {policy.name!r} ')}.{packages}"

@@ -1,0 +1,1 @@
+"""Servers: the same runs, offered to other programs."""

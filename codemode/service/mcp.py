@@ -1,0 +1,159 @@
+"""A `CodeMode` as an MCP server, on the official SDK."""
+
+import re
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import NotificationOptions, Server
+from mcp.server.stdio import stdio_server
+from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+
+from codemode import CodeMode, ModelTool, Result, Session, Tool
+from codemode.service.mcp_runs import Context, Runs, Start
+from codemode.tools.catalogue import Catalogue
+from codemode.tools.description import Mode
+
+_DIRECT_CALL = {
+    "python": "return await call_tool(name, args)",
+    "javascript": "return await tools[name](args)",
+}
+_MAX_NAME = 64  # in the models' APIs
+
+
+@dataclass
+class _Client:
+    tool: ModelTool
+    session: Session | None
+    listed: Catalogue | None = None
+
+
+@dataclass
+class _Serving:
+    """Lasts for one connection on stdio, and for the server's life on HTTP."""
+
+    runs: Runs
+    sole_client: _Client
+
+
+def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
+    """A server for `run()` on a stream or for `streamable_http_app()`. The caller opens and closes `cm`."""
+    handlers = _Handlers(cm, mode)
+    return Server(
+        "codemode",
+        version=version("codemode-sandbox"),
+        lifespan=handlers.lifespan,
+        on_list_tools=handlers.list_tools,
+        on_call_tool=handlers.call_tool,
+        on_subscriptions_listen=ListenHandler(handlers.changes),
+    )
+
+
+async def serve_stdio(cm: CodeMode, *, mode: Mode = "only") -> None:
+    """Serves one client until it closes standard input."""
+    server = build_server(cm, mode=mode)
+    options = server.create_initialization_options(NotificationOptions(tools_changed=True))
+    async with stdio_server() as (incoming, outgoing):
+        with redirect_stdout(
+            sys.stderr
+        ):  # what a tool prints would otherwise be flushed onto the wire at exit
+            await server.run(incoming, outgoing, options)
+
+
+class _Handlers:
+    def __init__(self, cm: CodeMode, mode: Mode) -> None:
+        self.changes = InMemorySubscriptionBus()
+        self._cm, self._mode = cm, mode
+        self._anonymous = _Client(cm.tool(mode=mode), None)
+
+    @asynccontextmanager
+    async def lifespan(self, _: object) -> AsyncIterator[_Serving]:
+        with self._cm.session() as session:
+            async with anyio.create_task_group() as tasks:
+                yield _Serving(Runs(tasks), _Client(session.tool(mode=self._mode), session))
+                tasks.cancel_scope.cancel()
+
+    def _client(self, context: Context) -> _Client:
+        if context.request is None:  # not HTTP
+            return context.lifespan_context.sole_client  # type: ignore[no-any-return]
+        # The SDK has no public way yet from a request to its connection.
+        connection = context.session._connection
+        if connection.session_id is None:
+            return self._anonymous
+        if __name__ not in connection.state:
+            session = connection.exit_stack.enter_context(self._cm.session())
+            connection.state[__name__] = _Client(session.tool(mode=self._mode), session)
+        return connection.state[__name__]  # type: ignore[no-any-return]
+
+    async def list_tools(self, context: Context, _: object) -> types.ListToolsResult:
+        client = self._client(context)
+        client.listed = self._cm.catalogue
+        listed: dict[str, Tool | ModelTool] = {client.tool.name: client.tool, **self._direct_tools()}
+        return types.ListToolsResult(tools=[_listing(name, tool) for name, tool in listed.items()])
+
+    async def call_tool(
+        self, context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        client = self._client(context)
+        runs: Runs = context.lifespan_context.runs
+        # Only scripts wait their turn in the session.
+        session = client.session if params.name == client.tool.name else None
+        if params.request_state is None:
+            outcome = await runs.start(context, self._start(client, params), session)
+        else:
+            outcome = await runs.resume(context, params, session)
+        if client.listed not in (None, self._cm.catalogue):
+            client.listed = None
+            await context.session.send_tool_list_changed()
+            await self.changes.publish(ToolsListChanged())
+        return _reply(outcome) if isinstance(outcome, Result) else outcome
+
+    def _start(self, client: _Client, params: types.CallToolRequestParams) -> Start:
+        arguments = params.arguments or {}
+        if params.name == client.tool.name:
+            return partial(client.tool.call, arguments)
+        if tool := self._direct_tools().get(params.name):
+            # As a script, so that it passes the same checks and gate as any other call.
+            inputs = {"name": tool.name, "args": arguments}
+            return partial(self._cm.run, _DIRECT_CALL[self._cm.language], inputs=inputs)
+        raise MCPError(
+            types.INVALID_PARAMS, f"There is no tool {params.name!r:.100}; call {client.tool.name!r}"
+        )
+
+    def _direct_tools(self) -> dict[str, Tool]:
+        tools: dict[str, Tool] = {}
+        for tool in self._cm.catalogue if self._mode == "on" else ():
+            name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:_MAX_NAME]
+            copies = 1
+            # A name that had to change gives way to the tool that really has it.
+            while name in tools or name == ModelTool.name or self._is_anothers(name, tool):
+                copies += 1
+                name = f"{stem[: _MAX_NAME - 5]}_{copies}"
+            tools[name] = tool
+        return tools
+
+    def _is_anothers(self, name: str, tool: Tool) -> bool:
+        other = self._cm.catalogue.get(name)
+        return other is not None and other is not tool and other.name == name
+
+
+def _listing(name: str, tool: Tool | ModelTool) -> types.Tool:
+    return types.Tool(
+        name=name,
+        description=tool.description,
+        input_schema={**tool.input_schema, "type": "object"},
+        annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
+    )
+
+
+def _reply(result: Result) -> types.CallToolResult:
+    images = [types.ImageContent(data=image.base64, mime_type=image.mime_type) for image in result.images]
+    return types.CallToolResult(
+        content=[types.TextContent(text=result.text), *images], is_error=not result.ok
+    )
