@@ -19,7 +19,7 @@ _SERVER_TABLES = ("mcp_servers", "mcpServers", "servers")
 _KEYS: dict[str, Any] = {
     "policy": str,
     "packages": list[str],
-    "limits": dict[str, int | float | Literal["none"] | None],
+    "limits": dict[str, Any],
     "backend": str,
     "language": Literal["python", "javascript"],
     "interpreter": str,
@@ -128,6 +128,11 @@ def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
     servers = {}
     for name, server in parse_servers(table).items():
         entry = table[name]
+        # In TOML, a line added at the end of the file lands in the last server's table.
+        for key in entry.keys() & _KEYS:
+            raise ValueError(
+                f"MCP server {name!r}: {key!r} would be ignored here; move it to the top of the file"
+            )
         if server.command:
             cwd = folder / (server.cwd or "")
             # The file may be the very one in which a client lists codemode.

@@ -16,7 +16,7 @@ from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from codemode import Call, Result
+from codemode import Call, CallStarted, Event, Result
 from codemode.tools.declarations import one_line
 
 PARKED_FOR = 600.0
@@ -73,13 +73,19 @@ class _Run:
         self.news = anyio.Event()
         self.activity = ""
         self.reports = 0
-        self.next_report = 0.0
+        self.reported_at = anyio.current_time()
         self._allowed: set[str] = set()
 
-    def on_event(self, event: Any) -> None:
-        if call := getattr(event, "call", None):
-            self.activity = f"Calling {call.tool}"
-            self.news.set()
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, CallStarted):
+            if not self.activity:
+                self.news.set()
+            self.activity = f"Calling {one_line(event.call.tool):.100}"
+
+    def report_due(self) -> float:
+        if not self.activity:
+            return self.reported_at + _HEARTBEAT
+        return self.reported_at + (_PROGRESS_PAUSE if self.reports else 0)
 
     async def approve(self, call: Call) -> bool:
         if call.tool in self._allowed:
@@ -176,14 +182,15 @@ class Runs:
         return run.outcome
 
     async def _await_news(self, context: Context, run: _Run) -> None:
-        # Reports also keep the client from timing a long run out.
-        with anyio.move_on_after(_HEARTBEAT):
+        # Regular reports also keep the client from timing a long run out.
+        with anyio.CancelScope(deadline=run.report_due()):
             await run.news.wait()
         run.news = anyio.Event()
-        if run.outcome is None and anyio.current_time() >= run.next_report:
+        if run.outcome is None and anyio.current_time() >= run.report_due():
+            message, run.activity = run.activity or "Running", ""
             run.reports += 1
-            run.next_report = anyio.current_time() + _PROGRESS_PAUSE
-            await context.session.report_progress(run.reports, message=run.activity or "Running")
+            run.reported_at = anyio.current_time()
+            await context.session.report_progress(run.reports, message=message)
 
     def _park(self, run: _Run, questions: list[_Question]) -> types.InputRequiredResult:
         state = secrets.token_urlsafe(32)  # unguessable and good for one request, so it needs no seal

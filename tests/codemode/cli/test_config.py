@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from codemode import Limits
+from codemode.cli.config import load
+
+TOML = """
+policy = "policies/mine.toml"
+packages = ["numpy"]
+backend = "bwrap"
+language = "python"
+interpreter = "python3"
+workers = 2
+ask = ["git.*"]
+deny = ["git.git_reset"]
+mode = "on"
+
+[limits]
+timeout = 1.5
+tool_calls = "none"
+
+[mcp_servers.git]
+command = "./serve"
+cwd = "servers"
+"""
+JSON = json.dumps({"globalShortcut": "", "mcpServers": {"git": {"command": "uvx", "args": ["a"]}}}, indent=2)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+def test_toml_gives_every_setting_with_paths_from_its_own_folder(saved, tmp_path):
+    options = load(saved("codemode.toml", TOML))
+    assert options.pop("mcp_servers")["git"]["cwd"] == str(tmp_path / "servers")
+    assert options == {
+        "policy": str(tmp_path / "policies/mine.toml"),
+        "packages": ["numpy"],
+        "backend": "bwrap",
+        "language": "python",
+        "interpreter": "python3",
+        "workers": 2,
+        "ask": ["git.*"],
+        "deny": ["git.git_reset"],
+        "mode": "on",
+        "limits": Limits(timeout=1.5, tool_calls=None),
+    }
+
+
+def test_a_clients_json_gives_its_servers_and_its_other_settings_are_passed_over(saved):
+    options = load(saved("claude_desktop_config.json", JSON))
+    assert list(options) == ["mcp_servers"] and options["mcp_servers"]["git"]["args"] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("c.toml", TOML), ("c.json", JSON), ("config", JSON)], ids=lambda x: x[:6]
+)
+def test_a_bom_and_crlf_change_nothing(saved, name, text):
+    assert load(saved(name, text)) == load(saved(name, "\ufeff\r\n" + text.replace("\n", "\r\n")))
+
+
+def test_an_editors_file_means_paths_from_its_project(saved, tmp_path):
+    entry = {"type": "stdio", "command": "serve", "args": ["${workspaceFolder}/src"]}
+    server = load(saved(".vscode/mcp.json", json.dumps({"servers": {"a": entry}})))["mcp_servers"]["a"]
+    assert (server["cwd"], server["args"]) == (str(tmp_path), [f"{tmp_path}/src"])
+
+
+def test_a_file_never_starts_codemode_on_itself(saved, monkeypatch):
+    servers = {
+        "plainly": {"command": "codemode", "args": ["mcp", "--config", "c.json"]},
+        "wrapped": {"command": "./start-codemode"},
+    }
+    path = saved("c.json", json.dumps({"mcpServers": servers}))
+    [(name, entry)] = load(path)["mcp_servers"].items()
+    assert name == "wrapped"
+    for variable, value in entry["env"].items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(ValueError, match="this same file"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("c.toml", "denny = []", "'denny'; did you mean 'deny'"),
+        ("c.toml", 'deny = "send"', "deny: Expected `array`"),
+        ("c.toml", "workers = 0", "workers: "),
+        ("c.toml", "[limits]\ntimout = 1", "'limits.timout'; did you mean 'timeout'"),
+        ("c.toml", "[limits]\nmemory = -1", "limits: the memory limit"),
+        ("c.toml", "[limits]\nmemory = '1 GB'", "limits: the memory limit"),
+        ("c.toml", "[mcp_servers.git]\nargs = []", "MCP server 'git'"),
+        ("c.toml", "[mcp_servers.git]\ncommand = 'a'\ndeny = ['x']", "MCP server 'git'.*top of the file"),
+        ("c.toml", "policy = ", "line 1|end of document"),
+        ("c.json", '{"mcpServers": {},\n}', "line [12]"),
+        ("c.json", '{"mcpServers": {"a": {}, "a": {}}}', "'a' is given twice"),
+        ("c.json", '{"mcpServers": {}, "Deny": ["a"]}', "did you mean 'deny'"),
+        ("c.json", '{"git": {"command": "a"}}', "mcpServers"),
+        ("c.json", "[]", "mcpServers"),
+        ("c.json", "{}".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_fault_is_named_with_its_file(saved, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}: .*({message})"):
+        load(saved(name, content))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"cannot read .*absent\.toml"):
+        load(tmp_path / "absent.toml")

@@ -1,0 +1,220 @@
+import base64
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+from hypercorn import Config
+from hypercorn.trio import serve
+from mcp import Client, MCPError, types
+
+from codemode import CodeMode, Tool
+from codemode.service import mcp_runs
+from codemode.service.mcp import build_server
+
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
+MODERN, LEGACY = "2026-07-28", "legacy"
+ACCEPT, DECLINE = types.ElicitResult(action="accept", content={}), types.ElicitResult(action="decline")
+SENT, HANGING = [], []
+
+on_both_revisions = pytest.mark.parametrize("revision", [MODERN, LEGACY])
+
+
+async def send(to: str) -> str:
+    SENT.append(to)
+    return "sent"
+
+
+async def note(what: str) -> None:
+    SENT.append(what)
+
+
+async def hang() -> None:
+    HANGING.append(1)
+    try:
+        await trio.sleep(60)
+    finally:
+        HANGING.pop()
+
+
+@pytest.fixture(scope="module")
+def cm():
+    twins = [Tool(name, handler=lambda _, name=name: name) for name in ("a.b", "a_b", "hidden")]
+    with CodeMode([send, note, hang, *twins], ask=["send"], deny=["hidden"]) as cm:
+        yield cm
+
+
+@pytest.fixture(autouse=True)
+def nothing_sent():
+    SENT.clear()
+
+
+async def run(client, script, **options):
+    return (await client.call_tool("codemode", {"script": script}, **options)).content[0].text
+
+
+def user(*replies):
+    async def elicit(_, params):
+        elicit.asked.append(params.message)
+        return replies[len(elicit.asked) - 1]
+
+    elicit.asked = []
+    return elicit
+
+
+async def until(condition):
+    with trio.fail_after(20):
+        while not condition():
+            await trio.sleep(0.01)
+
+
+@asynccontextmanager
+async def over_http(cm):
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+    config = Config.from_mapping(bind=[f"fd://{listener.detach()}"], errorlog=None)
+    stop = trio.Event()
+    async with trio.open_nursery() as nursery:
+        app = build_server(cm).streamable_http_app()
+        await nursery.start(
+            lambda task_status: serve(app, config, shutdown_trigger=stop.wait, task_status=task_status)
+        )
+        yield url
+        stop.set()
+
+
+@on_both_revisions
+async def test_each_client_gets_one_tool_and_a_session_of_its_own(cm, revision):
+    server = build_server(cm)
+    async with Client(server, mode=revision) as first, Client(server, mode=revision) as second:
+        [tool] = (await first.list_tools()).tools
+        assert "tools.send" in tool.description and tool.annotations.read_only_hint is False
+        await run(first, "x = 1; store('k', 2)")
+        assert await run(first, "x + load('k')") == "3"
+        assert await run(second, "'x' not in globals() and load('k') is None") == "true"
+
+
+@on_both_revisions
+async def test_a_failure_is_an_error_result_and_images_are_images(cm, revision):
+    async with Client(build_server(cm), mode=revision) as client:
+        result = await client.call_tool("codemode", {"script": f"image({PNG!r})\n1/0"})
+        assert result.is_error and "ZeroDivisionError" in result.content[0].text
+        assert base64.b64decode(result.content[1].data) == PNG
+        assert (await client.call_tool("codemode")).is_error
+        with pytest.raises(MCPError, match="no tool 'send'"):
+            await client.call_tool("send", {"to": "a"})
+
+
+@on_both_revisions
+async def test_progress_names_the_call_and_cancelling_stops_it(cm, revision):
+    messages = []
+
+    async def on_progress(progress, total, message):
+        messages.append(message)
+
+    async with Client(build_server(cm), mode=revision) as client:
+        async with trio.open_nursery() as nursery:
+            # In process, the SDK sends no token of its own.
+            options = {"progress_callback": on_progress, "meta": {"progressToken": 1}}
+            nursery.start_soon(lambda: run(client, "tools.hang()", **options))
+            await until(lambda: HANGING and messages)
+            nursery.cancel_scope.cancel()
+        await until(lambda: not HANGING)
+        assert messages[0] == "Calling hang"
+        assert "was reset" in await run(client, "1")
+
+
+@on_both_revisions
+async def test_the_user_is_asked_about_each_gated_call_and_nothing_runs_twice(cm, revision):
+    elicit = user(ACCEPT, DECLINE)
+    async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
+        text = await run(client, "tools.note('before'); tools.send(to='a'); tools.send(to='b\\n\\x1b')")
+    assert SENT == ["before", "a"] and "not approved" in text
+    assert elicit.asked == [f'A script wants to call send\nto: "{to}"' for to in ("a", "b\\n\\u001b")]
+
+
+@on_both_revisions
+async def test_allowing_the_rest_lasts_for_one_script(cm, revision):
+    elicit = user(types.ElicitResult(action="accept", content={"repeat": True}), DECLINE)
+    async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
+        await run(client, "for n in range(15): tools.send(to=str(n))")
+        assert "not approved" in await run(client, "tools.send(to='later')")
+    assert (len(SENT), len(elicit.asked)) == (15, 2)
+
+
+@on_both_revisions
+async def test_calls_made_together_each_get_their_own_answer(cm, revision):
+    async def elicit(_, params):
+        return ACCEPT if "yes" in params.message else DECLINE
+
+    script = """
+import asyncio
+await asyncio.gather(*(tools.send(to=to) for to in ["no1", "yes1", "no2", "yes2"]), return_exceptions=True)
+"""
+    async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
+        await run(client, script)
+    assert sorted(SENT) == ["yes1", "yes2"]
+
+
+@on_both_revisions
+async def test_a_client_that_cannot_ask_gets_a_refusal(cm, revision):
+    async with Client(build_server(cm), mode=revision) as client:
+        assert "nobody to ask" in await run(client, "tools.note('a'); tools.send(to='b')")
+    assert SENT == ["a"]
+
+
+async def park(client, script="tools.send(to='a')"):
+    """Starts a script that asks, and returns a function that comes back with the reply."""
+    asking = await client.session.call_tool("codemode", {"script": script}, allow_input_required=True)
+    replies = dict.fromkeys(asking.input_requests, ACCEPT)
+    return lambda client: run(client, script, input_responses=replies, request_state=asking.request_state)
+
+
+async def test_a_parked_run_takes_one_reply_and_only_from_its_own_client(cm):
+    server, options = build_server(cm), {"mode": MODERN, "elicitation_callback": user()}
+    async with Client(server, **options) as client, Client(server, **options) as other:
+        reply = await park(client)
+        with pytest.raises(MCPError, match="no longer waiting"):
+            await reply(other)
+        assert SENT == []
+        assert await reply(client) == "sent"
+        with pytest.raises(MCPError, match="no longer waiting"):
+            await reply(client)
+    assert SENT == ["a"]
+
+
+async def test_an_abandoned_question_gives_way_to_the_next_script(cm, monkeypatch):
+    monkeypatch.setattr(mcp_runs, "PARKED_IN_THE_WAY_FOR", 0.05)
+    async with Client(build_server(cm), mode=MODERN, elicitation_callback=user()) as client:
+        reply = await park(client)
+        assert (await run(client, "40 + 2")).startswith("42")
+        with pytest.raises(MCPError, match="no longer waiting"):
+            await reply(client)
+    assert SENT == []
+
+
+@on_both_revisions
+async def test_tools_offered_directly_keep_apart_and_pass_the_gate(cm, revision):
+    async with Client(
+        build_server(cm, mode="on"), mode=revision, elicitation_callback=user(DECLINE)
+    ) as client:
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        assert names == ["codemode", "send", "note", "hang", "a_b_2", "a_b"]
+        assert [(await client.call_tool(name)).content[0].text for name in names[-2:]] == ["a.b", "a_b"]
+        assert not (await client.call_tool("note", {"what": "direct"})).is_error
+        assert (await client.call_tool("send", {"to": "a"})).is_error
+    assert SENT == ["direct"]
+
+
+@on_both_revisions
+async def test_http_clients_share_nothing_and_can_approve(cm, revision):
+    async with (
+        over_http(cm) as url,
+        Client(url, mode=revision, elicitation_callback=user(ACCEPT)) as first,
+        Client(url, mode=revision) as second,
+    ):
+        assert await run(first, "x = 1; tools.send(to='a')") == "sent"
+        assert await run(second, "'x' in globals()") == "false"
+        has_session = revision == LEGACY
+        assert (await run(first, "'x' in globals()") == "true") is has_session
+        assert ("Variables last" in (await first.list_tools()).tools[0].description) is has_session
