@@ -57,6 +57,8 @@ def discover(path: str, search_path: str, policy: Policy, layout: Layout, cwd: s
         ):
             installed = [part for hop in hops if not layout.shows(hop) for part in _installation(hop)]
             needs |= Needs(read=(path, *installed)) | (Needs() if installed else program(path))
+        if policy.system and vouched and _is_rustup(real):
+            needs |= _rustup(os.path.dirname(real))
         if not (vouched or layout.shows(real) or _installation(real) or _on_path(real, search_path)):
             raise StartError(
                 errno.EACCES, f"cannot start {pending[0]!r}: it leads to {real!r}; grant read access to that"
@@ -64,6 +66,17 @@ def discover(path: str, search_path: str, policy: Policy, layout: Layout, cwd: s
         if len(pending) <= _MAX_INTERPRETERS:
             pending += _interpreters(real, search_path, cwd)
     return needs
+
+
+def _is_rustup(real: str) -> bool:
+    rustup = f"{os.path.dirname(real)}/rustup"
+    return os.path.exists(rustup) and os.path.samefile(real, rustup)
+
+
+def _rustup(proxies: str) -> Needs:
+    """cargo and rustc are proxies, which look for their toolchain in the home folder that we replace."""
+    home = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
+    return Needs(read=(proxies, home), env=(("RUSTUP_HOME", home),))
 
 
 def _on_path(real: str, search_path: str) -> bool:

@@ -61,6 +61,7 @@ def spawn(
     if needs == _NO_NEEDS:
         needs = discover(arguments[0], search_path, policy, layout, layout.cwd or here)
         layout = layout if needs == _NO_NEEDS else resolve(policy, needs, cwd)
+    environment = dict(needs.env) | environment
     job = Job(arguments, policy, layout, environment, streams, tuple(pass_fds), fork_server)
     return Process(choose(backend, policy, layout), job, limits)
 

@@ -89,6 +89,7 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
             paths[path] = wanted[path]
     for root in write:
         paths.update(_protect_git(root, write))
+    paths.update({path: "write" for path in write if _nearest(path, paths) != "write"})  # named inside .git
     if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
         start = real
     relocatable = any("/bin/../" in path for path in needs.read)

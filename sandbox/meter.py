@@ -6,6 +6,10 @@ import time
 from functools import cache
 from typing import NamedTuple
 
+# A child of vfork shows all its parent's memory as its own until it execs. So a process's memory joins the
+# sum only once it has used this much CPU time, or reached this age.
+_NEWBORN_CPU_TIME, _NEWBORN_AGE = 0.005, 0.25
+
 
 class Sample(NamedTuple):
     cpu_time: float = 0.0
@@ -32,7 +36,8 @@ class Meter:
     def __init__(self, pid: int, tree: bool = False, *, launchers: int = 0) -> None:
         self._root, self._tree, self._launchers = pid, tree, launchers
         self._readings: dict[int, _Reading] = {}
-        self._counted: list[int] = []
+        self._first_seen: dict[int, float] = {}
+        self._settled = False
         self._departed_cpu_time = 0.0
         self._last = Sample()
 
@@ -41,20 +46,30 @@ class Meter:
 
         Forks share pages, so a sum over `memory_limit` is measured again with each page counted once.
         """
-        if self._readings and all(_cpu_clock(pid) == old.cpu_time for pid, old in self._readings.items()):
+        if self._settled and all(_cpu_clock(pid) == old.cpu_time for pid, old in self._readings.items()):
             return self._last  # nothing has run, so nothing has changed
         readings, counted = self._walk()
-        self._departed_cpu_time += sum(self._readings[p].cpu_time for p in self._counted if p not in readings)
-        self._readings, self._counted = readings, counted
+        self._departed_cpu_time += sum(
+            self._readings[p].cpu_time for p in self._first_seen if p not in readings
+        )
+        now = time.monotonic()
+        self._readings, self._first_seen = readings, {pid: self._first_seen.get(pid, now) for pid in counted}
         # Parents account for the children that they wait for; we remember those that nobody waits for.
         reaped = sum(each.reaped_cpu_time for each in readings.values())
         cpu_time = sum(readings[pid].cpu_time for pid in counted) + max(reaped, self._departed_cpu_time)
-        memory = sum(readings[pid].memory for pid in counted)
-        if memory_limit is not None and memory > memory_limit and len(counted) > 1:
-            memory -= sum(map(_counted_twice, counted))
+        grown = [
+            pid
+            for pid, seen in self._first_seen.items()
+            if readings[pid].cpu_time > _NEWBORN_CPU_TIME or now - seen > _NEWBORN_AGE or len(counted) == 1
+        ]
+        self._settled = bool(readings) and len(grown) == len(counted)
+        memory = sum(readings[pid].memory for pid in grown)
+        if memory_limit is not None and memory > memory_limit and len(grown) > 1:
+            memory = sum(map(_own_share, grown))
+        memory = max([memory, *(readings[pid].memory for pid in counted)])
         tasks = sum(readings[pid].tasks for pid in counted)
         last = self._last
-        self._last = Sample(max(cpu_time, last.cpu_time), max(memory, 0) or last.memory, tasks or last.tasks)
+        self._last = Sample(max(cpu_time, last.cpu_time), memory or last.memory, tasks or last.tasks)
         return self._last
 
     def _walk(self) -> tuple[dict[int, _Reading], list[int]]:
@@ -143,7 +158,9 @@ def _read_portably(pid: int, tree: bool) -> _Reading | None:
     return _Reading(times.user + times.system, 0.0, memory, tasks, children(pid) if tree else [])
 
 
-def _counted_twice(pid: int) -> int:
-    """The resident bytes of `pid` beyond its proportional share."""
+def _own_share(pid: int) -> int:
+    """The memory of `pid`, with each shared page divided among its users."""
     rollup = _proc(f"{pid}/smaps_rollup")
-    return (_field(rollup, b"Rss") - _field(rollup, b"Pss")) << 10
+    reading = _read(pid, tree=False)
+    others_share = (_field(rollup, b"Rss") - _field(rollup, b"Pss")) << 10
+    return max(reading.memory - others_share, 0) if reading else 0

@@ -28,9 +28,11 @@ class Needs:
     """Folders inside `read` that stay closed, except for what is granted in them."""
     listed: tuple[str, ...] = ()
     """Folders in which the names of granted entries must be listable."""
+    env: tuple[tuple[str, str], ...] = ()
+    """Variables without which it cannot find its own files."""
 
     def __or__(self, other: "Needs") -> "Needs":
-        pairs = (self.read, other.read), (self.hide, other.hide), (self.listed, other.listed)
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Needs(*(tuple(dict.fromkeys((*ours, *theirs))) for ours, theirs in pairs))
 
 
@@ -51,7 +53,8 @@ def standard_library(executable: str, stdlib: str) -> Needs:
     """A Python executable with the standard library in `stdlib`, less the packages installed there."""
     modules = glob.glob(f"{glob.escape(stdlib)}/lib-dynload/*.so")
     prefix = os.path.dirname(os.path.dirname(stdlib))
-    own = (stdlib, f"{prefix}/share/zoneinfo", os.path.normpath(f"{executable}/../../pyvenv.cfg"))
+    beside = (f"{prefix}/share/zoneinfo", os.path.normpath(f"{executable}/../../pyvenv.cfg"))
+    own = (stdlib, *(path for path in beside if not os.path.islink(path)))  # a link could lead anywhere
     # A macOS framework build executes Python.app, which lies beside the standard library.
     framework = (prefix,) if ".framework/Versions/" in prefix else ()
     return Needs(

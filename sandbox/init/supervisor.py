@@ -1,4 +1,4 @@
-"""Judges the calls that Landlock cannot: changes of mode and time, and on older kernels, signals.
+"""Judges the calls that Landlock cannot: changes of mode, owner and time, and on older kernels, signals.
 
 A caller's other threads can rewrite its memory after we have looked. So a call that names a path is never let
 through: we open that path once, check where the open file is, and make the change ourselves.
@@ -21,6 +21,16 @@ _RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x80082102
 _CONTINUE = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PATH_MAX = 4096
+_FILE_CALLS = {
+    "chmod": "path mode",
+    "fchmod": "fd mode",
+    "fchmodat": "fd path mode",
+    "chown": "path owner group",
+    "lchown": "path owner group",
+    "fchown": "fd owner group",
+    "fchownat": "fd path owner group flags",
+    "utimensat": "fd path times flags",
+}
 
 
 class Supervisor:
@@ -58,40 +68,40 @@ class Supervisor:
             pass
 
     def _judge(self, ticket: int, caller: int, name: str, args: list[int]) -> int:
-        first, times, mode, follow = ctypes.c_int(args[0]).value, None, None, True
-        if name == "chmod":
-            folder, path, mode = _AT_FDCWD, _string(caller, args[0]), args[1]
-        elif name == "fchmod":
-            folder, path, mode = first, None, args[1]
-        elif name == "fchmodat":
-            folder, path, mode = first, _string(caller, args[1]), args[2]
-        elif name == "utimensat":
-            folder, path = first, _string(caller, args[1]) if args[1] else None
-            times = _memory(caller, args[2], 32).ljust(32, b"\xff") if args[2] else None
-            follow = not args[3] & _AT_SYMLINK_NOFOLLOW
-        else:
-            _check_signal(first)
+        if name not in _FILE_CALLS:
+            _check_signal(_int(args[0]))
             return _CONTINUE  # its target is in a register, which nothing can change meanwhile
-        target = _open(caller, folder, path, follow)
+        given = dict(zip(_FILE_CALLS[name].split(), args, strict=False))
+        folder = _int(given.get("fd", _AT_FDCWD))
+        path = _string(caller, given["path"]) if given.get("path") else None
+        flags = _AT_SYMLINK_NOFOLLOW if name == "lchown" else given.get("flags", 0)
+        target = _open(caller, folder, path, follow=not flags & _AT_SYMLINK_NOFOLLOW)
         try:
+            times = _memory(caller, given["times"], 32).ljust(32, b"\xff") if given.get("times") else None
             linux.call(
                 "ioctl", self._listener, _STILL_WAITING, linux.pack(ticket)
-            )  # so the pid was the caller's
-            self._change(f"/proc/self/fd/{target}", mode, times)
+            )  # the pid was the caller's
+            self._change(f"/proc/self/fd/{target}", given, times)
         finally:
             os.close(target)
         return 0
 
-    def _change(self, handle: str, mode: int | None, times: bytes | None) -> None:
+    def _change(self, handle: str, given: dict[str, int], times: bytes | None) -> None:
         place = os.readlink(handle) + "/"
         if not place.startswith(tuple(root + "/" for root in self._plan["writable"])):
             raise PermissionError(errno.EPERM, "not writable")
-        if mode is None:
+        if "times" in given:
             linux.call("utimensat", _AT_FDCWD, handle, times, 0)
+        elif "owner" in given:
+            linux.call("chown", handle, _int(given["owner"]), _int(given["group"]))
         elif place.startswith(f"{self._plan['scratch']}/") and os.path.isdir(handle):
-            os.chmod(handle, mode & 0o1777 | 0o500)  # the host must be able to measure it
+            os.chmod(handle, given["mode"] & 0o1777 | 0o500)  # the host must be able to measure it
         else:
-            os.chmod(handle, mode & 0o1777)
+            os.chmod(handle, given["mode"] & 0o1777)
+
+
+def _int(register: int) -> int:
+    return ctypes.c_int(register).value
 
 
 def _memory(pid: int, address: int, size: int) -> bytes:

@@ -20,7 +20,8 @@ def usable(name):
     try:
         found = sandbox.select(kind, "read-only")
     except sandbox.SandboxUnavailable as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        required = os.environ.get("CI") == "true" and name in BACKENDS
+        (pytest.fail if required else pytest.skip)(str(error))
     return Landlock(abi=min(int(abi), found.abi)) if abi else found
 
 

@@ -51,6 +51,7 @@ CHANGES = {
     "truncate_on_open": "os.open('file', os.O_RDONLY | os.O_TRUNC)",
     "chmod": "os.chmod('file', 0o700)",
     "fchmod": "os.fchmod(os.open('file', os.O_RDONLY), 0o750)",
+    "chown": "os.chown('file', os.getuid(), -1)",
     "utime": "os.utime('file', (1, 1))",
     "mkdir": "os.mkdir('folder')",
     "symlink": "os.symlink('file', 'link')",

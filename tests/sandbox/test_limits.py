@@ -147,6 +147,11 @@ def test_pages_that_forks_share_count_once(backend, py):
     assert done.usage.peak_memory > 40 << 20
 
 
+def test_a_large_parent_is_not_counted_again_for_each_child_it_starts(backend, py):
+    script = "import subprocess; held = b'x' * (60 << 20)\nfor _ in range(100): subprocess.run('true')"
+    assert py(backend, script, limits=Limits(memory=100 << 20)).status == "exited"
+
+
 def test_processes_and_threads_are_counted_but_not_our_own(backend, sh, py):
     assert sh(backend, "sleep 0.1 & wait", limits=Limits(processes=2)).status == "exited"
     assert sh(backend, "sleep 20 & sleep 20 & wait", limits=Limits(processes=2)).limit == "processes"

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imitates Linux 
 IN_DOCKER = """
 import errno, os, sys, pyseccomp as seccomp
 rules = seccomp.SyscallFilter(seccomp.ALLOW)
-for call in ["unshare", "setns", "mount", "umount2", "pivot_root", "pidfd_getfd", "keyctl", *sys.argv[1].split()]:
+for call in f"unshare setns mount umount2 pivot_root pidfd_getfd kcmp keyctl {sys.argv[1]}".split():
     rules.add_rule(seccomp.ERRNO(errno.EPERM), call)
 rules.add_rule(seccomp.ERRNO(errno.ENOSYS), "clone3")
 for flag in (0x20000, 0x10000000):
@@ -54,7 +54,7 @@ def test_under_dockers_filter_auto_picks_landlock_and_explains_the_others(landlo
 
 def test_under_dockers_filter_landlock_still_confines(landlock, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    done = in_docker(*pytest_arguments("confinement", "workspace"), "-k", "landlock and not landlock-")
+    done = in_docker(*pytest_arguments("confinement", "workspace"), "-k", "[landlock]")
     assert done.returncode == 0, done.stdout
 
 
@@ -100,7 +100,8 @@ def bubblewrap_without(tmp_path, monkeypatch):
     def install(option, message):
         path = tmp_path / "bwrap"
         path.write_text(
-            f"#!/bin/sh\ngrep -qze '^{option}$' /proc/self/fd/$2 && {{ echo \"bwrap: {message}\" >&2; exit 1; }}\n"
+            f"#!/bin/sh\ngrep -qze '^{option}$' /proc/self/fd/$2 "
+            f'&& {{ echo "bwrap: {message}" >&2; exit 1; }}\n'
             f'exec {shutil.which("bwrap")} "$@"\n'
         )
         path.chmod(0o755)

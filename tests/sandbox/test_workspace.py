@@ -57,6 +57,17 @@ def test_the_target_of_a_gitdir_file_cannot_be_changed_or_moved(namespaced, sh, 
     assert sorted(os.listdir(project / "deep")) == ["fine", "store"]
 
 
+def test_a_part_of_the_repository_can_be_granted(namespaced, sh, repository):
+    policy = WORKSPACE.grant(write=[repository / ".git/objects"])
+    assert sh(namespaced, "touch .git/objects/x && ! touch .git/x", policy=policy).exit_code == 0
+
+
+def test_an_archive_unpacks(backend, sh):
+    script = "mkdir -p a/b out; ln -s b a/link; tar cf a.tar a && tar xf a.tar -C out && cp -a out copy"
+    done = sh(backend, script, policy="workspace")
+    assert (done.exit_code, done.stderr) == (0, b"")
+
+
 def test_git_works_in_a_linked_worktree(backend, sh, repository, tmp_path):
     git(repository, "worktree", "add", tmp_path / "linked")
     assert sh(backend, "git log --format=%s", cwd=tmp_path / "linked").stdout == b"first\n"
