@@ -21,7 +21,7 @@ from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused
 from codemode.tools.images import Image
-from codemode.tools.tool import Place, Tool, is_async
+from codemode.tools.tool import OutcomeUnknown, Place, Tool, is_async
 
 _PASSED_ON = (KeyError, LookupError, ValueError, TypeError, RuntimeError)
 _MAX_ERROR = 20_000
@@ -90,7 +90,8 @@ class Calls:
         ):  # a plain function that gives one
             result, failure = yield Place.LOOP, lambda pending: pending, (result,), tool.function, False
         if failure is not None:
-            return self._fail(message.id, call, failure, "error")
+            status: CallStatus = "unknown" if isinstance(failure, OutcomeUnknown) else "error"
+            return self._fail(message.id, call, failure, status)
         call.took_effect = True
         try:
             if gate.after:

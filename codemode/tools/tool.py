@@ -19,6 +19,10 @@ class Place(enum.Enum):
     BACKGROUND = "on an event loop of our own"
 
 
+class OutcomeUnknown(ConnectionError):
+    """Raised by a tool that cannot tell whether its call took effect, so that resuming does not repeat it."""
+
+
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
