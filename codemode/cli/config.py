@@ -42,16 +42,19 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}: not valid JSON, which has no comments or trailing commas: {error}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 def _read(file: Path) -> dict[str, Any]:
-    with file.open("rb") as stream:
-        data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
+    with file.open(encoding="utf-8-sig") as stream:
+        text = stream.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
         raise ValueError(f"a configuration file is at most {MAX_BYTES // 2**20} MiB")
-    text = data.decode("utf-8-sig")
     if file.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
         document = tomllib.loads(text)
         _refuse_unknown(document, _KEYS)
@@ -125,14 +128,16 @@ def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
     escaped = json.dumps(str(folder))[1:-1]
     table = json.loads(json.dumps(table, default=str).replace("${workspaceFolder}", escaped))
 
+    # In TOML, a line added at the end of the file lands in the last server's table.
+    for name, entry in table.items():
+        for key in _KEYS.keys() & (entry if isinstance(entry, dict) else ()):
+            raise ValueError(
+                f"MCP server {name!r}: {key!r} has no effect here; move it to the top of the file"
+            )
+
     servers = {}
     for name, server in parse_servers(table).items():
         entry = table[name]
-        # In TOML, a line added at the end of the file lands in the last server's table.
-        for key in entry.keys() & _KEYS:
-            raise ValueError(
-                f"MCP server {name!r}: {key!r} would be ignored here; move it to the top of the file"
-            )
         if server.command:
             cwd = folder / (server.cwd or "")
             # The file may be the very one in which a client lists codemode.

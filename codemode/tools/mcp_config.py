@@ -11,6 +11,14 @@ import msgspec
 
 # `${NAME}`, `${NAME:-fallback}` and `${env:NAME}`
 _VARIABLE = re.compile(r"\$\{(?P<explicit>env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>[^}]*))?\}")
+# Other clients' keys that it would be wrong to pass over.
+_UNSUPPORTED = {
+    "envFile": 'put the variables in `env`, as "${env:NAME}" if secret',
+    **dict.fromkeys(
+        ("includeTools", "excludeTools", "allowedTools", "enabledTools", "enabled_tools"),
+        "list the tools to leave out in `disabledTools`",
+    ),
+}
 
 
 class Server(msgspec.Struct, frozen=True, rename="camel"):
@@ -42,18 +50,18 @@ def parse_servers(mapping: Mapping[str, Any]) -> dict[str, Server]:
                 raise ValueError("a name must be text, with no dot at either end")
             server = msgspec.convert(msgspec.to_builtins(entry, enc_hook=os.fspath), Server)
             if server.enabled and not server.disabled:
-                _refuse_misspellings(entry)
+                _check_keys(entry)
                 servers[name] = _checked(_expanded(server))
         except (msgspec.ValidationError, TypeError, ValueError) as error:
             raise ValueError(f"MCP server {name!r}: {error}") from None
     return servers
 
 
-def _refuse_misspellings(entry: Mapping[str, Any]) -> None:
+def _check_keys(entry: Mapping[str, Any]) -> None:
     known = Server.__struct_encode_fields__
-    if "envFile" in entry:
-        raise ValueError('`envFile` is not read; put the variables in `env`, as "${env:NAME}" if secret')
     for key in entry:
+        if key in _UNSUPPORTED:
+            raise ValueError(f"`{key}` is not supported; {_UNSUPPORTED[key]}")
         if key not in known and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
             raise ValueError(f"unknown key {key!r}; did you mean {close[0]!r}?")
 

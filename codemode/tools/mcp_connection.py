@@ -16,6 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from codemode.tools.mcp_config import Server
+from codemode.tools.tool import OutcomeUnknown
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class Connection:
             link.ended.set()
             raise
         except ConnectionClosedError:
-            raise ConnectionError(
+            raise OutcomeUnknown(
                 f"the connection to MCP server {self.name!r} was lost, so this call may or may not have "
                 "taken effect; the next call connects again"
             ) from None

@@ -1,6 +1,7 @@
 """MCP servers as tools. The connections live on a private trio thread, so any event loop can call them."""
 
 import json
+import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ import trio
 from codemode.tools.extras import require
 from codemode.tools.mcp_config import Server, parse_servers
 from codemode.tools.mcp_results import value_of, value_schema
-from codemode.tools.tool import Tool
+from codemode.tools.tool import OutcomeUnknown, Tool
 from sandbox.futures import resolved
 
 if TYPE_CHECKING:
@@ -24,34 +25,34 @@ if TYPE_CHECKING:
 class McpServers:
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self._servers = parse_servers(mapping)
-        self._lock = threading.Lock()
-        self._hub: _Hub | None = None
+        # By pid: a fork copies neither the thread nor a lock's holder, so it connects for itself.
+        self._locks: dict[int, threading.Lock] = {}
+        self._hubs: dict[int, _Hub] = {}
         if self._servers:
             require("mcp", extra="mcp")
 
     @property
     def tools(self) -> tuple[Tool, ...]:
         """Every server's tools, named `server.tool`. The same object until a list changes."""
-        hub = self._hub
+        hub = self._hubs.get(os.getpid())
         return hub.tools if hub else ()
 
     def open(self) -> None:
         """Connects to all the servers, or to none: a ConnectionError names each that failed."""
-        with self._lock:
-            if self._servers and self._hub is None:
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._servers and os.getpid() not in self._hubs:
                 hub = _Hub(self._servers)
                 try:
                     hub.ready.result()
                 except BaseException:
                     hub.close()
                     raise
-                self._hub = hub
+                self._hubs[os.getpid()] = hub
 
     def close(self) -> None:
-        with self._lock:
-            if self._hub is not None:
-                self._hub.close()
-                self._hub = None
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if hub := self._hubs.pop(os.getpid(), None):
+                hub.close()
 
 
 class _Hub:
@@ -136,7 +137,7 @@ class _Hub:
                 outcome.set_exception(error)
             finally:
                 if not outcome.done():
-                    outcome.set_exception(closed)
+                    outcome.set_exception(OutcomeUnknown(*closed.args))
 
         def start() -> None:
             try:

@@ -23,7 +23,7 @@ import asyncio, json
 
 settings = (await tools.files.read_text_file(path=f"{repo}/settings.json"))["content"]
 tokyo, _ = await asyncio.gather(
-    tools.time.convert_time(source_timezone="UTC", time="12:00", target_timezone=json.loads(settings)["zone"]),
+    tools.time.convert_time("UTC", "12:00", target_timezone=json.loads(settings)["zone"]),
     tools.git.git_add(repo_path=repo, files=["settings.json"]),
 )
 await tools.git.git_commit(repo_path=repo, message="Add the settings")

@@ -22,7 +22,7 @@ for request in map(json.loads, sys.stdin):
             continue
         case "tools/list":
             result = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]}
-        case "tools/call":
+        case "tools/call" if not request["params"].get("arguments"):
             names.append("grown")
             send(method="notifications/tools/list_changed")
             result = {"content": [{"type": "text", "text": "grew"}]}

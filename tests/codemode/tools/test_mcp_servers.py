@@ -10,6 +10,7 @@ import psutil
 import pytest
 import trio
 
+from codemode import CodeMode
 from codemode.tools.images import Image
 from codemode.tools.mcp_config import parse_servers
 from codemode.tools.mcp_servers import McpServers
@@ -133,6 +134,14 @@ async def test_a_server_that_dies_fails_that_call_and_is_restarted_for_the_next(
     assert await call(servers, "pid") != first
 
 
+def test_a_call_that_was_cut_off_is_of_unknown_outcome_and_resuming_does_not_repeat_it():
+    with CodeMode(mcp_servers={"old": OLD_PEER}) as cm:
+        failed = cm.run_sync("tools.old.grow(then='exit')")
+        assert [call.status for call in failed.calls] == ["unknown"]
+        assert cm.run_sync("tools.old.grow(then='exit')", resume=failed).calls[0].status == "denied"
+        assert cm.run_sync("tools.old.grow()").value == "grew"
+
+
 @pytest.mark.parametrize("peer", [PEER, OLD_PEER], ids=["newest", "oldest"])
 async def test_a_changed_list_is_taken_up_on_any_revision_and_closing_ends_the_server(peer):
     async def grown():
@@ -208,6 +217,7 @@ def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered
         ({"url": "localhost"}, "http://"),
         ({"type": "stdio", "url": "http://127.0.0.1"}, "needs `command`"),
         ({"command": "a", "env": {"KEY": "${env:NO_SUCH_VARIABLE}"}}, "NO_SUCH_VARIABLE is not set"),
+        ({"command": "a", "excludeTools": ["b"]}, "`disabledTools`"),
         ("npx server", "object"),
     ],
 )
