@@ -1,0 +1,122 @@
+"""The audit log: each run, call, decision and outcome, as JSON lines."""
+
+import hashlib
+import json
+import os
+import secrets
+import stat
+import weakref
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import sandbox
+from codemode.runtime.limits import MAX_SCRIPT_BYTES
+from codemode.runtime.request import Seat
+from codemode.runtime.result import Call, Result
+from codemode.runtime.witness import Handler, Subject, Witness, status_of
+
+FORMAT_VERSION = 1
+_OWNER_ONLY = 0o600
+_DECISIONS = {"denied": "denied", "replayed": "replayed", "error": "invalid"}
+
+
+class AuditLog:
+    """Opened anew for each record, which is one append. So threads, forks and rotation need no lock."""
+
+    def __init__(self, path: str | os.PathLike[str], policy: sandbox.Policy) -> None:
+        self.path = Path(path).expanduser().absolute()
+        for folder in (*policy.write, *(["."] if policy.working_directory == "write" else [])):
+            granted = Path(folder).resolve()
+            if any(path.resolve().is_relative_to(granted) for path in (self.path, *self.path.parents)):
+                raise ValueError(
+                    f"scripts may write to {granted}, so they could alter the audit log {self.path}; "
+                    "keep the log somewhere else"
+                )
+        self._sessions: weakref.WeakKeyDictionary[Seat, str] = weakref.WeakKeyDictionary()
+        self.append(b"")
+
+    def __call__(self, subject: Subject) -> Witness:
+        session = self._sessions.setdefault(subject.seat, secrets.token_hex(16)) if subject.seat else None
+        return _Entries(self, subject, session)
+
+    def append(self, line: bytes) -> None:
+        try:
+            fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, _OWNER_ONLY)
+            try:
+                _append(fd, line)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise OSError(
+                f"cannot write the audit log {self.path}: {error.strerror or error}. "
+                "Nothing runs until it can be written"
+            ) from error
+
+
+def _append(fd: int, line: bytes) -> None:
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISREG(mode) and stat.S_IMODE(mode) != _OWNER_ONLY:
+        os.fchmod(fd, _OWNER_ONLY)
+    if (written := os.write(fd, line)) < len(line):
+        if (end := os.lseek(fd, 0, os.SEEK_CUR)) == os.fstat(fd).st_size:
+            os.ftruncate(fd, end - written)  # half a line would spoil the next record too
+        raise OSError("there is no room for a whole record")
+
+
+class _Entries(Witness):
+    def __init__(self, log: AuditLog, subject: Subject, session: str | None) -> None:
+        self._log, self._run = log, secrets.token_hex(16)
+        self._is_on_record: dict[Call, bool] = {}  # for each call under way
+        request = subject.request
+        self._write(
+            "run_started",
+            pid=os.getpid(),
+            session=session,
+            language=subject.language,
+            script=subject.script[:MAX_SCRIPT_BYTES],
+            inputs_sha256=request and hashlib.sha256(request.inputs).hexdigest(),
+            policy=vars(subject.policy),
+            isolation=vars(subject.isolation),
+            limits=request and vars(request.limits),
+        )
+
+    def call_asked(self, call: Call) -> None:
+        self._is_on_record[call] = False
+
+    def call_allowed(self, call: Call, handler: Handler, was_approved: bool) -> Handler:
+        self._write_call(call, "approved" if was_approved else "allowed")
+        self._is_on_record[call] = True
+        return handler
+
+    def call_ended(self, call: Call) -> None:
+        self._end_call(call, _DECISIONS.get(call.status))
+
+    def run_ended(self, outcome: Result | BaseException) -> None:
+        for call in list(self._is_on_record):
+            self._end_call(call, "undecided")
+        if isinstance(outcome, Result):
+            failure = outcome.error
+            error = failure and {"type": failure.type, "message": failure.message, "line": failure.line}
+            details = {"error": error, "limit": outcome.limit, "usage": asdict(outcome.usage)}
+        else:
+            error = {"type": type(outcome).__name__, "message": str(outcome), "line": None}
+            details = {"error": error, "limit": None, "usage": None}
+        self._write("run_ended", status=status_of(outcome), **details)
+
+    def _end_call(self, call: Call, decision: str | None) -> None:
+        if not self._is_on_record.pop(call, True):
+            self._write_call(call, decision)
+        self._write(
+            "call_ended", call=call.id, status=call.status, took_effect=call.took_effect, error=call.error
+        )
+
+    def _write_call(self, call: Call, decision: str | None) -> None:
+        arguments = call.to_dict()["arguments"]
+        self._write("call", call=call.id, tool=call.tool, arguments=arguments, decision=decision)
+
+    def _write(self, event: str, **fields: Any) -> None:
+        time = datetime.now(UTC).isoformat(timespec="microseconds")
+        record = {"version": FORMAT_VERSION, "time": time, "event": event, "run": self._run, **fields}
+        self._log.append(f"{json.dumps(record)}\n".encode())  # all ASCII, so it is safe to show in a terminal
