@@ -41,6 +41,7 @@ class Calls:
         self.replay = Replay(request.resume) if request.resume else None
         self._catalogue, self._gate, self._limits = request.catalogue, request.gate, request.limits
         self._worker, self._helpers, self._events, self._doubles_only = worker, helpers, events, doubles_only
+        self._witnesses = request.witnesses
         self._argument_bytes = self._result_bytes = 0
         self._under_way: dict[Call, None] = {}
 
@@ -64,6 +65,8 @@ class Calls:
         arguments = unpack(encoded, dict)
         positional = unpack(bytes(message.args), list) if message.args else None
         call.encoded_arguments = encoded
+        for witness in self._witnesses:
+            witness.call_asked(call)
         if self._events is not None:
             self._under_way[call] = None
             self._events.append(CallStarted(call))
@@ -84,7 +87,10 @@ class Calls:
         except Exception as error:
             return self._fail(message.id, call, error, "denied" if isinstance(error, Refused) else "error")
 
-        result, failure = yield tool.place, tool.handler, (checked,), tool.function, True
+        handler = tool.handler
+        for witness in self._witnesses:
+            handler = witness.call_allowed(call, handler, gate.asks(tool))
+        result, failure = yield tool.place, handler, (checked,), tool.function, True
         if tool.place is not Place.LOOP and hasattr(
             type(result), "__await__"
         ):  # a plain function that gives one
@@ -168,11 +174,14 @@ class Calls:
         return described["message"]  # type: ignore[no-any-return]
 
     def _report_end(self, call: Call) -> None:
+        for witness in self._witnesses:
+            witness.call_ended(call)
         if self._events is not None:
             del self._under_way[call]
             self._events.append(CallEnded(call))
 
     def close(self) -> None:
+        self._witnesses = ()  # one may raise, and they are about to hear that the run has ended
         for call in list(self._under_way):
             self._report_end(call)
 

@@ -1,6 +1,6 @@
 """All that one run is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from codemode.runtime.helpers import Memory
@@ -8,6 +8,7 @@ from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool
 from codemode.runtime.result import Event, Result
 from codemode.runtime.turnstile import Turnstile
+from codemode.runtime.witness import Witness
 from codemode.runtime.worker import Worker
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.gate import Gate
@@ -57,3 +58,4 @@ class Request:
     seat: Seat | None
     lean: bool
     """Whether a worker with nothing preloaded will do."""
+    witnesses: Sequence[Witness] = ()
