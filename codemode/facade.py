@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 import sandbox
 from codemode.model_tool import ModelTool
 from codemode.runner import Finished, Runner
-from codemode.runtime import blocking
+from codemode.runtime import blocking, tracing
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool, cores
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
 from codemode.runtime.threads import on_new_thread
+from codemode.runtime.witness import Summons
 from codemode.session import Session
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.gate import Gate
@@ -51,6 +52,7 @@ class CodeMode(Runner):
         before: Callable[[Call], Any] | None = None,
         after: Callable[[Call, Any], Any] | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
+        audit_log: str | os.PathLike[str] | None = None,
     ) -> None:
         if language not in LANGUAGES:
             raise ValueError(f"language must be one of {', '.join(LANGUAGES)}, not {language!r}")
@@ -64,6 +66,11 @@ class CodeMode(Runner):
         self.language = language
         self.workers = workers or max(32, 8 * cores())
         self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
+        self.witnesses: list[Summons] = [tracing.summon]
+        if audit_log is not None:
+            from codemode.runtime.audit import AuditLog
+
+            self.witnesses.append(AuditLog(audit_log, self.policy))
         self._backend = backend
         self._interpreter = os.fspath(interpreter) if interpreter else None
         self._own_tools = tuple(map(as_tool, tools))
@@ -149,6 +156,10 @@ class CodeMode(Runner):
             return pool
 
     def _guest(self) -> Guest:
+        if self.language == "javascript":
+            from codemode.runtime.node import NodeGuest
+
+            return NodeGuest(self.policy, self._interpreter, self.packages, self._backend)
         return PythonGuest(self.policy, self._interpreter, self.packages)
 
     async def _open_async(self) -> Pool:
