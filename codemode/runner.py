@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from codemode.runtime import awaited, blocking
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
+from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request, Seat
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean
+from codemode.runtime.witness import Subject, Witnesses
 from codemode.tools import encoding
 from codemode.tools.tool import ToolLike
 
@@ -53,12 +55,13 @@ class Runner(ABC):
         """
         pool = self._mode._opened() or await self._mode._open_async()
         request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
-        if isinstance(request, Result):
-            return request
-        if not self._seat:
-            return await awaited.drive(request, pool)
-        async with self._seat.turnstile:
-            return await awaited.drive(request, pool)
+        with self._witnesses(script, request, pool) as witnesses:
+            if isinstance(request, Result):
+                return witnesses.saw(request)
+            if not self._seat:
+                return witnesses.saw(await awaited.drive(request, pool))
+            async with self._seat.turnstile:
+                return witnesses.saw(await awaited.drive(request, pool))
 
     def run_sync(
         self,
@@ -74,12 +77,18 @@ class Runner(ABC):
         """Like `run`, but blocks. Async tools run on an event loop of our own."""
         pool = self._mode._opened() or self._mode._open()
         request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
-        if isinstance(request, Result):
-            return request
-        if not self._seat:
-            return blocking.drive(request, pool)
-        with self._seat.turnstile:
-            return blocking.drive(request, pool)
+        with self._witnesses(script, request, pool) as witnesses:
+            if isinstance(request, Result):
+                return witnesses.saw(request)
+            if not self._seat:
+                return witnesses.saw(blocking.drive(request, pool))
+            with self._seat.turnstile:
+                return witnesses.saw(blocking.drive(request, pool))
+
+    def _witnesses(self, script: str, request: Request | Result, pool: Pool) -> Witnesses:
+        accepted = request if isinstance(request, Request) else None
+        subject = Subject(script, pool.language, pool.policy, pool.isolation, self._seat, accepted)
+        return Witnesses(self._mode.witnesses, subject)
 
     def _prepare(
         self,
