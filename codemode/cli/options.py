@@ -38,6 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--interpreter", metavar="PATH")
     add("--workers", type=int, metavar="N", help="runs at once")
     add("--timeout", type=float, metavar="SECONDS")
+    add("--audit-log", metavar="FILE", help="record every run and call here, as JSON lines")
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
         from codemode.cli import config
 
         found = config.load(args.config)
-    for name in ("policy", "backend", "language", "interpreter", "workers"):
+    for name in ("policy", "backend", "language", "interpreter", "workers", "audit_log"):
         if (value := getattr(args, name)) is not None:
             found[name] = value
     if args.read or args.write:
@@ -66,7 +67,7 @@ def build(found: dict[str, Any]) -> CodeMode:
 
 
 def load_tools(path: str) -> list[Tool]:
-    """Runs the file, which is the caller's own and trusted. Our loop is trio, so async tools get their own."""
+    """Runs the file, which is the caller's own. Our loop is trio, so its async tools get one of theirs."""
     file = Path(path).resolve(strict=True)
     loader = SourceFileLoader(f"codemode_tools_{file.stem}", str(file))
     spec = spec_from_loader(loader.name, loader)
