@@ -1,0 +1,13 @@
+// The program that the sandbox starts: `node FLAGS boot.js SOCKET`.
+//
+// Scripts share our global object and may redefine what is on it, as `const process = ...` does in a
+// session. So each file here takes what it needs when it is loaded.
+"use strict";
+
+const { Bridge } = require("./bridge");
+const { Worker } = require("./worker");
+
+const worker = new Worker(new Bridge(Number(process.argv[2])));
+process.argv = [process.argv[0], "script"];
+delete process.mainModule;
+worker.serve();

@@ -1,0 +1,100 @@
+// `tools`, and the calls that a script makes through it.
+"use strict";
+
+const { inspect } = require("node:util");
+const { encode } = require("./values");
+
+const { Promise, Proxy } = globalThis;
+
+class ToolError extends Error {
+  /** `kind` is the nearest built-in Python exception to the one that the tool raised. */
+  constructor(message, kind) {
+    super(message);
+    Object.defineProperty(this, "kind", { value: kind });
+  }
+}
+ToolError.prototype.name = "ToolError";
+
+/** Whether a lone argument is the tool's named arguments, and not the first of them. */
+function isRecord(value) {
+  return Object.prototype.toString.call(value) === "[object Object]" && typeof value.toJSON !== "function";
+}
+
+class Caller {
+  /** What is wrong with each path that this run has looked up, or null. */
+  problems = new Map();
+  lastMiss = null;
+  #calls = new WeakMap();
+  #proxies = new Map();
+
+  constructor(bridge, pending) {
+    this.bridge = bridge;
+    this.pending = pending;
+    this.tools = this.#proxy("");
+  }
+
+  /** `quoted` is the tool's name as JSON. */
+  call(quoted, args) {
+    const call = { id: 0, site: new Error(), reply: null };
+    const promise = new Promise((resolve, reject) => {
+      while (args.length && args.at(-1) === undefined) args.pop();
+      const isNamed = args.length === 1 && isRecord(args[0]);
+      const given = isNamed ? encode(args[0]) : args.length ? `{},"args":${encode(args)}` : "{}";
+      call.id = this.bridge.request(`"type":"tool_call","tool":${quoted},"kwargs":${given}`, (reply) => {
+        call.reply = reply;
+        if (!this.pending.removeCall(call)) return;
+        if (reply.error) reject(failure(call));
+        else resolve(reply.value);
+      });
+      this.pending.addCall(call);
+    });
+    this.#calls.set(promise, call);
+    return promise;
+  }
+
+  /** `value`, or its result if it is a call that the script forgot to await. */
+  settle(value) {
+    const call = this.#calls.get(value);
+    if (!call?.id || !(call.reply || this.bridge.waiting.has(call.id))) return value;
+    this.bridge.blockUntil(() => call.reply);
+    return call.reply.error ? value : call.reply.value;
+  }
+
+  #problem(path) {
+    if (!this.problems.has(path)) this.problems.set(path, this.bridge.ask("find", encode([path])));
+    return this.problems.get(path);
+  }
+
+  /** All tools, a group of them, or one. */
+  #proxy(path) {
+    if (this.#proxies.has(path)) return this.#proxies.get(path);
+    const quoted = encode(path);
+    const below = (name) => (path ? `${path}.${name}` : name);
+    const has = (_, name) => typeof name === "string" && !this.#problem(below(name));
+    const target = path ? (...args) => this.call(quoted, args) : {};
+    Object.defineProperty(target, "name", { value: path || undefined, configurable: true });
+    target[inspect.custom] = () => (path ? `[${`tools.${path}`}]` : `[tools: ${Object.keys(proxy).join(", ")}]`);
+    const proxy = new Proxy(target, {
+      has,
+      get: (_, name) => {
+        if (has(_, name)) return this.#proxy(below(name));
+        if (typeof name === "string" && !target[name]) this.lastMiss = { name, problem: this.#problem(below(name)) };
+        return target[name];
+      },
+      ownKeys: () => this.bridge.ask("names", `[${quoted}]`),
+      getOwnPropertyDescriptor: (_, name) =>
+        has(_, name) ? { value: this.#proxy(below(name)), enumerable: true, configurable: true } : undefined,
+    });
+    this.#proxies.set(path, proxy);
+    return proxy;
+  }
+}
+
+/** The error in a call's reply, with the stack of the place that made the call. */
+function failure({ reply, site }) {
+  const error = new ToolError(reply.error.message, reply.error.type);
+  error.stack = `ToolError: ${error.message}${String(site.stack).replace(/^.*/, "")}`;
+  return error;
+}
+
+module.exports = { Caller, ToolError };

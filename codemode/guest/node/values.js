@@ -1,0 +1,171 @@
+// The tagged encoding of ../values.py, for JavaScript's types.
+"use strict";
+
+const { Buffer } = require("node:buffer");
+const { inspect, types } = require("node:util");
+
+const { parse, stringify } = JSON;
+const { fromEntries, getPrototypeOf, keys, prototype: PLAIN } = Object;
+const { isArray } = Array;
+
+const TAG = "$tag";
+const MAX_DEPTH = 200;
+const MAX_BYTES = 16 * 2 ** 20 - 1000; // room for the envelope
+const MAX_VALUES = 1_000_000 - 20;
+const MAX_EXACT = Number.MAX_SAFE_INTEGER;
+const NON_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity };
+const TOO_LARGE = "cannot be sent at once; send less, or send it in parts";
+
+class Encoder {
+  #parents = [];
+  #values = 0;
+  #characters = 0;
+
+  constructor(isLenient) {
+    this.isLenient = isLenient;
+  }
+
+  encode(value) {
+    if (++this.#values > MAX_VALUES) throw new RangeError(`more than 1,000,000 values ${TOO_LARGE}`);
+    switch (typeof value) {
+      case "string":
+        return value.isWellFormed() ? this.#text(value) : this.#binary("str", Buffer.from(value, "utf16le"));
+      case "number":
+        // Past 2^53 its digits would pass for an exact integer, which it may not be.
+        if (value >= -MAX_EXACT && value <= MAX_EXACT) return `${value}`;
+        return value - value === 0 ? value.toExponential() : this.#tagged("float", `"${value}"`);
+      case "bigint":
+        if (value >= -MAX_EXACT && value <= MAX_EXACT) return `${value}`;
+        return this.#tagged("int", this.#text(value.toString(16)));
+      case "boolean":
+        return `${value}`;
+      case "undefined":
+        return "null";
+      case "object":
+        return value === null ? "null" : this.#nested(value);
+      default:
+        return this.#unfit(value, `a ${typeof value} cannot be sent; pass JSON data or bytes`);
+    }
+  }
+
+  #text(text) {
+    if ((this.#characters += text.length) > MAX_BYTES) throw new RangeError(`more than 16 MiB ${TOO_LARGE}`);
+    return stringify(text);
+  }
+
+  #tagged(tag, content) {
+    this.#values += 2;
+    return `{"${TAG}":"${tag}","v":${content}}`;
+  }
+
+  #binary(tag, buffer) {
+    return this.#tagged(tag, this.#text(buffer.toString("base64")));
+  }
+
+  #unfit(value, problem) {
+    if (!this.isLenient) throw new TypeError(problem);
+    return this.encode(value instanceof Error ? String(value) : inspect(value, { depth: 0 }));
+  }
+
+  #nested(value) {
+    const parents = this.#parents;
+    if (parents.includes(value)) return this.#unfit(value, "data that holds itself cannot be sent; break the cycle");
+    if (parents.push(value) > MAX_DEPTH) {
+      throw new RangeError(`data nested more than ${MAX_DEPTH} deep cannot be sent; flatten it`);
+    }
+    const encoded = isArray(value) ? this.#list(value) : isPlain(value) ? this.#record(value) : this.#instance(value);
+    parents.pop();
+    return encoded;
+  }
+
+  #list(items) {
+    let encoded = "";
+    for (const item of items) encoded += encoded ? `,${this.encode(item)}` : this.encode(item);
+    return `[${encoded}]`;
+  }
+
+  #record(record) {
+    const names = keys(record);
+    for (const name of names) {
+      if (name === TAG || !name.isWellFormed()) return this.#map(names.map((key) => [key, record[key]]));
+    }
+    let encoded = "";
+    for (const name of names) {
+      const item = record[name];
+      if (item !== undefined) encoded += `${encoded && ","}${this.#text(name)}:${this.encode(item)}`;
+    }
+    return `{${encoded}}`;
+  }
+
+  #map(pairs) {
+    const seen = new Set();
+    const flat = pairs.flatMap(([key, item]) => {
+      if (Object(key) === key && !types.isUint8Array(key) && !(isArray(key) && key.every(isScalar))) {
+        if (!this.isLenient) throw new TypeError("an object cannot be sent as a key; use a string or a number");
+        key = inspect(key);
+      }
+      const identity = new Encoder(true).encode(typeof key === "boolean" ? Number(key) : key);
+      if (seen.has(identity)) throw new TypeError(`two keys of one Map would both be sent as ${identity}`);
+      seen.add(identity);
+      return [key, item];
+    });
+    return this.#tagged("map", this.#nested(flat));
+  }
+
+  #instance(value) {
+    if (types.isPromise(value)) throw new TypeError("a promise has no result yet: put `await` before it");
+    if (types.isAnyArrayBuffer(value)) return this.#binary("bytes", Buffer.from(value));
+    if (types.isUint8Array(value) || types.isDataView(value)) {
+      return this.#binary("bytes", Buffer.from(value.buffer, value.byteOffset, value.byteLength));
+    }
+    if (types.isMap(value)) return this.#map([...value]);
+    if (typeof value.toJSON === "function") return this.encode(value.toJSON());
+    if (types.isBoxedPrimitive(value)) return this.encode(value.valueOf());
+    if (types.isSet(value) || types.isTypedArray(value) || /Iterator/.test(value[Symbol.toStringTag])) {
+      return this.#list(value);
+    }
+    if (PLAIN.toString.call(value) === "[object Object]") return this.#record(value);
+    return this.#unfit(value, `a ${value.constructor?.name} cannot be sent; convert it to JSON data or bytes`);
+  }
+}
+
+const isScalar = (value) => Object(value) !== value;
+const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSON !== "function";
+
+/** What has no form on the bridge throws, or if `isLenient` becomes a description of itself. */
+function encode(value, isLenient = false) {
+  const encoded = new Encoder(isLenient).encode(value);
+  if (encoded.length > MAX_BYTES / 3 && Buffer.byteLength(encoded) > MAX_BYTES) {
+    throw new RangeError(`more than 16 MiB ${TOO_LARGE}`);
+  }
+  return encoded;
+}
+
+function untag(data) {
+  if (typeof data !== "object" || data === null) return data;
+  for (const key of isArray(data) ? data.keys() : keys(data)) {
+    if (typeof data[key] === "object") data[key] = untag(data[key]);
+  }
+  const content = data.v;
+  switch (data[TAG]) {
+    case "bytes":
+      return new Uint8Array(Buffer.from(content, "base64"));
+    case "str":
+      return Buffer.from(content, "base64").toString("utf16le");
+    case "int":
+      return content[0] === "-" ? -BigInt(content.slice(1)) : BigInt(content);
+    case "float":
+      return NON_FINITE[content];
+    case "map": {
+      const pairs = [];
+      for (let index = 0; index < content.length; index += 2) pairs.push([content[index], content[index + 1]]);
+      return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : new Map(pairs);
+    }
+    default:
+      return data;
+  }
+}
+
+const decode = (text) => (text.includes(`"${TAG}"`) ? untag(parse(text)) : parse(text));
+
+module.exports = { decode, encode };

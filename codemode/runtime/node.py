@@ -1,0 +1,116 @@
+"""Finds out what the machine's Node can do, and launches the JavaScript guest on it."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from functools import cache
+
+import msgspec
+
+import codemode.guest
+import sandbox
+
+
+_FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
+_OLDEST = 20  # the first with a permission model
+_REMEDY = "install Node 20 or later, and put its executable first on PATH or pass it as `interpreter`"
+# OpenSSL aborts on a configuration file that exists but cannot be read.
+_ENV = {"OPENSSL_CONF": os.devnull, "UV_THREADPOOL_SIZE": "1"}
+_PROBE = """
+const has = (flag) => process.allowedNodeEnvironmentFlags.has(flag);
+const acorn = process.binding("natives")["internal/deps/acorn/acorn/dist/acorn"];
+console.log(JSON.stringify({
+  version: process.versions.node,
+  flag: has("--permission") ? "--permission" : "--experimental-permission",
+  guards_network: has("--allow-net"),
+  strips_types: "stripTypeScriptTypes" in require("module"),
+  has_raw_json: "rawJSON" in JSON,
+  parser: require("zlib").deflateSync(acorn).toString("base64"),
+}));
+"""
+# The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
+_HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=50")
+
+
+class Node(msgspec.Struct, frozen=True):
+    version: str
+    flag: str
+    """What turns its permission model on."""
+    guards_network: bool
+    strips_types: bool
+    has_raw_json: bool
+    parser: str
+    """The source of its own copy of acorn, compressed to fit in an environment variable."""
+    path: str = ""
+
+    @property
+    def blocks(self) -> str:
+        return (
+            "files, child processes and the network" if self.guards_network else "files and child processes"
+        )
+
+
+def find_node(interpreter: str | None = None, backend: str = "auto") -> Node:
+    """Asks Node about itself, in a sandbox. Raises SandboxUnavailable if there is none that will do."""
+    path = shutil.which(interpreter or "node")
+    if path is None:
+        missing = f"{interpreter!r} is not an executable" if interpreter else "`node` is not on PATH"
+        raise sandbox.SandboxUnavailable(f"JavaScript needs Node, and {missing}: {_REMEDY}")
+    path = os.path.realpath(path)
+    return _probe(path, backend, os.stat(path).st_ctime_ns)
+
+
+@cache
+def _probe(path: str, backend: str, _changed: int) -> Node:
+    done = sandbox.run_sync([path, "-e", _PROBE], policy="strict", backend=backend, env=_ENV, timeout=60)
+    try:
+        node = msgspec.json.decode(done.stdout, type=Node)
+    except ValueError:
+        said = done.stderr[-300:].decode(errors="replace").strip()
+        raise sandbox.SandboxUnavailable(
+            f"{path} does not run as Node in the sandbox ({said or done.status!r}): {_REMEDY}"
+        ) from None
+    if int(node.version.partition(".")[0]) < _OLDEST:
+        raise sandbox.SandboxUnavailable(f"{path} is Node {node.version}, which is too old: {_REMEDY}")
+    return msgspec.structs.replace(node, path=path)
+
+
+class NodeGuest:
+    language = "javascript"
+
+    def __init__(
+        self, policy: sandbox.Policy, interpreter: str | None, packages: Sequence[str], backend: str
+    ) -> None:
+        if packages:
+            raise ValueError("`packages` are Python's, and JavaScript cannot import any: leave them out")
+        node = find_node(interpreter, backend)
+        self.needs = sandbox.program(node.path) | sandbox.Needs(read=(_FOLDER,))
+        self.env = _ENV | {"CODEMODE_PARSER": node.parser}
+        self.layers: tuple[str, ...] = (f"node {node.flag}",)
+        self._command = [
+            node.path,
+            node.flag,
+            *_permissions(node, policy),
+            *_HEAP,
+            *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
+            "--v8-pool-size=2",
+            "--no-warnings",
+            f"{_FOLDER}/boot.js",
+        ]
+
+    def command(self, socket: int) -> list[str]:
+        return [*self._command, str(socket)]
+
+
+def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:
+    """What the policy grants. Where only the backend knows the paths, the kernel alone decides."""
+    has_unnamed_writes = policy.scratch or policy.working_directory == "write"
+    has_unnamed_reads = has_unnamed_writes or policy.system or policy.working_directory == "read"
+    reads = ("*",) if has_unnamed_reads else (_FOLDER, *policy.read, *policy.write)
+    writes = ("*",) if has_unnamed_writes else policy.write
+    return [
+        *(f"--allow-fs-read={path}" for path in dict.fromkeys(reads)),
+        *(f"--allow-fs-write={path}" for path in writes),
+        *(["--allow-child-process"] if policy.processes else []),
+        *(["--allow-net"] if policy.network == "allow" and node.guards_network else []),
+    ]
