@@ -8,73 +8,74 @@ import argparse
 import statistics
 import sys
 import time
-from contextlib import AsyncExitStack
-
-__all__ = ["price"]
 
 CALLS = 10
-LOOP = f"total = 0\nfor n in range({CALLS}):\n    total += {{}}\nreturn total"
-SERVERS = {
-    "codemode": (
-        ["-m", "codemode", "mcp", "--tools", __file__],
-        "codemode",
-        {"script": LOOP.format('(await tools.price(item=n))["cents"]')},
-    ),
-    "fastmcp": (
-        [__file__, "--serve-fastmcp"],
-        "execute",
-        {"code": LOOP.format('(await call_tool("price", {"item": n}))["cents"]')},
-    ),
-}
 
 
-async def price(item: int) -> dict[str, int]:
-    """The price of an item."""
+def plain_price(item: int) -> dict[str, int]:
     return {"cents": item * 100}
 
 
-def _serve_fastmcp():
+async def async_price(item: int) -> dict[str, int]:
+    return {"cents": item * 100}
+
+
+TOOLS = [plain_price, async_price]
+
+
+def script(call):
+    return f"total = 0\nfor n in range({CALLS}):\n    total += (await {call})['cents']\nreturn total"
+
+
+def serve_fastmcp():
     from fastmcp import FastMCP
     from fastmcp.experimental.transforms.code_mode import CodeMode
 
-    FastMCP("shop", tools=[price], transforms=[CodeMode()]).run(show_banner=False, log_level="ERROR")
+    FastMCP("shop", tools=TOOLS, transforms=[CodeMode()]).run(show_banner=False, log_level="ERROR")
 
 
-async def _measure(requests):
+async def milliseconds(client, tool, **arguments):
+    start = time.perf_counter()
+    result = await client.call_tool(tool, arguments)
+    elapsed = time.perf_counter() - start
+    assert result.content[0].text == str(sum(range(CALLS)) * 100), result
+    return elapsed * 1000
+
+
+async def compare(requests):
     from mcp import Client, StdioServerParameters
 
-    times = {name: [] for name in SERVERS}
-    async with AsyncExitStack() as stack:
-        clients = {
-            name: await stack.enter_async_context(
-                Client(StdioServerParameters(command=sys.executable, args=args))
-            )
-            for name, (args, _, _) in SERVERS.items()
-        }
-        for _ in range(requests):
-            for name, (_, tool, arguments) in SERVERS.items():
-                start = time.perf_counter()
-                result = await clients[name].call_tool(tool, arguments)
-                times[name].append(time.perf_counter() - start)
-                assert str(sum(range(CALLS)) * 100) in result.content[0].text, result
-    return {name: statistics.median(samples) * 1000 for name, samples in times.items()}
+    def client(*args):
+        return Client(StdioServerParameters(command=sys.executable, args=list(args)))
+
+    async with (
+        client("-m", "codemode", "mcp", "--tools", __file__) as ours,
+        client(__file__, "--serve-fastmcp") as theirs,
+    ):
+        for name in (tool.__name__ for tool in TOOLS):
+            times = [
+                (
+                    await milliseconds(ours, "codemode", script=script(f"tools.{name}(item=n)")),
+                    await milliseconds(theirs, "execute", code=script(f"call_tool({name!r}, {{'item': n}})")),
+                )
+                for _ in range(requests)
+            ]
+            codemode, fastmcp = map(statistics.median, zip(*times, strict=True))
+            print(f"{name}: codemode {codemode:.2f} ms, FastMCP {fastmcp:.2f} ms ({fastmcp / codemode:.1f}x)")
 
 
-def _main():
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--serve-fastmcp", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve_fastmcp:
-        return _serve_fastmcp()
-    import anyio
+        serve_fastmcp()
+    else:
+        import anyio
 
-    medians = anyio.run(_measure, options.requests)
-    for name, median in medians.items():
-        print(f"{name:10}{median:8.2f} ms")
-    print(f"codemode is {medians['fastmcp'] / medians['codemode']:.1f} times as fast")
-    return None
+        anyio.run(compare, options.requests)
 
 
 if __name__ == "__main__":
-    _main()
+    main()
