@@ -1,0 +1,1 @@
+"""`codemode serve`: runs, sessions, the model's tool and MCP, over HTTP."""

@@ -1,0 +1,164 @@
+"""The routes, as an ASGI application."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import anyio
+import msgspec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from codemode import CodeMode, Result, Session
+from codemode.service.http import openapi
+from codemode.service.http.admission import Admission
+from codemode.service.http.bounds import Bounds
+from codemode.service.http.client_tools import ClientTools
+from codemode.service.http.guard import Guard
+from codemode.service.http.mcp_endpoint import McpEndpoint
+from codemode.service.http.messages import (
+    JSON_LINES,
+    Answer,
+    Order,
+    RunRequest,
+    Strict,
+    ToolCallRequest,
+    ToolRequest,
+    read,
+    reply,
+)
+from codemode.service.http.metrics import Metrics
+from codemode.service.http.replies import Stream, send_whole
+from codemode.service.http.sessions import Sessions
+from codemode.tools.description import Mode
+
+Perform = Callable[..., Awaitable[Result]]
+"""Takes the CodeMode or a session, and perhaps `tools` and `on_event`."""
+
+
+class Service:
+    """`app` serves while `running()` lasts. The caller opens and closes `cm`."""
+
+    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode = "only") -> None:
+        self._cm, self._bounds, self._mode = cm, bounds, mode
+        self._metrics = Metrics()
+        self._sessions, self._client_tools = Sessions(cm, bounds), ClientTools(cm)
+        self._metrics.sessions.set_function(self._sessions.__len__)
+        self.admission = Admission(cm.workers + bounds.max_queue, self._metrics)
+        self._mcp = McpEndpoint(cm, mode, bounds, self.admission)
+        routes = [
+            Route("/v1/run", self._run, methods=["POST"]),
+            Route("/v1/calls/{id}", self._answer, methods=["POST"]),
+            Route("/v1/tool", self._describe_tool, methods=["GET", "POST"]),
+            Route("/v1/tool/call", self._call_tool, methods=["POST"]),
+            Route("/v1/sessions", self._open_session, methods=["POST"]),
+            Route("/v1/sessions/{id}", self._close_session, methods=["DELETE"]),
+            Route("/v1/sessions/{id}/reset", self._reset_session, methods=["POST"]),
+            Route("/mcp", self._mcp),
+            Route("/healthz", self._health),
+            Route("/metrics", self._report_metrics),
+            Route("/openapi.json", self._describe_api),
+        ]
+        self.app: ASGIApp = Guard(Router(routes, redirect_slashes=False), token, bounds, self._metrics)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._cm.witnesses.append(self._metrics)
+        try:
+            async with self._mcp.manager.run(), anyio.create_task_group() as tasks:
+                tasks.start_soon(self._sessions.expire)
+                yield
+                tasks.cancel_scope.cancel()
+        finally:
+            self._cm.witnesses.remove(self._metrics)
+
+    async def _run(self, request: Request) -> ASGIApp:
+        order = read(request, RunRequest)
+
+        def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
+            limits = self._cm.limits.lowered(**msgspec.structs.asdict(order.limits)) if order.limits else None
+            return runner.run(order.script, inputs=order.inputs, limits=limits, **options)
+
+        return partial(self._fulfil, order, perform)
+
+    async def _call_tool(self, request: Request) -> ASGIApp:
+        order = read(request, ToolCallRequest)
+
+        def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
+            return runner.tool(mode=self._mode).call(order.arguments, **options)
+
+        return partial(self._fulfil, order, perform)
+
+    async def _fulfil(
+        self, order: Order, perform: Perform, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        wants_lines = order.stream or JSON_LINES.encode() in dict(scope["headers"]).get(b"accept", b"")
+        stream = Stream() if wants_lines else None
+        if order.tools and not stream:
+            raise HTTPException(400, 'calls to your tools come in the stream, so add "stream": true')
+
+        async def start() -> Result:
+            place = nullcontext(self._cm) if order.session is None else self._sessions.using(order.session)
+            with place as runner, _blaming_the_client():
+                if not stream:
+                    return await perform(runner)
+                tools = self._client_tools.build(order.tools, stream.emit)
+                return await perform(runner, tools=tools, on_event=stream.on_event)
+
+        with self.admission:
+            await (stream.send(start, receive, send) if stream else send_whole(start, scope, receive, send))
+
+    async def _answer(self, request: Request) -> Response:
+        self._client_tools.answer(request.path_params["id"], read(request, Answer))
+        return Response(status_code=204)
+
+    async def _describe_tool(self, request: Request) -> Response:
+        wanted = read(request, ToolRequest)
+        tool = (self._cm.session() if wanted.for_session else self._cm).tool(mode=self._mode)
+        definition = getattr(tool, wanted.format)()
+        if wanted.tools:
+            with _blaming_the_client():
+                description = tool.description_with(self._client_tools.build(wanted.tools, lambda _: None))
+            definition.get("function", definition)["description"] = description
+        return reply(definition)
+
+    async def _open_session(self, request: Request) -> Response:
+        read(request, Strict)
+        self.admission.check_open()
+        return reply({"id": self._sessions.open(), "idle_timeout": self._bounds.session_timeout}, 201)
+
+    async def _close_session(self, request: Request) -> Response:
+        self._sessions.close(request.path_params["id"])
+        return Response(status_code=204)
+
+    async def _reset_session(self, request: Request) -> Response:
+        read(request, Strict)
+        with self._sessions.using(request.path_params["id"]) as session:
+            session.reset()
+        return Response(status_code=204)
+
+    async def _health(self, request: Request) -> Response:
+        self.admission.check_open()
+        return reply({"status": "ok"})
+
+    async def _report_metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _describe_api(self, request: Request) -> Response:
+        return reply(openapi.document())
+
+
+@contextmanager
+def _blaming_the_client() -> Iterator[None]:
+    """These are how the library refuses an input, a limit or a tool."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise HTTPException(400, f"{error!s:.1000}".replace("None lifts it", "or leave it out")) from None
+    except RecursionError:
+        raise HTTPException(400, "the request is nested too deeply") from None

@@ -1,0 +1,102 @@
+"""What clients send, and how every reply is written."""
+
+import codecs
+from collections.abc import Mapping
+from dataclasses import fields
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from codemode import Limits
+
+T = TypeVar("T")
+JSON_LINES = "application/x-ndjson"
+MAX_CLIENT_TOOLS = 1000
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+if TYPE_CHECKING:
+    WantedLimits = Strict
+else:
+    WantedLimits = msgspec.defstruct(
+        "WantedLimits",
+        [(field.name, field.type, None) for field in fields(Limits)],
+        bases=(Strict,),
+        namespace={"__doc__": "Each applies where it is stricter than the server's. In seconds and bytes."},
+    )
+
+
+class ClientTool(Strict):
+    """A tool that the client runs. Its calls come in the stream as `tool_call` lines."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    description: str = ""
+    input_schema: dict[str, Any] | None = None
+    output_schema: dict[str, Any] | None = None
+    read_only: bool = False
+
+
+ClientTools = Annotated[tuple[ClientTool, ...], Meta(max_length=MAX_CLIENT_TOOLS)]
+
+
+class Order(Strict, kw_only=True):
+    session: Annotated[str | None, Meta(description="The id of the session to run in.")] = None
+    tools: Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")] = ()
+    stream: Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")] = False
+
+
+class RunRequest(Order):
+    script: Annotated[str, Meta(examples=["1 + 1"])]
+    inputs: Annotated[dict[str, Any] | None, Meta(description="Each becomes a global variable.")] = None
+    limits: WantedLimits | None = None
+
+
+class ToolCallRequest(Order):
+    arguments: Annotated[dict[str, Any] | str, Meta(description="As the model gave them.")]
+
+
+class ToolRequest(Strict):
+    format: Literal["anthropic", "openai", "openai_responses"] = "anthropic"
+    for_session: Annotated[bool, Meta(description="Whether its calls will be made in a session.")] = False
+    tools: ClientTools = ()
+
+
+class Answer(Strict):
+    """What a client's tool returned, or else why it failed."""
+
+    value: Any = None
+    error: str | None = None
+
+
+def read(request: Request, kind: type[T]) -> T:
+    body: bytes = request.scope["body"].removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except msgspec.ValidationError as error:
+        problem = f"{error!s:.500}; /openapi.json lists the fields"
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        problem = f"the body must be JSON in UTF-8: {error}"
+    except RecursionError:
+        problem = "the body is nested too deeply"
+    raise HTTPException(400, problem)
+
+
+def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def overloaded(what: str) -> HTTPException:
+    return HTTPException(429, f"{what}; try again shortly", {"Retry-After": "1"})
+
+
+def describe(refusal: HTTPException) -> dict[str, Any]:
+    status = refusal.status_code
+    return {"error": {"status": status, "message": refusal.detail or HTTPStatus(status).phrase}}
