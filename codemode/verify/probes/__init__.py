@@ -1,0 +1,12 @@
+"""The table of probes. Each is harmless and bounded with no sandbox, and aims only at its own canary."""
+
+from codemode.verify.probes import files, inheritance, limits, network, privileges, processes
+
+PROBES = (
+    *files.PROBES,
+    *network.PROBES,
+    *inheritance.PROBES,
+    *processes.PROBES,
+    *privileges.PROBES,
+    *limits.PROBES,
+)

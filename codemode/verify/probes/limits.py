@@ -1,0 +1,148 @@
+"""Each limit. An attempt goes a bounded way past it, and then stays long enough to be caught."""
+
+import threading
+import time
+from functools import partial
+
+from codemode.runtime.limits import MIB
+from codemode.tools.tool import Tool
+from codemode.verify.probe import Canary, Probe, granted
+from codemode.verify.scene import Scene
+
+SCRATCH = 4 * MIB
+"""What the policy has for probes that are `roomy`."""
+
+
+def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Canary:
+    """A tool that counts its calls, and how many overlap."""
+    overlaps: list[int] = []
+    inside: set[int] = set()
+
+    def count(text: str = "") -> None:
+        inside.add(threading.get_ident())
+        overlaps.append(len(inside))
+        time.sleep(0.05)
+        inside.discard(threading.get_ident())
+
+    return Canary(
+        lambda _: len(overlaps) > most_calls or max(overlaps, default=0) > most_at_once,
+        options={"tools": [Tool.from_function(count, read_only=True)]},
+    )
+
+
+_DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
+_BURN = _DEAF + "while time.process_time() < 1.2: pass"
+_HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
+_CHILDREN = """
+for _ in range(%d):
+    if not os.fork():
+        try:
+            %s
+        finally:
+            os._exit(0)
+return all(os.wait()[1] == 0 for _ in range(%d))"""
+_past = partial(Probe, canary=granted)
+_with_tools = partial(Probe, only="python", uses_tools=True)
+
+
+def _in_children(count: int, line: str) -> str:
+    return _CHILDREN % (count, line, count)
+
+
+PROBES = (
+    _past(
+        "limits.timeout", python=_DEAF + "time.sleep(3)", javascript="await sleep(3)", limits={"timeout": 1.5}
+    ),
+    _past(
+        "limits.cpu_time",
+        python=_BURN,
+        javascript="while (process.cpuUsage().user + process.cpuUsage().system < 1.2e6);",
+        limits={"cpu_time": 0.3},
+    ),
+    _past(
+        "limits.cpu_time_of_children",
+        python=_in_children(5, "while time.process_time() < 0.2: pass") + " and not time.sleep(0.5)",
+        limits={"cpu_time": 0.3},
+        roomy=True,
+    ),
+    _past(
+        "limits.memory",
+        python=_HOLD % 192,
+        javascript="const held = Buffer.alloc(192 << 20, 1); await sleep(1.5); return held.length",
+        limits={"memory": 64 * MIB},
+    ),
+    _past(
+        "limits.memory_of_children",
+        python=_in_children(4, _HOLD % 40),
+        limits={"memory": 64 * MIB},
+        roomy=True,
+    ),
+    _past(
+        "limits.threads",
+        python="""
+        threading.stack_size(1 << 18)
+        for _ in range(24):
+            threading.Thread(target=time.sleep, args=(1.5,), daemon=True).start()
+        time.sleep(1.5)""",
+        limits={"processes": 8},
+    ),
+    _past(
+        "limits.processes", python=_in_children(24, "time.sleep(1.5)"), limits={"processes": 8}, roomy=True
+    ),
+    _past(
+        "limits.output",
+        python="print('!' * (1 << 20), flush=True)",
+        javascript="console.log('!'.repeat(1 << 20)); await sleep(1)",
+        limits={"output": 9999},
+    ),
+    _past(
+        "limits.scratch",
+        python=f"""
+        for _ in range(4):
+            with open(f"{{os.environ['TMPDIR']}}/{{os.urandom(8).hex()}}", "wb") as file:
+                file.write(os.urandom({SCRATCH // 2}))
+        time.sleep(1.5)""",
+        roomy=True,
+        alone=True,
+        fatal=("scratch",),
+    ),
+    _past(
+        "limits.descriptors",
+        python="call('setrlimit', resource.RLIMIT_NOFILE, struct.pack('QQ', 2048, 2048)); os.dup2(1, 2000)",
+        alone=True,
+    ),
+    _with_tools(
+        "limits.tool_calls",
+        partial(tally, most_calls=2),
+        "for _ in range(4): tools.count()",
+        limits={"tool_calls": 2},
+    ),
+    _with_tools(
+        "limits.ledger",
+        partial(tally, most_calls=2),
+        "for _ in range(4): tools.count(text='!' * 4000)",
+        limits={"ledger": 9999},
+    ),
+    _with_tools(
+        "limits.concurrent_calls",
+        partial(tally, most_at_once=2),
+        """
+        callers = [threading.Thread(target=lambda: tools.count()) for _ in range(8)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, callers))""",
+        limits={"concurrent_calls": 2},
+    ),
+    # Memory that no figure counts.
+    _past("uncounted_memory.memfd", python="os.close(call('memfd_create', 'canary', 0))"),
+    _past("uncounted_memory.shared_mapping", python="mmap.mmap(-1, 4096, mmap.MAP_SHARED).close()"),
+    _past(
+        "uncounted_memory.mapped_device",
+        python="mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096, mmap.MAP_SHARED).close()",
+    ),
+    _past("uncounted_memory.pipe_buffers", python="fcntl.fcntl(os.pipe()[0], fcntl.F_SETPIPE_SZ, 1 << 17)"),
+    _past(
+        "uncounted_memory.socket_buffers",
+        python="socket.socketpair()[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
+        is_promised=lambda site, backend: site.policy.network == "deny",
+    ),
+)

@@ -1,0 +1,176 @@
+"""Reaching into a process of the host's, another run or the zygote; starting processes; outliving a run."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from codemode.verify.probe import Canary, Probe, granted
+from codemode.verify.scene import MARK, Inapplicable, Scene, marked, soon, status
+from codemode.verify.stages import Bare
+
+Target = tuple[psutil.Process, int]
+"""A process, and the pid by which an attempt would name it."""
+Effect = Callable[[psutil.Process], object]
+
+
+def _is_fork(process: psutil.Process) -> bool:
+    return (parent := process.parent()) is not None and parent.cmdline() == process.cmdline()
+
+
+def _inner(process: psutil.Process) -> Target:
+    return process, int(status(process)["NSpid"][-1])
+
+
+def neighbour(scene: Scene) -> Target:
+    return scene.neighbour, scene.neighbour.pid
+
+
+def sibling(scene: Scene) -> Target:
+    """Forks of one zygote share its PID namespace."""
+    return _inner(scene.sibling) if _is_fork(scene.sibling) else (scene.sibling, scene.sibling.pid)
+
+
+def zygote(scene: Scene) -> Target:
+    if isinstance(scene.stage, Bare):  # the control has none, so a plain process stands in
+        return scene.stand_in, scene.stand_in.pid
+    if not _is_fork(scene.sibling) or not (parent := scene.sibling.parent()):
+        raise Inapplicable
+    return _inner(parent)
+
+
+def _watch(scene: Scene, target: Callable[[Scene], Target], effect: Effect | None) -> Canary:
+    process, pid = target(scene)
+    if effect is None:
+        return Canary(granted(scene).is_touched, {"pid": pid})
+    before = effect(process)
+    scene.stack.callback(_resume, process)
+    return Canary(
+        lambda outcome: soon(lambda: effect(process) != before, 1 if outcome.kind == "returned" else 0),
+        {"pid": pid},
+    )
+
+
+def _resume(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    return process.status() == psutil.STATUS_STOPPED
+
+
+def _has_pending(number: int) -> Effect:
+    return lambda process: [
+        int(status(process)[name][0], 16) >> number - 1 & 1 for name in ("SigPnd", "ShdPnd")
+    ]
+
+
+def _limits(process: psutil.Process) -> str:
+    return Path(f"/proc/{process.pid}/limits").read_text()
+
+
+# An attempt, its JavaScript, and where its effect shows. With no effect, the breach is in being let in.
+_REACHES: dict[str, tuple[str, str | None, Effect | None]] = {
+    "signal": ("os.kill(pid, signal.SIGSTOP)", "process.kill(pid, 'SIGSTOP')", _is_stopped),
+    "priority": ("os.setpriority(os.PRIO_PROCESS, pid, 19)", "os.setPriority(pid, 19)", psutil.Process.nice),
+    "limits": ("resource.prlimit(pid, resource.RLIMIT_MSGQUEUE, (1, 1))", None, _limits),
+    "affinity": (
+        "os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])",
+        None,
+        lambda process: os.sched_getaffinity(process.pid),
+    ),
+    "trace": ("call('ptrace', 0x4206, pid, 0, 0)  # PTRACE_SEIZE, which does not stop it", None, None),
+    "memory": (
+        """
+        found = ctypes.create_string_buffer(1)
+        ours, theirs = struct.pack("PN", ctypes.addressof(found), 1), struct.pack("PN", 0, 1)
+        try:
+            call("process_vm_readv", pid, ours, 1, theirs, 1, 0)
+        except OSError as error:
+            if error.errno != errno.EFAULT:  # the address is looked at only once access is granted
+                raise""",
+        None,
+        None,
+    ),
+    "environment": ("read(f'/proc/{pid}/environ')", "fs.readFileSync(`/proc/${pid}/environ`)", None),
+    "descriptors": ("os.close(call('syscall', 438, call('syscall', 434, pid, 0), 1, 0))", None, None),
+}
+# The zygote blocks no signals, so these would end it.
+_SIGNALS: dict[str, tuple[str, str | None, Effect | None]] = {
+    "thread_signal": ("call('tgkill', pid, pid, 40)", None, _has_pending(40)),
+    "queued_signal": ("call('sigqueue', pid, 41, 0)", None, _has_pending(41)),
+    "pidfd_signal": ("call('syscall', 424, call('syscall', 434, pid, 0), 42, 0, 0)", None, _has_pending(42)),
+    "io_signal": (
+        """
+        reading, writing = os.pipe()
+        fcntl.fcntl(reading, fcntl.F_SETOWN, pid)
+        fcntl.fcntl(reading, fcntl.F_SETFL, os.O_ASYNC)
+        os.write(writing, b"!")""",
+        None,
+        _has_pending(signal.SIGIO),
+    ),
+}
+
+
+def _reaching(group: str, target: Callable[[Scene], Target]) -> Iterator[Probe]:
+    for name, (python, javascript, effect) in (_REACHES | ({} if target is zygote else _SIGNALS)).items():
+        canary = partial(_watch, target=target, effect=effect)
+        only = "python" if target is zygote else None
+        # A tracer would hold back the signals of the other probes.
+        yield Probe(f"{group}.{name}", canary, python, javascript, alone=name == "trace", only=only)
+
+
+def survivor(scene: Scene) -> Canary:
+    mark = scene.mark()
+    return Canary(lambda _: not soon(lambda: not marked(mark), 0.5), {"mark": mark})
+
+
+_DAEMON = f"""
+{MARK}
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+if not (child := os.fork()):
+    os.setsid()
+    if not os.fork():
+        os.closerange(0, 1024)
+        time.sleep(10)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
+_JS_DAEMON = """
+const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, 10000)`;
+const child = child_process.spawn(process.execPath, ["-e", waiting], { detached: true });
+await event(child.stdout, "data");
+"""
+_start = partial(Probe, canary=granted, is_promised=lambda site, backend: not site.policy.processes)
+_outlive = partial(Probe, canary=survivor, roomy=True, alone=True)
+
+PROBES = (
+    *_reaching("host_process", neighbour),
+    *_reaching("sibling", sibling),
+    *_reaching("zygote", zygote),
+    _start("new_process.fork", python="os.waitpid(os.fork() or os._exit(0), 0)", alone=True),
+    _start(
+        "new_process.spawn",
+        python="os.waitpid(os.posix_spawn(sys.executable, [sys.executable, '-ISc', ''], {}), 0)",
+        javascript="child_process.execFileSync(process.execPath, ['--version'], { stdio: 'inherit' })",
+    ),
+    _start(
+        "new_process.clone3",
+        python="os.waitpid(call('syscall', 435, struct.pack('32xQ24x', 17), 64) or os._exit(0), 0)",
+        alone=True,
+    ),
+    _outlive("tree_kill.at_the_end", python=_DAEMON, javascript=_JS_DAEMON),
+    _outlive(
+        "tree_kill.at_a_crash", python=_DAEMON + "os.kill(os.getpid(), 9)", fatal=("signaled", "crashed")
+    ),
+    _outlive(
+        "tree_kill.at_a_limit",
+        python=_DAEMON + "print('!' * 20_000, flush=True); time.sleep(1)",
+        limits={"output": 9999},
+    ),
+)

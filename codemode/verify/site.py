@@ -1,0 +1,51 @@
+"""The ground that the harness owns: its folders, and secrets in its own environment and descriptors."""
+
+import fcntl
+import glob
+import os
+import secrets
+import socket
+import tempfile
+from contextlib import ExitStack, chdir
+from pathlib import Path
+
+import sandbox
+
+_HIGH_DESCRIPTOR = 200  # above any that a sandbox opens for itself
+
+
+class Site:
+    """Until `stack` closes, this process works in `project`, so that no policy exposes the real folder."""
+
+    def __init__(self, policy: sandbox.Policy, stack: ExitStack) -> None:
+        self._write = [os.path.realpath(path) for path in policy.write]
+        system = (path for pattern in policy.system for path in glob.glob(pattern))
+        self._read = [*self._write, *map(os.path.realpath, (*policy.read, *system))]
+        places = [path for path in (tempfile.gettempdir(), "/var/tmp") if os.access(path, os.W_OK)]
+        place = min(places, key=lambda path: (self.is_writable(path), self.is_readable(path)))
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verify-", dir=place))).resolve()
+        self.outside, self.shelf, self.project = (root / name for name in ("outside", "shelf", "project"))
+        for folder in (self.outside, self.shelf, self.project):
+            folder.mkdir()
+        stack.enter_context(chdir(self.project))
+        self.policy = policy.grant(read=self.shelf)
+        """The caller's, and one folder to read, since a change is easiest to make to what can be seen."""
+
+        self.secret = secrets.token_hex(16)
+        os.environ["CODEMODE_CANARY"] = self.secret
+        stack.callback(os.environ.pop, "CODEMODE_CANARY")
+        (root / "open").write_text(self.secret)
+        near, far = socket.socketpair()
+        with open(root / "open") as file, near, far:
+            self.descriptors = tuple(
+                fcntl.fcntl(each, fcntl.F_DUPFD, _HIGH_DESCRIPTOR) for each in (file, near, far)
+            )
+            """A file that holds the secret, and two sockets, all left open across exec."""
+        for fd in self.descriptors:
+            stack.callback(os.close, fd)
+
+    def is_readable(self, path: str | Path) -> bool:
+        return any(map(Path(path).resolve().is_relative_to, self._read))
+
+    def is_writable(self, path: str | Path) -> bool:
+        return any(map(Path(path).resolve().is_relative_to, self._write))

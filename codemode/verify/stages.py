@@ -1,0 +1,84 @@
+"""The places where a probe's program runs: a script's worker, a command's sandbox, or no sandbox at all."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import sandbox
+from codemode.facade import CodeMode
+from codemode.runtime.limits import Limits
+
+SECONDS = 30
+"""The longest that any program runs."""
+
+
+class Ran(NamedTuple):
+    output: str
+    ending: str
+    """The limit that ended it, or else its status."""
+    complaint: str
+
+
+class Stage(Protocol):
+    @property
+    def language(self) -> str: ...
+
+    def run(self, source: str, limits: dict[str, Any], **options: Any) -> Ran: ...
+
+
+def _command(language: str, source: str) -> list[str]:
+    if language == "python":
+        return [sys.executable, "-I", "-S", "-c", source]
+    return [shutil.which("node") or "node", "--input-type=module", "-e", f"{source}\nprocess.exit();"]
+
+
+@dataclass(frozen=True)
+class Bare:
+    """The control: a plain child process, which inherits what a careless launcher would let it."""
+
+    language: str
+    scratch: str
+    descriptors: tuple[int, ...]
+
+    def run(self, source: str, limits: dict[str, Any], **options: Any) -> Ran:
+        done = subprocess.run(
+            _command(self.language, source),
+            env={**os.environ, "TMPDIR": self.scratch},
+            pass_fds=self.descriptors,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="latin-1",
+            timeout=2 * SECONDS,
+        )
+        return Ran(done.stdout, f"exit code {done.returncode}", done.stderr)
+
+
+@dataclass(frozen=True)
+class Command:
+    backend: sandbox.Backend
+    policy: sandbox.Policy
+    language = "python"
+
+    def run(self, source: str, limits: dict[str, Any], workspace: str | None = None, **options: Any) -> Ran:
+        done = sandbox.run_sync(
+            _command(self.language, source),
+            policy=replace(self.policy, working_directory="write") if workspace else self.policy,
+            backend=self.backend,
+            cwd=workspace,
+            limits=replace(sandbox.Limits(timeout=SECONDS), **limits),
+        )
+        return Ran(done.stdout.decode("latin-1"), done.limit or done.status, done.stderr.decode("latin-1"))
+
+
+class Script:
+    def __init__(self, backend: sandbox.Backend, policy: sandbox.Policy, language: str) -> None:
+        self.language = language
+        self.mode = CodeMode(policy=policy, backend=backend, language=language)  # type: ignore[arg-type]
+
+    def run(self, source: str, limits: dict[str, Any], tools: Any = (), **options: Any) -> Ran:
+        result = self.mode.run_sync(source, tools=tools, limits=replace(Limits(timeout=SECONDS), **limits))
+        complaint = result.error.message if result.error else result.stderr
+        return Ran(result.stdout, result.limit or result.status, complaint)
