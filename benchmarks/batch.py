@@ -1,0 +1,117 @@
+"""Checks `codemode batch` on HumanEval, times it beside a bare `python` for each problem, and grows it.
+
+python benchmarks/batch.py HumanEval.jsonl[.gz] [--rounds N] [--lines N]
+
+HumanEval is OpenAI's (github.com/openai/human-eval, MIT licence). The bare runs have no sandbox, so
+give this only a file that you trust.
+"""
+
+import argparse
+import gzip
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from codemode.runtime.pool import cores
+from codemode.service.batch import run_batch
+
+
+def program(problem: dict[str, str], body: str) -> str:
+    return f"{problem['prompt']}{body}\n{problem['test']}\ncheck({problem['entry_point']})\n"
+
+
+def write(path: Path, scripts: Iterable[str]) -> Path:
+    with path.open("w") as file:
+        file.writelines(json.dumps({"id": n, "script": script}) + "\n" for n, script in enumerate(scripts))
+    return path
+
+
+def fresh_output(source: Path) -> Path:
+    output = source.with_suffix(".out")
+    output.unlink(missing_ok=True)
+    return output
+
+
+def command(source: Path) -> list[str]:
+    return [sys.executable, "-m", "codemode", "batch", str(source), "-o", str(fresh_output(source))]
+
+
+def statuses(source: Path) -> dict[str, int]:
+    with source.with_suffix(".out").open() as file:
+        return dict(Counter(json.loads(line)["status"] for line in file))
+
+
+def bare(scripts: list[str], *flags: str) -> None:
+    with ThreadPoolExecutor(cores()) as threads:
+        list(threads.map(lambda s: subprocess.run([sys.executable, *flags, "-c", s], check=True), scripts))
+
+
+def compare(folder: Path, scripts: list[str], rounds: int) -> None:
+    source = write(folder / "timed.jsonl", scripts)
+    contestants: dict[str, Callable[[], object]] = {
+        "bare python": lambda: bare(scripts),
+        "bare python -I -S": lambda: bare(scripts, "-I", "-S"),
+        "codemode batch": lambda: subprocess.run(command(source), check=True, capture_output=True),
+        "run_batch": lambda: run_batch(source, fresh_output(source)),
+    }
+    rates: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):  # in turns, so that a change of load falls on all alike
+        for name, action in contestants.items():
+            started = time.perf_counter()
+            action()
+            rates[name].append(len(scripts) / (time.perf_counter() - started))
+    print(f"{len(scripts):,} programs on {cores()} cores, with start-up")
+    for name, rate in rates.items():
+        ratio = statistics.median(rate) / statistics.median(rates["bare python"])
+        print(f"  {name:<20}{statistics.median(rate):8.0f} a second  {ratio:5.2f}x")
+
+
+def grow(folder: Path, lines: int) -> None:
+    source = write(folder / "grown.jsonl", (f"{n} * 2" for n in range(lines)))
+    started, peak = time.perf_counter(), 0
+    with psutil.Popen(command(source), stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+    seconds = time.perf_counter() - started
+    print(f"{lines:>9,} lines {seconds:7.1f} s  host's peak {peak / 2**20:5.1f} MiB  {statuses(source)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("humaneval", type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--lines", type=int, default=100_000, help="of the larger batch; 0 skips it")
+    args = parser.parse_args()
+    with (gzip.open if args.humaneval.suffix == ".gz" else open)(args.humaneval, "rb") as file:
+        problems = [json.loads(line) for line in file if line.strip()]
+    right = [program(problem, problem["canonical_solution"]) for problem in problems]
+    broken = [program(problem, "    return None\n") for problem in problems]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for label, scripts, expected in (("reference", right, "ok"), ("broken", broken, "error")):
+            source = write(folder / f"{label}.jsonl", scripts)
+            subprocess.run(command(source), check=True, capture_output=True)
+            print(f"{label} solutions: {statuses(source)}")
+            if statuses(source) != {expected: len(problems)}:
+                sys.exit(f"each should have been {expected!r}")
+        if args.rounds:
+            compare(folder, right, args.rounds)
+        for lines in (args.lines // 10, args.lines) if args.lines else ():
+            grow(folder, lines)
+
+
+if __name__ == "__main__":
+    main()

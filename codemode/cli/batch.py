@@ -1,0 +1,86 @@
+"""`codemode batch`: a file of scripts in, a file of results out."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+
+from codemode import Tool
+from codemode.cli import SCRIPT_FAILED, options
+from codemode.cli.terminal import printable
+from codemode.service.batch import BadLine, Summary, run_batch
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="IN.jsonl", help='lines of {"id", "script", "inputs"}, or - for standard input')
+    add("-o", "--output", required=True, metavar="OUT.jsonl", help="continued if it exists; - prints them")
+    add("--processes", type=int, metavar="N", help="host processes a machine, each with its own tools")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    options.add_options(parser)
+
+
+class ToolFiles:
+    """Goes to another process as paths, and is loaded there."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = [os.path.abspath(path) for path in paths]
+
+    def __iter__(self) -> Iterator[Tool]:
+        return (tool for path in self._paths for tool in options.load_tools(path))
+
+
+def main(args: argparse.Namespace) -> int:
+    tool_files, args.tools = args.tools, []
+    settings = options.settings(args)
+    settings.pop("mode", None)
+    if tool_files:
+        settings["tools"] = ToolFiles(tool_files)
+
+    def report(bad: BadLine) -> None:
+        print(printable(f"{args.source}, line {bad.number}: {bad.problem}"), file=sys.stderr)
+
+    with redirect_stdout(sys.stderr), _progress_bar() as show:
+        summary = run_batch(
+            args.source,
+            args.output,
+            processes=args.processes,
+            ray=args.ray,
+            on_progress=show,
+            on_bad_line=report,
+            **settings,
+        )
+    print(_describe(summary), file=sys.stderr)
+    return SCRIPT_FAILED if summary.bad_lines else 0
+
+
+def _counts(summary: Summary) -> str:
+    counts = [*summary.statuses.most_common(), ("bad", summary.bad_lines)]
+    return printable(", ".join(f"{count:,} {status}" for status, count in counts if count))
+
+
+def _describe(summary: Summary) -> str:
+    text = f"{summary.total:,} line{'s' * (summary.total != 1)}: {_counts(summary) or 'nothing to run'}."
+    if summary.resumed:
+        text += f" {summary.resumed:,} done earlier."
+    if ran := summary.statuses.total() - summary.resumed:
+        text += f" Ran {ran:,} in {summary.seconds:.1f} s."
+    if summary.hosts_lost:
+        text += f" Lost {summary.hosts_lost:,} host(s), whose unfinished lines ran again."
+    return text
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[Summary], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+    with progress.Progress(
+        *columns, "{task.description}", console=console.Console(stderr=True), transient=True
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda now: bar.update(task, total=now.total, completed=now.finished, description=_counts(now))

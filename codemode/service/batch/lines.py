@@ -1,0 +1,67 @@
+"""What a line in and a line out hold."""
+
+import json
+from typing import Any, NamedTuple
+
+import msgspec
+
+from codemode.facade import CodeMode
+from codemode.tools import encoding
+
+MAX_LINE_BYTES = 64 * 2**20
+_SHAPE = 'a line is one JSON object with "id", "script", and perhaps "inputs" and "metadata"'
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes | None
+    """None if it is too long to read."""
+
+
+class Finished(NamedTuple):
+    number: int
+    status: str
+    record: bytes
+
+
+class BadLine(NamedTuple):
+    number: int
+    problem: str
+
+
+Outcome = Finished | BadLine
+
+
+class _Task(msgspec.Struct, forbid_unknown_fields=True):
+    id: Any
+    script: str
+    inputs: dict[str, Any] | None = None
+    metadata: Any = None
+
+
+def run_line(mode: CodeMode, line: Line) -> Outcome:
+    try:
+        task = _parse(line.data)
+        labels = {"id": task.id} if task.metadata is None else {"id": task.id, "metadata": task.metadata}
+        labels = encoding.plain(labels)
+        result = mode.run_sync(task.script, inputs=task.inputs)
+    except RecursionError:
+        return BadLine(line.number, "it is nested too deeply")
+    except ValueError as error:
+        return BadLine(line.number, f"{error!s:.500}")
+    # As ASCII, so that no reader can find a line break inside it.
+    return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())
+
+
+def _parse(data: bytes | None) -> _Task:
+    if data is None:
+        raise ValueError(f"a line is at most {MAX_LINE_BYTES // 2**20} MiB; let a tool hand over the data")
+    try:
+        # The standard parser reads all that Python writes, such as NaN.
+        return msgspec.convert(json.loads(data.decode("utf-8-sig")), _Task)
+    except UnicodeDecodeError:
+        raise ValueError("this is not UTF-8 text; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON at column {error.colno} ({error.msg}); {_SHAPE}") from None
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{error!s:.200}; {_SHAPE}") from None

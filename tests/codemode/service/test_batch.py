@@ -1,0 +1,252 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from codemode import Limits
+from codemode.service.batch import files, run_batch
+from codemode.service.batch.host import shares
+
+BATCH = [sys.executable, "-m", "codemode", "batch"]
+TOOLS = """
+import os, pathlib
+
+def host_pid() -> int:
+    print("noise")
+    return os.getpid()
+
+def is_open() -> bool:
+    return pathlib.Path(__file__).with_name("open").exists()
+
+def die(once: bool) -> None:
+    mark = pathlib.Path(__file__).with_name("died")
+    if not (once and mark.exists()):
+        mark.touch()
+        os._exit(9)
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "in.jsonl"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def tools(tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    return ["--tools", tmp_path / "tools.py"]
+
+
+def write(path, scripts):
+    path.write_text("".join(json.dumps({"id": n, "script": s}) + "\n" for n, s in enumerate(scripts)))
+
+
+def results(path):
+    return sorted(map(json.loads, path.read_text().splitlines()), key=lambda result: result["line"])
+
+
+def batch(*args, **options):
+    return subprocess.run([*BATCH, *args], capture_output=True, text=True, timeout=60, **options)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_each_line_gets_its_result_whatever_its_script_does(source, output):
+    tasks = [
+        {"id": "a", "script": "print('\u2028')\ntools.double(n=n)", "inputs": {"n": 21}, "metadata": [1]},
+        {"id": "a", "script": "1/0", "inputs": None},
+        {"id": 10**30, "script": "import os; os.abort()"},
+        {"id": {"k": 1}, "script": '# @options: {"timeout_ms": 50}\nwhile True: pass'},
+        {"id": None, "script": "tools.double(n=1); tools.double(n=1)"},
+        {"id": 5, "script": "x != x, b'hi'", "inputs": {"x": float("nan")}},
+    ]
+    source.write_text("\n".join(map(json.dumps, tasks)))
+
+    def double(n: int) -> int:
+        return 2 * n
+
+    summary = run_batch(source, output, tools=[double], limits=Limits(tool_calls=1))
+    found = results(output)
+    assert [result["id"] for result in found] == [task["id"] for task in tasks]
+    assert [result["status"] for result in found] == ["ok", "error", "crashed", "timeout", "limit", "ok"]
+    assert summary.statuses == {"ok": 2, "error": 1, "crashed": 1, "timeout": 1, "limit": 1}
+    first = found[0]
+    assert (first["format"], first["value"], first["stdout"], first["metadata"]) == (1, 42, "\u2028\n", [1])
+    assert found[-1]["value"] == [True, "aGk="]
+
+
+def test_bad_lines_are_reported_by_number_and_the_rest_go_on(source, output):
+    bad = {
+        b"{nope": "not valid JSON",
+        b"[1]": "one JSON object",
+        b'{"id": 1}': "`script`",
+        b'{"id": 1, "script": "1", "input\\u001b": {}}': "`input\\x1b`",
+        b'{"id": 1, "script": "1", "inputs": {"a b": 1}}': "'a b'",
+        b'{"id": "\xe9", "script": "1"}': "UTF-8",
+        b"[" * 100_000: "nested",
+    }
+    source.write_bytes(b"\n".join([b"", *bad, b'{"id": "good", "script": "7"}']))
+    done = batch(source, "-o", output)
+    assert done.returncode == 1
+    for number, cause in enumerate(bad.values(), 2):
+        assert any(f"line {number}: " in line and cause in line for line in done.stderr.splitlines())
+    assert "8 lines: 1 ok, 7 bad." in done.stderr
+    assert [(result["id"], result["line"]) for result in results(output)] == [("good", 9)]
+
+
+def test_a_line_past_the_limit_is_passed_over_whole(source, output, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE_BYTES", 100)
+    write(source, ["1", "#" * 500, "3"])
+    bad = []
+    run_batch(source, output, on_bad_line=bad.append)
+    assert [(line.number, "at most" in line.problem) for line in bad] == [(2, True)]
+    assert [result["value"] for result in results(output)] == [1, 3]
+
+
+def test_a_bom_and_crlf_make_no_difference_even_to_resuming(source, output):
+    write(source, ["1", "2"])
+    run_batch(source, output)
+    source.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b"\r\n") + b" \r\n")
+    summary = run_batch(source, output)
+    assert (summary.total, summary.resumed) == (2, 2)
+
+
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_after_a_kill_the_same_command_loses_and_doubles_nothing(source, output, tools, processes):
+    held_back = "import time\nwhile not tools.is_open(): time.sleep(0.05)\n"
+    write(source, [f"{held_back if n == 3 or n >= 30 else ''}{n} * 2" for n in range(60)])
+    args = [source, "-o", output, *tools, "--processes", processes, "--workers", "4"]
+    with psutil.Popen([*BATCH, *args]) as first:
+        try:
+            wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") >= 20)
+            with pytest.raises(ValueError, match="another batch is writing"):
+                run_batch(source, output)
+            children = first.children(recursive=True)
+        finally:
+            first.kill()
+    wait_until(lambda: not any(map(is_alive, children)))
+    before = output.read_bytes()
+    source.with_name("open").touch()
+    done = batch(*args)
+    assert done.returncode == 0 and "60 lines: 60 ok." in done.stderr and "done earlier" in done.stderr
+    assert output.read_bytes().startswith(before)
+    assert [(result["id"], result["value"]) for result in results(output)] == [(n, 2 * n) for n in range(60)]
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("kept", [1, 70, -1])
+def test_a_result_that_a_kill_cut_short_is_made_again(source, output, kept):
+    write(source, ["1", "2"])
+    run_batch(source, output)
+    first, second = output.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + second[:kept])
+    assert run_batch(source, output).resumed == 1
+    assert [result["value"] for result in results(output)] == [1, 2]
+
+
+def test_an_interrupted_batch_records_nothing_for_the_scripts_that_it_kills(source, output):
+    write(source, ["1", "import time; time.sleep(30)"])
+
+    def interrupt(summary):
+        if summary.finished:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_batch(source, output, on_progress=interrupt)
+    wait_until(lambda: not any(t.name.startswith("codemode-batch") for t in threading.enumerate()))
+    assert [result["status"] for result in results(output)] == ["ok"]
+
+
+def test_the_output_of_anything_else_is_left_as_it_is(source, output):
+    write(source, ["1", "2"])
+    run_batch(source, output)
+    own = output.read_bytes()
+    write(source, ["1", "3"])
+    for content, cause in [
+        (own, "different input"),
+        (own[:100], "not a batch's result"),
+        (own.replace(b'"format": 1', b'"format": 2'), "format 2"),
+        (b"my notes", "not a batch's result"),
+        (source.read_bytes(), "not a batch's result"),
+    ]:
+        output.write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            run_batch(source, output)
+        assert output.read_bytes() == content
+
+
+def test_an_input_that_changes_under_the_batch_stops_it(source, output):
+    write(source, ["1"] * 50)
+    with pytest.raises(ValueError, match="changed while"):
+        run_batch(source, output, on_progress=lambda now: now.finished and write(source, ["22"] * 50))
+    assert {result["value"] for result in results(output)} == {1}
+
+
+def test_pipes_carry_only_results_and_each_process_has_its_own_tools(source, tools):
+    write(source, ["import time; time.sleep(0.05); tools.host_pid()"] * 40)
+    done = batch("-", "-o", "-", *tools, "--processes", "2", "--workers", "2", input=source.read_text())
+    pids = [json.loads(line)["value"] for line in done.stdout.splitlines()]
+    assert (len(pids), len(set(pids))) == (40, 2)
+
+
+def test_a_lost_host_is_replaced_but_a_line_that_keeps_killing_hosts_is_named(source, output, tools):
+    write(source, ["1", "tools.die(once=True)", "3"])
+    done = batch(source, "-o", output, *tools, "--processes", "2")
+    assert "3 ok" in done.stderr and "Lost 1 host" in done.stderr
+    assert [result["id"] for result in results(output)] == [0, 1, 2]
+
+    write(source, ["tools.die(once=False)"])
+    done = batch(source, "-o", "-", *tools, "--processes", "2")
+    assert done.returncode == 2 and "died while they held line 1" in done.stderr
+
+
+def test_a_fault_in_another_process_is_raised_here(source, output):
+    write(source, ["1"])
+    with pytest.raises(ValueError, match="language must be"):
+        run_batch(source, output, processes=2, language="cobol")
+    with pytest.raises(ValueError, match="module that can be imported"):
+        run_batch(source, output, processes=2, tools=[lambda: 1])
+
+
+def test_a_terminal_shows_a_progress_bar(source, output):
+    write(source, ["1"] * 3)
+    ours, theirs = pty.openpty()
+    shown = b""
+    with subprocess.Popen([*BATCH, source, "-o", output], stderr=theirs, env={**os.environ, "TERM": "xterm"}):
+        os.close(theirs)
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while data := terminal.read(4096):
+                shown += data
+    assert b"3/3" in shown and b"3 lines: 3 ok." in shown
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "hosts"), [(2, None, 1), (6, None, 2), (64, 100, 16), (64, 3, 3)]
+)
+def test_a_machine_is_divided_with_nothing_left_over(cores, workers, hosts):
+    parts = shares(cores, workers, None)
+    assert len(parts) == hosts and all(part.workers for part in parts)
+    assert sum(part.cores for part in parts) == cores
+    assert sum(part.workers for part in parts) == (workers or 2 * cores)
