@@ -48,12 +48,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    bounds, given = _bounds(args), _given_token()
     for module in ("hypercorn", "mcp", "prometheus_client", "starlette"):
         require(module, extra="http")
     from codemode.service.http import server
     from codemode.service.http.app import Service
 
-    bounds, given = _bounds(args), _given_token()
     token, settings = given or secrets.token_hex(32), options.settings(args)
     _allow_many_files()
     with server.listen(args.host, args.port, bounds) as listener, options.build(settings) as cm:

@@ -1,0 +1,429 @@
+"""`codemode serve` as a real process, spoken to over loopback."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import httpx2 as httpx
+import jsonschema_rs
+import pytest
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.conftest import require
+
+TOKEN = "the-token-of-these-tests"
+AUTH = {"Authorization": f"Bearer {TOKEN}"}
+SERVE = [sys.executable, "-m", "codemode", "serve", "--port", "0"]
+NAP = "import time\nprint('asleep', flush=True)\ntime.sleep(60)"
+ASK = {"name": "ask", "input_schema": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+TOOLS = """
+from codemode import Tool
+
+TOOLS = [
+    Tool("double", "Doubles n", handler=lambda arguments: arguments["n"] * 2),
+    Tool("read-file", handler=lambda _: "the server's"),
+    Tool("admin.wipe", handler=lambda _: "wiped"),
+]
+"""
+
+
+class Server(httpx.Client):
+    def __init__(self, process):
+        self.process, self.said = process, ""
+        while not (found := re.search(r"http://\S+", self.said)):
+            line = process.stderr.readline()
+            assert line, self.said
+            self.said += line
+        self.url = found[0]
+        super().__init__(base_url=self.url, headers=AUTH, timeout=30, trust_env=False)
+
+    def run(self, script, **fields):
+        return self.post("/v1/run", json={"script": script, **fields})
+
+    def session(self):
+        return self.post("/v1/sessions").json()["id"]
+
+    @contextmanager
+    def lines(self, script, **fields):
+        with self.stream("POST", "/v1/run", json={"script": script, "stream": True, **fields}) as response:
+            assert response.status_code == 200
+            yield map(json.loads, response.iter_lines())
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), timeout=20)
+
+
+@contextmanager
+def serving(*flags, token=TOKEN):
+    env = {name: value for name, value in os.environ.items() if name != "CODEMODE_TOKEN"}
+    env |= {"CODEMODE_TOKEN": token} if token else {}
+    with subprocess.Popen([*SERVE, *flags], env=env, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            with Server(process) as server:
+                yield server
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "tools.py").write_text(TOOLS)
+    (folder / "config.toml").write_text('deny = ["admin.*"]\n[limits]\ntool_calls = 5')
+    with serving("--tools", folder / "tools.py", "--config", folder / "config.toml") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def small():
+    flags = "--workers 1 --max-queue 0 --max-sessions 1 --max-body 2000 --read-timeout 1 --session-timeout 1"
+    with serving(*flags.split()) as server:
+        server.headers["Connection"] = "close"  # it would drop an idle connection just as we reused it
+        yield server
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def first(kind, lines):
+    return next(line for line in lines if line["type"] == kind)
+
+
+def head(length, token=TOKEN):
+    lines = [
+        "POST /v1/run HTTP/1.1",
+        "Host: x",
+        f"Authorization: Bearer {token}",
+        f"Content-Length: {length}",
+    ]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def mcp_call(script):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    params = {"name": "codemode", "arguments": {"script": script}, "_meta": meta}
+    headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call", "Mcp-Name": "codemode"}
+    return {
+        "json": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params},
+        "headers": {**headers, "Accept": "application/json, text/event-stream"},
+    }
+
+
+def test_a_run_has_its_inputs_and_the_servers_tools(server):
+    result = server.run("print('hi')\ntools.double(n=n)", inputs={"n": 10**30}).json()
+    assert (result["value"], result["stdout"], result["calls"][0]["tool"]) == (2 * 10**30, "hi\n", "double")
+
+
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("1/0", "error"),
+        ("raise ValueError('\\ud800')", "error"),
+        ("[b'x', float('nan'), {1: '\\ud800'}]", "ok"),
+    ],
+)
+def test_whatever_a_script_does_is_a_result(server, script, status):
+    response = server.run(script)
+    assert (response.status_code, response.json()["status"]) == (200, status)
+
+
+@pytest.mark.parametrize("path", ["/v1/run", "/v1/sessions", "/v1/tool", "/v1/calls/x", "/mcp", "/metrics"])
+@pytest.mark.parametrize("header", ["", "Bearer", f"Bearer {TOKEN}x", f"Basic {TOKEN}"])
+def test_nothing_is_served_without_the_token(server, path, header):
+    response = server.post(path, json={}, headers={"Authorization": header})
+    assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
+    assert server.post(path, json={}).status_code != 401
+
+
+def test_health_and_the_api_document_need_no_token(server):
+    for path in ("/healthz", "/openapi.json"):
+        assert server.get(path, headers={"Authorization": ""}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        *(({"script": "1", field: "x"}, field) for field in ("policy", "backend", "interpreter", "read")),
+        ({}, "script"),
+        ({"script": 1}, "script"),
+        ({"script": "1", "limits": {"timeuot": 1}}, "timeuot"),
+        ({"script": "1", "limits": {"timeout": -1}}, "timeout"),
+        ({"script": "1", "inputs": {"not a name": 1}}, "not a name"),
+        ({"script": "1", "inputs": {"not a name": 1}, "stream": True}, "not a name"),
+        ({"script": "1", "tools": [ASK]}, "stream"),
+        ({"script": "1", "stream": True, "tools": [ASK, ASK]}, "two tools"),
+        ({"script": "1", "stream": True, "tools": [{"name": "a", "input_schema": {"type": 1}}]}, "broken"),
+        (b"{", "JSON"),
+        (b'{"script": "\xff"}', "UTF-8"),
+        pytest.param(b'{"script": "1", "inputs": {"x": ' + b"[" * 100_000, "nested", id="deep"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_cause(server, body, named):
+    response = server.post("/v1/run", content=body if isinstance(body, bytes) else json.dumps(body))
+    assert response.status_code == 400
+    assert named in response.json()["error"]["message"]
+
+
+def test_a_body_may_start_with_a_byte_order_mark(server):
+    assert server.post("/v1/run", content=b'\xef\xbb\xbf{"script": "7"}\r\n').json()["value"] == 7
+
+
+@pytest.mark.parametrize(
+    ("calls", "wanted", "status"), [(5, None, "ok"), (2, 1, "limit"), (6, 100, "limit"), (6, None, "limit")]
+)
+def test_a_request_can_lower_limits_but_not_raise_them(server, calls, wanted, status):
+    script = f"for n in range({calls}): tools.double(n=n)"
+    assert server.run(script, limits={"tool_calls": wanted}).json()["status"] == status
+
+
+def test_a_stream_has_the_events_and_the_result_that_the_document_describes(server):
+    with server.lines("print('a', flush=True)\ntools.double(n=2)") as stream:
+        lines = list(stream)
+    assert [line["type"] for line in lines[-3:]] == ["call_started", "call_ended", "result"]
+    assert "".join(line["text"] for line in lines[:-3]) == "a\n"
+    document = server.get("/openapi.json").json()
+    content = document["paths"]["/v1/run"]["post"]["responses"]["200"]["content"]
+    schema = {**content["application/x-ndjson"]["schema"], "components": document["components"]}
+    for line in lines:
+        jsonschema_rs.validate(schema, line)
+    assert lines[-1]["result"].keys() == document["components"]["schemas"]["Result"]["properties"].keys()
+
+
+def test_a_client_answers_calls_to_its_own_tools_in_any_order_and_once(server):
+    script = "import asyncio\nawait asyncio.gather(tools.ask(n=1), tools.ask(n=2), return_exceptions=True)"
+    with server.lines(script, tools=[ASK]) as lines:
+        one, two = sorted((first("tool_call", lines) for _ in "12"), key=lambda call: call["arguments"]["n"])
+        assert server.post(f"/v1/calls/{two['id']}", json={"error": "no luck"}).status_code == 204
+        assert server.post(f"/v1/calls/{two['id']}", json={"value": 1}).status_code == 404
+        assert server.post(f"/v1/calls/{one['id']}", json={"value": 1, "error": "x"}).status_code == 400
+        assert server.post(f"/v1/calls/{one['id']}", json={"value": {"a": None}}).status_code == 204
+        value = first("result", lines)["result"]["value"]
+    assert value[0] == {"a": None} and "no luck" in value[1]
+    assert not server.run("tools.ask(n=1)").json()["ok"]
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [("tools.ask(n='x')", "error"), ("tools.admin.mine()", "denied")]
+)
+def test_a_clients_tools_pass_the_same_checks_and_gate(server, script, status):
+    with server.lines(script, tools=[ASK, {"name": "admin.mine"}]) as stream:
+        lines = list(stream)
+    assert "tool_call" not in [line["type"] for line in lines]
+    assert lines[-1]["result"]["calls"][0]["status"] == status
+
+
+@pytest.mark.parametrize("name", ["double", "read_file", "read file", "admin", "admin.wipe", "codemode"])
+def test_a_clients_tool_cannot_take_a_spelling_of_the_servers(server, name):
+    response = server.run("1", stream=True, tools=[{"name": name}])
+    assert response.status_code == 400 and "taken" in response.text
+
+
+def test_a_call_that_is_never_answered_ends_with_the_run(server):
+    with server.lines("tools.ask()", tools=[ASK], limits={"timeout": 1}) as lines:
+        call = first("tool_call", lines)
+        assert first("result", lines)["result"]["status"] == "timeout"
+    assert server.post(f"/v1/calls/{call['id']}", json={}).status_code == 404
+
+
+def test_the_node_example_brings_its_own_tools(server):
+    require(shutil.which("node"), "Node")
+    command = ["node", Path(__file__).parents[3] / "examples/client.mjs", server.url]
+    env = {**os.environ, "CODEMODE_TOKEN": TOKEN}
+    output = subprocess.run(
+        command, env=env, stdout=subprocess.PIPE, text=True, check=True, timeout=60
+    ).stdout
+    assert output == "caviar is not on the menu\nTotal: 7\n"
+
+
+def test_only_a_session_keeps_variables_and_only_for_itself(server):
+    mine, yours = server.session(), server.session()
+    server.run("x = 1", session=mine)
+    server.run("x = 2")
+    assert [server.run("x", session=id).json()["value"] for id in (mine, yours, None)] == [1, None, None]
+    assert server.delete(f"/v1/sessions/{mine}").status_code == 204
+    assert [server.run("x", session=id).status_code for id in (mine, "", "made-up")] == [404] * 3
+
+
+def test_a_lost_session_says_so_until_it_is_reset(server):
+    id = server.session()
+    assert server.run("import os; os.abort()", session=id).json()["status"] == "crashed"
+    assert server.run("1", session=id).status_code == 409
+    assert server.post(f"/v1/sessions/{id}/reset").status_code == 204
+    assert server.run("1", session=id).json()["ok"]
+
+
+def test_closing_a_session_ends_its_run_and_refuses_those_that_wait(server):
+    id = server.session()
+    with server.lines(NAP, session=id) as lines, ThreadPoolExecutor() as threads:
+        next(lines)
+        waiting = threads.submit(server.run, "1", session=id)
+        eventually(lambda: server.metric("codemode_active_runs") == 2)
+        server.delete(f"/v1/sessions/{id}")
+        assert not first("result", lines)["result"]["ok"]
+        assert waiting.result().status_code == 404
+
+
+def test_the_models_tool_is_described_and_called(server):
+    assert "double" in server.get("/v1/tool").json()["description"]
+    wanted = {"format": "openai", "for_session": True, "tools": [ASK]}
+    function = server.post("/v1/tool", json=wanted).json()["function"]
+    assert "ask(" in function["description"] and "resume" in function["parameters"]["properties"]
+    id = server.session()
+    failed = server.post(
+        "/v1/tool/call", json={"session": id, "arguments": {"script": "tools.double(n=1)/0"}}
+    )
+    assert '"resume": "r1"' in failed.json()["text"]
+    repair = json.dumps({"script": "tools.double(n=1)", "resume": "r1"})
+    result = server.post("/v1/tool/call", json={"session": id, "arguments": repair}).json()
+    assert (result["value"], result["calls"][0]["status"]) == (2, "replayed")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_goes_away_cancels_its_run(server, stream):
+    before = server.metric("codemode_runs_total", status="cancelled")
+    body = json.dumps({"script": NAP, "stream": stream}).encode()
+    with server.connect() as connection:
+        connection.sendall(head(len(body)) + body)
+        eventually(lambda: server.metric("codemode_active_runs") == 1)
+    eventually(lambda: server.metric("codemode_runs_total", status="cancelled") == before + 1)
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_mcp_is_served_and_counted(server, mode):
+    before = server.metric("codemode_runs_total", status="ok")
+    async with (
+        httpx.AsyncClient(headers=AUTH, trust_env=False, timeout=30) as http,
+        Client(streamable_http_client(f"{server.url}/mcp", http_client=http), mode=mode) as client,
+    ):
+        result = await client.call_tool("codemode", {"script": "tools.double(n=21)"})
+    assert "42" in result.content[0].text
+    assert server.metric("codemode_runs_total", status="ok") == before + 1
+
+
+def test_mcp_refuses_a_web_pages_origin(server):
+    call = mcp_call("1")
+    assert server.post("/mcp", **call).status_code == 200
+    call["headers"]["Origin"] = "https://page.example"
+    assert server.post("/mcp", **call).status_code == 403
+
+
+def test_overload_gets_429_on_every_way_in(small):
+    with small.lines(NAP) as lines:
+        next(lines)
+        for response in (small.run("1"), small.post("/mcp", **mcp_call("1"))):
+            assert (response.status_code, response.headers["Retry-After"]) == (429, "1")
+    eventually(lambda: small.run("1").status_code == 200)
+
+
+def test_sessions_are_bounded_and_expire_only_when_idle(small):
+    id = small.session()
+    assert small.post("/v1/sessions").status_code == 429
+    assert small.run("import time; time.sleep(1.5)", session=id).json()["ok"]
+    assert small.metric("codemode_sessions") == 1
+    eventually(lambda: small.metric("codemode_sessions") == 0)
+    assert small.run("1", session=id).status_code == 404
+
+
+@pytest.mark.parametrize("path", ["/v1/run", "/mcp"])
+def test_a_large_body_is_refused_whether_or_not_it_declares_its_length(small, path):
+    for content in (b" " * 2001, b" " * 4_000_000, iter([b" " * 1000] * 3)):
+        assert small.post(path, content=content).status_code == 413
+    assert small.post(path, content=b" " * 2000).status_code != 413
+
+
+def test_a_slow_or_silent_client_is_dropped(small):
+    with small.connect() as silent, small.connect() as slow_head, small.connect() as slow_body:
+        slow_head.sendall(head(100)[:20])
+        slow_body.sendall(head(100) + b"{")
+        assert b" 408 " in slow_body.recv(4096)
+        assert silent.recv(1) == slow_head.recv(1) == b""
+
+
+def test_a_client_that_stops_reading_loses_its_place(small):
+    require(sys.platform == "linux", "Linux")
+    before = small.metric("codemode_runs_total", status="ok")
+    body = json.dumps({"script": "print('x' * 12_000_000)"}).encode()
+    with small.connect() as connection:
+        connection.sendall(head(len(body)) + body)
+        eventually(lambda: small.metric("codemode_runs_total", status="ok") == before + 1)
+        eventually(lambda: small.run("1").status_code == 200)
+
+
+def test_connections_are_bounded_and_a_closed_one_frees_its_place():
+    with serving("--max-connections", "1") as server:
+        for _ in range(3):
+            with server.connect() as admitted:
+                admitted.sendall(b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n")
+                assert b" 200 " in admitted.recv(4096)
+                with server.connect() as one_too_many:
+                    assert one_too_many.recv(1) == b""
+                admitted.shutdown(socket.SHUT_WR)
+                while admitted.recv(4096):
+                    pass
+            time.sleep(0.1)
+
+
+def test_a_token_is_made_if_none_is_given_and_draining_has_an_end():
+    with serving("--drain-timeout", "0.2", token=None) as server:
+        assert server.url.startswith("http://127.0.0.1:")
+        assert server.run("1").status_code == 401
+        server.headers["Authorization"] = f"Bearer {re.search('[0-9a-f]{64}', server.said)[0]}"
+        with pytest.raises(httpx.RemoteProtocolError), server.lines(NAP) as lines:
+            next(lines)
+            server.process.terminate()
+            list(lines)
+        assert server.process.wait(20) == 0
+
+
+def test_sigterm_lets_runs_finish_and_takes_their_answers(tmp_path):
+    log = tmp_path / "logs" / "audit.jsonl"
+    log.parent.mkdir()
+    with serving("--audit-log", log) as server:
+        assert TOKEN not in server.said
+        log.parent.rename(tmp_path / "away")
+        refused = server.run("1")
+        assert refused.status_code == 503 and str(tmp_path) not in refused.text
+        log.parent.mkdir()
+
+        with server.lines("tools.ask()", tools=[ASK]) as lines:
+            call = first("tool_call", lines)
+            server.process.send_signal(signal.SIGTERM)
+            eventually(lambda: server.get("/healthz").status_code == 503)
+            assert server.run("1").status_code == server.post("/mcp", **mcp_call("1")).status_code == 503
+            server.post(f"/v1/calls/{call['id']}", json={"value": "late"})
+            assert first("result", lines)["result"]["value"] == "late"
+        assert server.process.wait(20) == 0
+    assert json.loads(log.read_text().splitlines()[-1])["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("flags", "token", "named"), [([], "", "CODEMODE_TOKEN"), (["--host="], "t", "--host")]
+)
+def test_an_empty_variable_never_opens_the_server_up(flags, token, named):
+    env = {**os.environ, "CODEMODE_TOKEN": token}
+    done = subprocess.run([*SERVE, *flags], env=env, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and named in done.stderr
