@@ -91,9 +91,8 @@ def piping() -> None:
                 received += len(data)
                 peak = max(peak, host.memory_info().rss)
         assert received == size
-        print(
-            f"  {size >> 20:>5} MiB in {time.perf_counter() - started:.2f} s; the host held {peak / 2**20:.1f} MiB"
-        )
+        seconds = time.perf_counter() - started
+        print(f"  {size >> 20:>5} MiB in {seconds:.2f} s; the host held {peak / 2**20:.1f} MiB")
 
 
 def main() -> None:

@@ -25,7 +25,8 @@ from sandbox.process import Exit, Process
 
 # What a denial looks like from inside. It decides only whether to give a hint, never the outcome.
 _DENIAL = re.compile(
-    rb"(?i)permission denied|not permitted|read-only file|no such file|not found|nonexistent|cannot (fork|open)"
+    rb"(?i)permission denied|not permitted|read-only file|no such file|not found|nonexistent"
+    rb"|cannot (fork|open)"
     rb"|name resolution|resolve host|unreachable|no space left|\b(EACCES|EPERM|EROFS|ENOENT|EAI_AGAIN)\b"
 )
 

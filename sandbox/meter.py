@@ -41,14 +41,15 @@ class Meter:
         self._departed_cpu_time = 0.0
         self._last = Sample()
 
-    def sample(self, memory_limit: int | None = None) -> Sample:
+    def sample(self, memory_limit: int | None = None, task_limit: int | None = None) -> Sample:
         """The figures now, or the last ones once the process has gone.
 
         Forks share pages, so a sum over `memory_limit` is measured again with each page counted once.
+        Counting stops past `task_limit`, because a fork bomb grows faster than it can be walked.
         """
         if self._settled and all(_cpu_clock(pid) == old.cpu_time for pid, old in self._readings.items()):
             return self._last  # nothing has run, so nothing has changed
-        readings, counted = self._walk()
+        readings, counted = self._walk(task_limit or sys.maxsize)
         self._departed_cpu_time += sum(
             self._readings[p].cpu_time for p in self._first_seen if p not in readings
         )
@@ -72,16 +73,18 @@ class Meter:
         self._last = Sample(max(cpu_time, last.cpu_time), memory or last.memory, tasks or last.tasks)
         return self._last
 
-    def _walk(self) -> tuple[dict[int, _Reading], list[int]]:
+    def _walk(self, task_limit: int) -> tuple[dict[int, _Reading], list[int]]:
         readings, counted = {}, []
         pending = [(self._root, 0)]
-        while pending:
+        tasks = 0
+        while pending and tasks <= task_limit:
             pid, depth = pending.pop()
             if pid in readings or (reading := _read(pid, self._tree)) is None:
                 continue
             readings[pid] = reading
             if depth >= self._launchers:
                 counted.append(pid)
+                tasks += reading.tasks
             pending += [(child, depth + 1) for child in reading.children]
         return readings, counted
 

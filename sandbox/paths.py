@@ -22,7 +22,7 @@ def ancestors(path: str) -> list[str]:
 
 
 def follow(path: str) -> tuple[str, dict[str, str]]:
-    """The real path of `path`, and each link on the way there with its text. Raises OSError if it is missing."""
+    """The real path of `path`, and each link on the way with its text. Raises OSError if missing."""
     real, links, hops = "", {}, 0
     pending = path.split("/")[::-1]
     while pending:

@@ -86,10 +86,13 @@ class Policy:
             writes.append("the working directory (except .git)")
         if self.scratch:
             writes.append(f"{format_size(self.scratch)} in $TMPDIR")
-        return (
-            f"policy {self.name!r} allows reading {', '.join(reads)}; writing {', '.join(writes) or 'nothing'}; "
-            f"{'the' if self.network == 'allow' else 'no'} network; {'' if self.processes else 'no '}new processes"
-        )
+        parts = [
+            f"reading {', '.join(reads)}",
+            f"writing {', '.join(writes) or 'nothing'}",
+            "the network" if self.network == "allow" else "no network",
+            "new processes" if self.processes else "no new processes",
+        ]
+        return f"policy {self.name!r} allows {'; '.join(parts)}"
 
 
 def _extended(

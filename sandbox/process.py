@@ -98,6 +98,11 @@ class Process:
     def meter(self) -> Meter:
         return Meter(self.pid, tree=True, launchers=self._launchers)
 
+    def scratch_is_full(self) -> bool:
+        """For a caller that gave `limits=None` and does the watching itself, from one thread at a time."""
+        with self._lock:
+            return self._tree is not None and self._tree.scratch_is_full()
+
     def __enter__(self) -> Self:
         return self
 
@@ -159,7 +164,7 @@ class Process:
         meter, cpu_time, peak_memory = self.meter(), 0.0, 0
         deadline = started + (limits.timeout or float("inf"))
         while not self._killed and not tree.wait(max(0, min(_TICK, deadline - time.monotonic()))):
-            cpu_time, memory, tasks = meter.sample(limits.memory)
+            cpu_time, memory, tasks = meter.sample(limits.memory, limits.processes)
             peak_memory = max(peak_memory, memory)
             used = {"timeout": time.monotonic() - started, "cpu_time": cpu_time, "memory": memory}
             for name, amount in (*used.items(), ("processes", tasks)):

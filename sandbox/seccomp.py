@@ -102,6 +102,8 @@ def _compile(table: str, features: frozenset[str], default: str) -> bytes:
 
     program = library.SyscallFilter(action(default))
     program.set_attr(library.Attr.ACT_BADARCH, library.KILL_PROCESS)
+    if table == "launch":  # as a binary tree, a long filter loads in half the time
+        program.set_attr(library.Attr.CTL_OPTIMIZE, 2)
     for rule in _rules(table, features):
         # The kernel reads an int from the low half of a register, so masks stop there too.
         choices = [

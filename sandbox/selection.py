@@ -40,7 +40,7 @@ _REMEDIES = {
     (
         "Unknown option",
         "unrecognized option",
-    ): "it is too old: install bubblewrap 0.7, or util-linux 2.35, or later",
+    ): "too old: install bubblewrap 0.7, or util-linux 2.35, or later",
     ("syscall: Function not implemented",): "the kernel is too old: it takes Linux 5.12 or later",
     (
         "ermissions to creat",
@@ -51,7 +51,7 @@ _REMEDIES = {
         "propagation",
         "mount",
     ): (
-        "namespaces are refused here, as under Docker's default profile or on WSL1: use the landlock backend, "
+        "namespaces are refused, as under Docker's default profile or on WSL1: use the landlock backend, "
         "or allow unprivileged user namespaces"
     ),
 }

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import shutil
 import sys
 from dataclasses import asdict, dataclass
 
 import sandbox
+from codemode.runtime.node import find_node
 
 _NO_SANDBOX = 125
 
@@ -77,15 +77,11 @@ def _python() -> _Interpreter:
 
 
 def _node() -> _Interpreter:
-    path = shutil.which("node")
-    if path is None:
-        return _Interpreter(
-            "node", False, reason="not on PATH; only JavaScript needs it: install Node 20 or later"
-        )
-    script = """
-        const has = (flag) => process.allowedNodeEnvironmentFlags.has(flag);
-        const flag = ["--permission", "--experimental-permission"].find(has);
-        const blocks = has("--allow-net") ? "files, child processes and the network" : "files and child processes";
-        console.log(process.versions.node, flag ? `${flag} blocks ${blocks}` : "no permission model");
-    """
-    return _tried("node", path, "-e", script)
+    try:
+        node = find_node()
+    except sandbox.SandboxUnavailable as error:
+        return _Interpreter("node", False, reason=str(error))
+    typescript = "runs TypeScript" if node.strips_types else "TypeScript needs 22.13"
+    return _Interpreter(
+        "node", True, node.path, node.version, f"{node.flag} blocks {node.blocks}; {typescript}"
+    )

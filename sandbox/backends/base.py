@@ -37,7 +37,7 @@ class Job:
     def start(
         self, launcher: Sequence[str], *own_fds: int, group: int | None = None
     ) -> "subprocess.Popen[bytes]":
-        """Starts the launcher in `group` or a new session, with no environment: it could not hide one again."""
+        """Starts the launcher in `group` or a new session, with no environment: /proc would show it."""
         stdin, stdout, stderr = self.streams
         return subprocess.Popen(
             launcher,
@@ -53,7 +53,7 @@ class Job:
 
 
 class Tree(ABC):
-    """A launched sandbox. Only `kill` and `send_signal` are called from other threads than the launching one."""
+    """A launched sandbox. Only `kill` and `send_signal` are called from other threads."""
 
     top: "subprocess.Popen[bytes]"
     launchers: int

@@ -40,7 +40,7 @@ class Landlock(Backend):
     name = "landlock"
     caveats = (
         "paths outside the policy can be stat'ed, though not read",
-        "scratch space is a private $TMPDIR that the host measures; there is no /tmp, /dev/shm or /proc",
+        "scratch space is a $TMPDIR that the host measures; /tmp, /dev/shm and /proc are closed",
         "a writable folder that holds .git is refused unless .git is granted too",
     )
 
@@ -52,7 +52,7 @@ class Landlock(Backend):
     def check(self, layout: Layout) -> None:
         if protected := layout.protected:
             raise SandboxUnavailable(
-                f"Landlock cannot keep {protected[0]!r} read-only inside a writable folder. To let the command "
+                f"Landlock cannot keep {protected[0]!r} read-only in a writable folder. To let the command "
                 f"change the repository and its hooks, grant it: write={protected!r}, or --write"
             )
         if layout.shows("/dev") or layout.shows("/proc"):

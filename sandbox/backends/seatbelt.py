@@ -26,7 +26,8 @@ _PROCESSES = """(allow process-fork)
 (allow mach-lookup (global-name "com.apple.system.opendirectoryd.libinfo"))"""
 _NETWORK = """(allow network-outbound (remote ip) (literal "/private/var/run/mDNSResponder"))
 (allow network-bind network-inbound (local ip))
-(allow mach-lookup (global-name "com.apple.trustd.agent") (global-name "com.apple.SystemConfiguration.configd"))"""
+(allow mach-lookup (global-name "com.apple.trustd.agent"))
+(allow mach-lookup (global-name "com.apple.SystemConfiguration.configd"))"""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Confines and starts the command, relays signals to it, and outlives everything that it starts.
 
 The host sends a plan and then signal numbers, one a byte; end of file means "kill the tree". The answer is
-a line: `exit CODE` (negative for a signal) or `error TEXT`. Before it may come `full`, for full scratch space.
+a line: `exit CODE` (negative for a signal) or `error TEXT`. Before it, `full` says that scratch is full.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum

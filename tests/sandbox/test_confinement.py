@@ -171,7 +171,7 @@ def test_signals_work_inside_the_tree(variant, sh):
 @linux_only
 def test_routes_to_uncounted_memory_are_closed(backend, py):
     attempts = {
-        "memfd": "os.memfd_create('x')",
+        "memfd": "ctypes.CDLL(None).memfd_create(b'x', 0)",
         "shared": "mmap.mmap(-1, 4096)",
         "zero": "mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096)",
         "buffer": "(pair := socket.socketpair())[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
