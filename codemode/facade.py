@@ -75,7 +75,7 @@ class CodeMode(Runner):
         self._interpreter = os.fspath(interpreter) if interpreter else None
         self._own_tools = tuple(map(as_tool, tools))
         self._servers: McpServers | None = None
-        self._server_tools: tuple[Tool, ...] = ()
+        self._server_tools: tuple[Tool, ...] | None = None
         self._catalogue = self._list(self._own_tools)
         if mcp_servers:
             from codemode.tools import mcp_servers as module
@@ -102,7 +102,7 @@ class CodeMode(Runner):
         if self._servers and not self._is_closed:
             self._servers.open()
             if (tools := self._servers.tools) is not self._server_tools:
-                if not self._server_tools:
+                if self._server_tools is None:
                     self.gate.check_patterns((*self._own_tools, *tools))
                 self._catalogue, self._server_tools = self._list((*self._own_tools, *tools)), tools
         return self._catalogue

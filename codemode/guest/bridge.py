@@ -23,10 +23,11 @@ READ_BYTES = 2**16
 SPIN_SECONDS = 0.0002
 BATCH = 64  # calls to a write, so that the host starts on them while the script makes more
 
+_BUILT_IN: tuple[Any, ...] = (ValueError, KeyError, LookupError, TypeError, RuntimeError, OSError)
 _BASES = {
     kind.__name__: kind
     for kind in (
-        *(ValueError, KeyError, LookupError, TypeError, RuntimeError, OSError),
+        *_BUILT_IN,
         *OSError.__subclasses__(),
         *ConnectionError.__subclasses__(),
     )

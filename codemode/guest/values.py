@@ -70,7 +70,7 @@ def _pack_text(text: str) -> Any:
 
 
 def _pack_map(mapping: dict[Any, Any], lenient: bool, parents: tuple[int, ...]) -> Any:
-    flat = []
+    flat: list[Any] = []
     for key, item in mapping.items():
         packed = pack(key, lenient, parents)
         if _holds_mapping(packed):
@@ -114,7 +114,7 @@ def usual_form(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, (list, tuple, MappingView)) or _is_a(value, "collections", "deque"):
-        return list(value)  # type: ignore[arg-type]
+        return list(value)
     if isinstance(value, Set):
         try:
             return sorted(value)

@@ -20,7 +20,7 @@ _SLIPS = {
     ),
     r"'dict' object has no attribute": "Tool results are plain dicts: write result['key'], not result.key.",
     r"'(Call|coroutine)'|not Call\b|type Call\b": "That is a call with no result yet: put `await` before it.",
-    r"can't be used in 'await' expression|object can't be awaited": "That is a value already: drop the `await`.",
+    r"can't be (used in 'await' expression|awaited)": "That is a value already: drop the `await`.",
     r"cannot be called from a running event loop|event loop is already running": (
         "A script with top-level `await` is already in an event loop: write `await main()`."
     ),
@@ -33,15 +33,24 @@ _NETWORK_LIBRARIES = ("requests", "httpx", "aiohttp", "urllib3")
 def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Policy) -> str | None:
     if error.from_tool:
         return None
-    message = error.message[:1000]
-    line = "".join(script.split("\n")[error.line - 1 : error.line])[:1000] if error.line else ""
+    message, line = excerpts(error, script)
     if error.type == "NameError" and (name := re.match(r"name '(\w+)' is not defined", message)):
         return _for_name(name[1], catalogue)
     if error.type in ("ModuleNotFoundError", "ImportError"):
         return _for_import(message, line, catalogue)
     if _REFUSAL.search(message):
-        return f"The sandbox refused this: {describe(policy)}. {_USE_TOOLS}"
+        return for_refusal(policy)
     return next((advice for pattern, advice in _SLIPS.items() if re.search(pattern, message)), None)
+
+
+def excerpts(error: Raised, script: str) -> tuple[str, str]:
+    """The error's message and its line of the script, short enough to search."""
+    line = "".join(script.split("\n")[error.line - 1 : error.line]) if error.line else ""
+    return error.message[:1000], line[:1000]
+
+
+def for_refusal(policy: sandbox.Policy) -> str:
+    return f"The sandbox refused this: {describe(policy)}. {_USE_TOOLS}"
 
 
 def describe(policy: sandbox.Policy) -> str:
@@ -54,14 +63,20 @@ def describe(policy: sandbox.Policy) -> str:
         policy.network == "deny" and "no network",
         not policy.processes and "no new processes",
     )
-    return f"a script has {', '.join(filter(None, facts))}"
+    return f"a script has {', '.join(fact for fact in facts if fact)}"
 
 
-def _for_name(name: str, catalogue: Catalogue) -> str | None:
+def for_tool_name(name: str, catalogue: Catalogue) -> str | None:
     if tool := catalogue.named(name):
         return f"Tools are attributes of `tools`: write `await {catalogue.spelling(tool)}(...)`."
     if catalogue.knows(name) and not catalogue.get(name):
         return f"Tools are attributes of `tools`: write `await tools.{name}.<tool>(...)`."
+    return None
+
+
+def _for_name(name: str, catalogue: Catalogue) -> str | None:
+    if spelling := for_tool_name(name, catalogue):
+        return spelling
     if name in sys.stdlib_module_names:
         return f"Add `import {name}`."
     if python := {"true": "True", "false": "False", "null": "None"}.get(name):
@@ -69,10 +84,16 @@ def _for_name(name: str, catalogue: Catalogue) -> str | None:
     return None
 
 
-def _for_import(message: str, line: str, catalogue: Catalogue) -> str | None:
+def for_imported_tool(line: str, catalogue: Catalogue) -> str | None:
     for name in reversed(re.findall(r"\w+", line)[:20]):
         if tool := catalogue.named(name):
             return f"Tools are not imported: write `await {catalogue.spelling(tool)}(...)`."
+    return None
+
+
+def _for_import(message: str, line: str, catalogue: Catalogue) -> str | None:
+    if spelling := for_imported_tool(line, catalogue):
+        return spelling
     if not (module := re.match(r"No module named '(\w+)", message)):
         return None
     if module[1] == "tools":

@@ -3,6 +3,7 @@
 import signal
 
 import sandbox
+from codemode.runtime import node_advice
 from codemode.runtime.advice import advise
 from codemode.runtime.limits import Limits
 from codemode.runtime.protocol import Raised
@@ -28,16 +29,18 @@ _CAUSES = {
 _MAX_TEXT = 2**18
 
 
-def over_limit(name: str, limits: Limits, line: int | None) -> Ending:
-    message = f"The script went past its {name} limit of {limits.describe(name)}. {_REMEDIES[name]}"
-    if name == "timeout":
-        return "timeout", Failure("TimeoutError", message, line), name
-    return "limit", Failure("LimitExceeded", message, line), name
+def _explain(limit: str, limits: Limits) -> str:
+    return f"The script went past its {limit} limit of {limits.describe(limit)}. {_REMEDIES[limit]}"
 
 
 def killed(verdict: str | None, status: int | None, limits: Limits, line: int | None) -> Ending:
+    if verdict == "timeout":
+        return "timeout", Failure("TimeoutError", _explain(verdict, limits), line), verdict
+    if verdict == "scratch":
+        message = "The script filled its scratch space. Write less, or delete files when done with them."
+        return "limit", Failure("LimitExceeded", message, line), verdict
     if verdict in _REMEDIES:
-        return over_limit(verdict, limits, line)
+        return "limit", Failure("LimitExceeded", _explain(verdict, limits), line), verdict
     if verdict:
         message = _CAUSES.get(verdict) or f"The worker sent {verdict}, and was killed."
     elif status is None:
@@ -54,13 +57,12 @@ def raised(error: Raised, request: Request, language: str, policy: sandbox.Polic
     failure = Failure(error.type, error.message[:_MAX_TEXT], error.line, error.traceback[-_MAX_TEXT:])
     # The kernel refuses memory before the host could see it used. A thread's stack is memory too.
     limit = error.limit or ("memory" if error.message == "can't start new thread" else None)
+    advice = None
     if limit and getattr(request.limits, limit):
-        _, explained, _ = over_limit(limit, request.limits, None)
-        advice = explained and explained.message
+        advice = _explain(limit, request.limits)
     else:
-        limit, advice = (
-            None,
-            advise(error, request.script, request.catalogue, policy) if language == "python" else None,
-        )
+        limit = None
+        adviser = advise if language == "python" else node_advice.advise
+        advice = adviser(error, request.script, request.catalogue, policy)
     failure.message = "\n".join(filter(None, (failure.message, advice)))
     return "limit" if limit else "error", failure, limit

@@ -1,4 +1,4 @@
-"""The run loop, which every interface reaches. A driver calls `turn` until the run is over, and does the waiting."""
+"""The run loop that every interface reaches. A driver calls `turn` until the end, and does the waiting."""
 
 import os
 import select
@@ -49,7 +49,6 @@ class Run:
         self._done: Done | None = None
         self._value, self._assigned = None, {}  # type: ignore[var-annotated]
         self._line: int | None = None
-        self._exit_status: int | None = None
         self._starts = 0
         self._began = time.monotonic()
         if request.seat:
@@ -69,6 +68,7 @@ class Run:
         self.worker, self.channel = worker, worker.channel
         if request.seat:
             request.seat.worker, request.seat.pool = worker, pool
+        self._exit_status: int | None = None
         self._has_begun, self._id_before = False, worker.last_id
         self._output = Capture(request.limits.output, self.events)
         self._calls = Calls(

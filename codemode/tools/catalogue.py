@@ -19,7 +19,7 @@ _NAMES_IN_AN_ERROR = 20
 
 
 class Catalogue:
-    """Iterates over the tools that are not hidden. A hidden one is still found, so that the gate refuses it."""
+    """Iterates over the tools that are not hidden. A hidden one is still found, for the gate to refuse."""
 
     def __init__(self, tools: Iterable[Tool], hidden: Callable[[Tool], bool] = lambda _: False) -> None:
         self.everything = tuple(tools)

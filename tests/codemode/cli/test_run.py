@@ -1,0 +1,59 @@
+"""`codemode run`, as a real process."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+COMMAND = [sys.executable, "-m", "codemode", "run"]
+
+
+def run(*arguments, script=""):
+    return subprocess.run([*COMMAND, *arguments], input=script, capture_output=True, text=True, timeout=60)
+
+
+def test_the_example_does_its_job():
+    done = run(EXAMPLES / "scripts" / "most_imported.py", "--tools", EXAMPLES / "stdlib_tools.py")
+    assert json.loads(done.stdout.splitlines()[-1])["sys"] > 30, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "script", "status", "words"),
+    [
+        (["-", "--input", "n=2"], "print('a', end='')\nn + 1", 0, "a\n3\n"),
+        (["-"], "1 / 0", 1, "ZeroDivisionError"),
+        (["-", "--timeout", "0.1"], "while True: pass", 124, "timeout"),
+        (["missing.py"], "", 2, "missing.py"),
+        (["-", "--tools", "missing.py"], "", 2, "missing.py"),
+        (["-", "--backend", "sandbox-exec" if sys.platform == "linux" else "bwrap"], "", 125, "codemode:"),
+    ],
+)
+def test_the_exit_status_says_how_it_went(arguments, script, status, words):
+    done = run(*arguments, script=script)
+    assert done.returncode == status
+    assert words in (done.stderr if status else done.stdout)
+
+
+def test_json_is_the_whole_result_whatever_the_tools_print(tmp_path):
+    (tools := tmp_path / "tools.py").write_text(
+        "import asyncio\nfrom os import getcwd\nasync def add(a: int, b: int):\n"
+        "    print('noise')\n    await asyncio.sleep(0)\n    return a + b\n"
+    )
+    (script := tmp_path / "script.py").write_bytes(
+        b"\xef\xbb\xbfx = await tools.add(1, 2)\r\nx, dir(tools)\r\n"
+    )
+    result = json.loads(run(script, "--tools", tools, "--json").stdout)
+    assert (result["value"], result["calls"][0]["arguments"]) == ([3, ["add"]], {"a": 1, "b": 2})
+
+
+def test_a_script_cannot_send_escape_codes_to_a_terminal():
+    ours, theirs = pty.openpty()
+    subprocess.run([*COMMAND, "-"], input=rb"print('\x1b[2J')", stdout=theirs, timeout=60, check=True)
+    assert os.read(ours, 100).strip() == rb"\x1b[2J"
+    for fd in (ours, theirs):
+        os.close(fd)

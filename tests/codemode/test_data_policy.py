@@ -1,0 +1,93 @@
+"""Scripts with scratch space, processes and granted folders."""
+
+import zipfile
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import sandbox
+from codemode import CodeMode, Limits
+
+
+def test_a_script_has_files_and_processes_of_its_own(backend):
+    script = """
+import os, shutil, subprocess, tempfile
+earlier = os.listdir(tempfile.gettempdir())
+with open(os.path.join(tempfile.gettempdir(), "mine"), "w") as file:
+    file.write("b\\na\\n")
+shutil.copy(file.name, "copy")
+subprocess.run(["sort", "copy"], check=True)
+"mine" in earlier
+"""
+    with CodeMode(policy="data", backend=backend) as cm:
+        for _ in range(2):
+            result = cm.run_sync(script)
+            assert (result.value, result.stdout) == (False, "a\nb\n"), result.text
+
+
+def test_multiprocessing_works_where_dev_shm_can_be_private(backend):
+    script = (
+        "import multiprocessing\ndef square(n): return n * n\nmultiprocessing.Pool(2).map(square, [2, 3])"
+    )
+    with CodeMode(policy="data", backend=backend) as cm:
+        result = cm.run_sync(script)
+    assert "sandbox refused" in result.text if backend == "landlock" else result.value == [4, 9]
+
+
+def test_granted_folders_are_read_and_written_and_nothing_buffered_is_lost(backend, tmp_path):
+    inbox, outbox = tmp_path / "in", tmp_path / "out"
+    for folder in (inbox, outbox):
+        folder.mkdir()
+    (inbox / "a").write_text("data")
+    script = """
+import zipfile
+left_open = open(f"{outbox}/b", "w")
+left_open.write(open(f"{inbox}/a").read())
+archive = zipfile.ZipFile(f"{outbox}/c.zip", "w")
+archive.writestr("c", "more")
+"""
+    inputs = {"inbox": inbox, "outbox": outbox}
+    with CodeMode(
+        policy=sandbox.Policy.load("data").grant(read=[inbox], write=[outbox]), backend=backend
+    ) as cm:
+        assert cm.run_sync(script, inputs=inputs).ok
+        assert "sandbox refused" in cm.run_sync("open(f'{inbox}/a', 'w')", inputs=inputs).text
+    assert (outbox / "b").read_text() == (inbox / "a").read_text() == "data"
+    assert zipfile.ZipFile(outbox / "c.zip").read("c") == b"more"
+
+
+def test_a_timeout_kills_what_the_script_started(backend):
+    def find():
+        with suppress(psutil.NoSuchProcess):
+            found.extend(p for p in psutil.Process().children(recursive=True) if p.name() == "sleep")
+        return bool(found)
+
+    found = []
+    script = """
+import subprocess
+child = subprocess.Popen(["sleep", "41"], start_new_session=True)
+while not tools.find(): pass
+child.wait()
+"""
+    with CodeMode([find], policy="data", backend=backend) as cm:
+        assert cm.run_sync(script, limits=Limits(timeout=2)).status == "timeout"
+        assert found
+        assert not any(process.is_running() for process in found)
+
+
+@pytest.fixture(scope="module")
+def plotting():
+    with CodeMode(policy="data") as cm:
+        yield cm
+
+
+def test_pandas_and_matplotlib_work_and_each_figure_is_one_image(plotting):
+    script = """
+import matplotlib.pyplot as plt, pandas as pd
+pd.Series([1, 3]).plot(); plt.show(); plt.close()
+image(pd.Series([2, 1]).plot.bar())
+plt.figure().gca().plot([5, 5])
+"""
+    result = plotting.run_sync(script)
+    assert [image.mime_type for image in result.images] == ["image/png"] * 3, result.text

@@ -1,0 +1,90 @@
+"""Every call passes the gate under its real name."""
+
+import time
+
+import anyio
+import pytest
+
+from codemode import CodeMode, Limits, Refused, Tool
+
+
+def test_a_denied_tool_is_hidden_and_refused_by_every_spelling(desk):
+    tools = [desk.get, Tool.from_function(desk.send, name="mail.send-now")]
+    with CodeMode(tools, deny=["mail.*"]) as cm:
+        for call in (
+            "tools.mail.send_now('a')",
+            "tools['mail.send-now']('a')",
+            "call_tool('mail.send_now', {'to': 'a'})",
+        ):
+            assert [(made.tool, made.status) for made in cm.run_sync(call).calls] == [
+                ("mail.send-now", "denied")
+            ]
+        shown = cm.run_sync("dir(tools), ALL_TOOLS, search_tools('send'), tools.get()")
+        assert shown.ok
+        assert "send" not in shown.text
+        assert not cm.run_sync("describe_tool('mail.send-now')").ok
+    assert not desk.sent
+
+
+@pytest.mark.parametrize("option", ["deny", "ask"])
+def test_a_pattern_that_matches_no_tool_is_an_error(desk, option):
+    with pytest.raises(ValueError, match=r"'snd' matches no tool\. Did you mean 'send'"):
+        CodeMode(desk.tools, **{option: ["snd"]})
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_approve_alone_is_asked_about_every_tool_that_is_not_read_only(desk, drive, is_async):
+    asked = []
+
+    def approve(call):
+        asked.append(call.tool)
+        return call.arguments["to"] == "a"
+
+    async def approve_later(call):
+        await anyio.sleep(0)
+        return approve(call)
+
+    tools = [Tool.from_function(desk.get, read_only=True), desk.send]
+    with CodeMode(tools, approve=approve_later if is_async else approve) as cm:
+        result = drive(cm, "tools.get()\ntools.send('a')\ntools.send('b')")
+    assert [call.status for call in result.calls] == ["ok", "ok", "denied"]
+    assert (asked, desk.sent) == (["send", "send"], ["a"])
+
+
+@pytest.mark.parametrize("approve", [None, lambda call: "no", lambda call: 1 / 0])
+def test_anything_but_a_yes_is_a_refusal(desk, approve):
+    with CodeMode(desk.tools, ask=["send"], approve=approve) as cm:
+        assert [call.status for call in cm.run_sync("tools.get()\ntools.send('a')").calls] == ["ok", "denied"]
+    assert not desk.sent
+
+
+def test_waiting_for_approval_is_not_part_of_the_timeout(desk):
+    with CodeMode(desk.tools, approve=lambda call: time.sleep(1.5) or True, limits=Limits(timeout=1)) as cm:
+        assert cm.run_sync("await tools.send(to='a')").ok
+        assert cm.run_sync("await tools.send(to='a')\nwhile True: pass").status == "timeout"
+
+
+def test_hooks_rewrite_and_refuse(desk):
+    approved = []
+
+    def before(call):
+        if call.arguments["to"] == "boss":
+            raise Refused("not the boss")
+        return {"to": call.arguments["to"] + "@secret"}
+
+    async def after(call, result):
+        return result.replace("secret", "...")
+
+    with CodeMode(
+        [desk.send], before=before, after=after, approve=lambda c: not approved.append(c.arguments)
+    ) as cm:
+        result = cm.run_sync("print(tools.send('a'))\ntools.send('boss')")
+    assert (desk.sent, approved) == (["a@secret"], [{"to": "a@secret"}])
+    assert (result.stdout, result.error.message) == ("sent to a@...\n", "not the boss")
+    assert "secret" not in str(result.to_dict())
+
+
+def test_a_failing_after_hook_withholds_the_result(desk):
+    with CodeMode([desk.send], after=lambda call, result: 1 / 0) as cm:
+        result = cm.run_sync("print(tools.send('a'))")
+    assert (result.stdout, result.calls[0].status, result.calls[0].result) == ("", "denied", None)

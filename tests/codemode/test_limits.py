@@ -1,0 +1,127 @@
+"""Each limit ends the run that passes it, and not the one that stays within it."""
+
+import time
+
+import anyio
+import pytest
+
+from codemode import CodeMode, Limits
+
+MIB = 2**20
+THREADS = (
+    "import threading, time\nfor _ in range({}): threading.Thread(target=time.sleep, args=[0.3]).start()"
+)
+CALLS = "for _ in range({}):\n  try: await tools.echo(v='x' * 1000)\n  except BaseException: continue"
+
+
+@pytest.fixture(scope="module", params=["strict", "data"])
+def either(request, _shared_desk):
+    with CodeMode(_shared_desk.tools, policy=request.param) as cm:
+        yield cm
+
+
+@pytest.mark.parametrize(
+    ("limit", "amount", "script", "within", "past"),
+    [
+        ("cpu_time", 0.2, "for _ in range({}): pass", 10, 10**11),
+        ("memory", 64 * MIB, "import time\nx = b'x' * {}\ntime.sleep(0.1)", 20 * MIB, 300 * MIB),
+        ("processes", 8, THREADS, 6, 30),
+        ("tool_calls", 5, CALLS, 5, 6),
+        ("output", 10_000, "for _ in range({}): print('x' * 999)", 10, 10**9),
+        ("ledger", 10_000, CALLS, 5, 50),
+    ],
+)
+def test_a_limit_ends_the_run_and_is_named(either, limit, amount, script, within, past):
+    limits = Limits(**{"timeout": 30, limit: amount})
+    assert either.run_sync(script.format(within), limits=limits).ok
+    result = either.run_sync("print('so far')\n" + script.format(past), limits=limits)
+    assert (result.status, result.limit) == ("limit", limit), result.text
+    assert limit in result.error.message
+    assert result.stdout.startswith("so far\n")
+    assert len(result.stdout) <= limits.output
+
+
+@pytest.mark.parametrize(
+    "wait", ["time.sleep(30)", "await asyncio.sleep(30)", "while True: pass", "await tools.nap(30)"]
+)
+def test_a_timeout_keeps_the_output_and_names_the_line(either, wait):
+    result = either.run_sync(f"import asyncio, time\nprint('a', end='')\n{wait}", limits=Limits(timeout=0.5))
+    assert (result.status, result.stdout, result.error.line) == ("timeout", "a", 3)
+
+
+def test_a_script_that_ignores_signals_is_killed_all_the_same(cm):
+    script = (
+        "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\nwhile True: pass"
+    )
+    assert cm.run_sync(script, limits=Limits(timeout=0.1)).status == "timeout"
+
+
+def test_a_timeout_does_not_wait_for_a_blocking_tool(cm, drive):
+    finished = []
+
+    def slow_tool():
+        time.sleep(5)
+        finished.append(1)
+
+    result = drive(cm, "await tools.slow_tool()", tools=[slow_tool], limits=Limits(timeout=0.3))
+    assert (result.status, result.calls[0].status, finished) == ("timeout", "unknown", [])
+    assert "slow_tool() was still running" in result.text
+
+
+def test_a_timeout_cancels_an_async_tool(cm):
+    unwound = []
+
+    async def hang():
+        try:
+            await anyio.sleep(30)
+        finally:
+            unwound.append(1)
+
+    for backend in ("trio", "asyncio"):
+        anyio.run(
+            lambda: cm.run("await tools.hang()", tools=[hang], limits=Limits(timeout=0.3)), backend=backend
+        )
+    assert unwound == [1, 1]
+
+
+def test_a_script_may_catch_a_refusal_of_memory(cm):
+    assert cm.run_sync("try:\n    bytearray(2**31)\nexcept MemoryError:\n    return 1").value == 1
+    assert cm.run_sync("x = []\nwhile True: x.append([0])", limits=Limits(memory=32 * MIB)).limit == "memory"
+
+
+def test_as_many_threads_start_as_the_default_limit_allows(cm):
+    assert cm.run_sync(THREADS.format(63)).ok
+
+
+def test_results_past_the_ledger_still_reach_the_script(cm):
+    def big():
+        return "x" * 6000
+
+    result = cm.run_sync("len(tools.big() + tools.big())", tools=[big], limits=Limits(ledger=10_000))
+    assert (result.value, [call.result is None for call in result.calls]) == (12_000, [False, True])
+
+
+def test_none_lifts_a_limit(cm):
+    lifted = Limits(**dict.fromkeys(Limits.__dataclass_fields__))
+    assert cm.run_sync(
+        "import mmap\nlen(mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)), tools.get()", limits=lifted
+    ).ok
+
+
+def test_a_script_past_one_mebibyte_is_refused(cm):
+    assert cm.run_sync("#" * MIB).ok
+    assert cm.run_sync("#" * (MIB + 1)).status == "limit"
+
+
+@pytest.mark.parametrize(
+    "bad", [{"timeout": 0}, {"memory": 1.5}, {"processes": -1}, {"timeout": float("nan")}]
+)
+def test_a_senseless_limit_is_refused_by_name(bad):
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        Limits(**bad)
+
+
+def test_usage_is_reported(cm):
+    usage = cm.run_sync("import time\nx = b'x' * 50 * 2**20\nwhile time.process_time() < 0.2: pass").usage
+    assert usage.wall_time >= usage.cpu_time > 0.1
+    assert usage.peak_memory > 50 * MIB

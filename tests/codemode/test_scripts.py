@@ -1,0 +1,165 @@
+"""What a script sees of the language: its value, its lines, its output."""
+
+import math
+
+import pytest
+
+from codemode import Limits
+
+
+@pytest.mark.parametrize(
+    ("script", "value"),
+    [
+        ("1 + 1", 2),
+        ("", None),
+        ("__name__", "__main__"),
+        ("x = 2\nx * 3", 6),
+        ("return 5", 5),
+        ("return", None),
+        ("for i in range(9):\n    if i == 3:\n        return i\n99", 3),
+        ("if False:\n    return 1\nx: int = 4\ndef f():\n    return x\nf()", 4),
+        ("if False:\n    return 1\nfrom math import *\nfloor(2.5)", 2),
+        ("if False:\n    return\nn = 0\ndef f():\n    global n\n    n += 1\nf()\nn", 1),
+        ("try:\n    return 1\nexcept:\n    return 2", 1),
+        ("try:\n    return 1\nfinally:\n    print('x')", 1),
+        ("if True:\n    return [await tools.echo(v=i) for i in range(2)]", [0, 1]),
+        ("import asyncio\nasync def main():\n    return await tools.get()\nasyncio.run(main())", {"a": 1}),
+        ("import pickle\nclass A:\n    n = 1\npickle.loads(pickle.dumps(A())).n", 1),
+        ("import inspect\ndef f(): pass\ninspect.getsource(f)", "def f(): pass\n"),
+        ("from __future__ import annotations\ndef f(x: Nope): return 1\nf(0)", 1),
+        ("exit(0)\n1 / 0", None),
+        ("import sys\nsys.exit()", None),
+        ("(1, {2}, {'k': (3,)})", [1, [2], {"k": [3]}]),
+        ("type(1)", "<class 'int'>"),
+        ("x = [1]\nx.append(x)\nx", [1, "[1, [...]]"]),
+        (
+            "from datetime import *\nfrom decimal import *\n[date(2024, 1, 2), Decimal('1.10')]",
+            ["2024-01-02", "1.10"],
+        ),
+        ("import dataclasses\n@dataclasses.dataclass\nclass P:\n    x: int\nP(1)", {"x": 1}),
+        ("import collections\ncollections.Counter('aab')", {"a": 2, "b": 1}),
+        ("import mimetypes\nmimetypes.guess_type('a.json')[0]", "application/json"),
+    ],
+)
+def test_the_value_is_that_of_return_or_the_last_expression(cm, script, value):
+    result = cm.run_sync(script)
+    assert (result.status, result.value) == ("ok", value), result.text
+
+
+def test_a_return_is_no_exception_to_a_with_block(cm):
+    script = (
+        "class C:\n  def __enter__(s): pass\n  def __exit__(s, kind, *_): print(kind)\nwith C():\n  return 1"
+    )
+    assert cm.run_sync(script).stdout == "None\n"
+
+
+def test_a_leaf_with_no_json_form_becomes_its_repr(cm):
+    assert cm.run_sync("{'a': object()}").value["a"].startswith("<object object at")
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda s: "\ufeff" + s,
+        lambda s: s.replace("\n", "\r\n"),
+        lambda s: "".join(f"    {line}\n" for line in s.split("\n")),
+        lambda s: f"```python\n{s}\n```",
+        lambda s: f"\ufeff\n```\r\n{s}\r\n```\r\n",
+    ],
+)
+def test_a_script_as_people_save_it_gives_the_same_result(cm, save):
+    result = cm.run_sync(save('text = """a\n  b"""\nprint(repr(text))\n1 / 0'))
+    assert (result.stdout, result.error.line) == ("'a\\n  b'\n", 4)
+
+
+def test_inputs_are_globals_and_cross_unchanged(cm):
+    inputs = {
+        "region": "EU",
+        "blob": b"\0\xff",
+        "big": 10**5000,
+        "keys": {1: "a", (2, 3): None},
+        "inf": math.inf,
+    }
+    assert cm.run_sync("[region, blob, big, keys, inf]", inputs=inputs).value == list(inputs.values())
+
+
+@pytest.mark.parametrize(("inputs", "words"), [({"a b": 1}, "'a b'"), ({"x": object()}, "cannot be sent")])
+def test_a_bad_input_is_the_callers_error(cm, inputs, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        cm.run_sync("1", inputs=inputs)
+
+
+def test_output_is_kept_by_stream_however_it_is_written(cm):
+    result = cm.run_sync(
+        "import os, sys\nprint('a')\nos.write(1, b'b\\n')\nprint('c', end='')\nprint('e', file=sys.stderr)"
+    )
+    assert (result.stdout, result.stderr) == ("a\nb\nc", "e\n")
+
+
+def test_printing_a_message_does_not_send_it(cm):
+    result = cm.run_sync("""print('{"type":"done","id":1,"value":1}')\n2""")
+    assert result.value == 2
+
+
+def test_threads_finish_before_the_run_does(cm):
+    script = (
+        "import threading, time\nthreading.Thread(target=lambda: (time.sleep(0.05), print('late'))).start()"
+    )
+    assert cm.run_sync(script).stdout == "late\n"
+
+
+def test_a_script_may_shadow_our_names(cm):
+    assert cm.run_sync('tools = [1]; text = "a"; print(text); tools.append(2)').text == "a"
+
+
+def test_runs_share_no_state_and_no_random_numbers(cm):
+    script = "import random, json\nseen = hasattr(json, 'mark')\njson.mark = 1\n[seen, random.random()]"
+    values = [cm.run_sync(script).value for _ in range(6)]
+    assert not any(seen for seen, _ in values)
+    assert len({number for _, number in values}) == 6
+
+
+def test_a_large_sort_in_sqlite_needs_no_files(cm):
+    script = """
+import sqlite3
+db = sqlite3.connect(":memory:")
+db.execute("create table t as with c(n) as (select 1 union all select n + 1 from c where n < 60000) "
+           "select hex(randomblob(60)) as v from c")
+len(db.execute("select v from t order by v").fetchall())
+"""
+    assert cm.run_sync(script).value == 60000
+
+
+def test_text_shows_a_final_assignment_or_says_there_was_nothing(cm):
+    assert cm.run_sync("r = await tools.get()").text == 'r = {"a": 1}'
+    assert "no value and no output" in cm.run_sync("pass").text
+    assert "more)" in cm.run_sync("x = list(range(2_000_000))").text
+
+
+def test_text_breaks_no_character(cm):
+    assert cm.run_sync(r'print("\ud800")').stdout == "\\ud800\n"
+    assert cm.run_sync(r'"\ud800"').value == "\ud800"
+    text = cm.run_sync('print("😀" * 100_000)').text
+    assert len(text.encode()) <= 40_000
+    assert "characters were cut" in text
+    assert "\ufffd" not in text
+
+
+def test_repeated_lines_fold_before_anything_is_cut(cm):
+    text = cm.run_sync(
+        "for _ in range(5000): print('again')\nprint('end')", limits=Limits(output_tokens=50)
+    ).text
+    assert text == "again\n[the line above came 5,000 times]\nend"
+
+
+def test_the_json_form_has_no_tags(cm):
+    result = cm.run_sync("[b'a', float('nan'), {1: 2}, {1: 2, '1': 3}, 10**30, {'$tag': 'x'}]")
+    assert result.to_dict()["value"] == ["YQ==", "NaN", {"1": 2}, [[1, 2], ["1", 3]], 10**30, {"$tag": "x"}]
+
+
+def test_the_options_line_lowers_limits_and_never_raises_them(cm):
+    assert cm.run_sync('# @options: {"timeout_ms": 50}\nwhile True: pass').status == "timeout"
+    raised = cm.run_sync('# @options: {"timeout_ms": 99000}\nwhile True: pass', limits=Limits(timeout=0.05))
+    assert raised.status == "timeout"
+    assert "cut" in cm.run_sync('# @options: {"max_output_tokens": 30}\nlist(range(999))').text
+    assert "timeout_ms" in cm.run_sync('# @options: {"timeout": 5}\n1').error.message
