@@ -29,7 +29,7 @@ console.log(JSON.stringify({
 }));
 """
 # The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
-_HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=50")
+_HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=20")
 
 
 class Node(msgspec.Struct, frozen=True):

@@ -11,6 +11,7 @@ const { decode } = require("./values");
 
 const READ_BYTES = 2 ** 18;
 const SPIN_MILLISECONDS = 0.2;
+const MAX_RESTS = 255; // calls without a spin, after spins that saw no reply
 const BATCH = 64; // calls to a write, so that the host starts on them while the script makes more
 const NEWLINE = 10;
 
@@ -27,6 +28,8 @@ class Bridge {
   #buffer = Buffer.allocUnsafeSlow(READ_BYTES);
   #spinUntil = 0;
   #isSpinning = false;
+  #rests = 0;
+  #penalty = 0;
 
   constructor(fd) {
     this.fd = fd;
@@ -72,7 +75,8 @@ class Bridge {
     } catch (error) {
       if (error.code !== "EAGAIN") reallyExit(0);
     }
-    if (sent < Buffer.byteLength(text)) this.#blocking(() => writeAll(this.fd, Buffer.from(text).subarray(sent)));
+    if (sent < Buffer.byteLength(text))
+      this.#blocking(() => writeAll(this.fd, Buffer.from(text).subarray(sent)));
   }
 
   /** The event loop needs the socket not to block, so it does only for the length of `action`. */
@@ -87,7 +91,7 @@ class Bridge {
 
   #sendRequests = () => {
     this.send("");
-    if (this.maySpin && this.waiting.size) {
+    if (this.maySpin && this.waiting.size && --this.#rests < 0) {
       this.#spinUntil = performance.now() + SPIN_MILLISECONDS;
       if (!this.#isSpinning) this.#spin();
     }
@@ -97,9 +101,12 @@ class Bridge {
   #spin = () => {
     this.#isSpinning = this.waiting.size > 0 && performance.now() < this.#spinUntil;
     if (this.#isSpinning) setImmediate(this.#spin);
+    // Node cannot yield its core, so a spin in vain may have kept the host from answering.
+    else if (this.waiting.size) this.#rests = this.#penalty = Math.min(2 * this.#penalty + 1, MAX_RESTS);
   };
 
   #receive(size) {
+    if (this.#isSpinning && this.#rests < 0 && performance.now() < this.#spinUntil) this.#penalty >>= 1;
     const buffer = this.#buffer;
     const end = buffer.lastIndexOf(NEWLINE, size - 1);
     let lines = [];
@@ -121,7 +128,7 @@ class Bridge {
 }
 
 function writeAll(fd, data) {
-  for (let sent = 0; sent < data.length; ) sent += writeSync(fd, data, sent);
+  for (let sent = 0; sent < data.length;) sent += writeSync(fd, data, sent);
 }
 
 module.exports = { Bridge, writeAll };

@@ -73,12 +73,14 @@ class Caller {
     const has = (_, name) => typeof name === "string" && !this.#problem(below(name));
     const target = path ? (...args) => this.call(quoted, args) : {};
     Object.defineProperty(target, "name", { value: path || undefined, configurable: true });
-    target[inspect.custom] = () => (path ? `[${`tools.${path}`}]` : `[tools: ${Object.keys(proxy).join(", ")}]`);
+    target[inspect.custom] = () =>
+      path ? `[${`tools.${path}`}]` : `[tools: ${Object.keys(proxy).join(", ")}]`;
     const proxy = new Proxy(target, {
       has,
       get: (_, name) => {
         if (has(_, name)) return this.#proxy(below(name));
-        if (typeof name === "string" && !target[name]) this.lastMiss = { name, problem: this.#problem(below(name)) };
+        if (typeof name === "string" && !target[name])
+          this.lastMiss = { name, problem: this.#problem(below(name)) };
         return target[name];
       },
       ownKeys: () => this.bridge.ask("names", `[${quoted}]`),

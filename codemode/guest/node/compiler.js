@@ -36,7 +36,11 @@ function unexported(statement, source, edits) {
 
 function adapt(node, source, edits) {
   if (node.type === "ImportDeclaration") {
-    throw new Slip("SyntaxError", `cannot import ${node.source.raw}: ${NO_MODULES}`, lineAt(source, node.start));
+    throw new Slip(
+      "SyntaxError",
+      `cannot import ${node.source.raw}: ${NO_MODULES}`,
+      lineAt(source, node.start),
+    );
   } else if (node.type === "ImportExpression") {
     edits.replace(node.start, node.start + "import".length, "__run.import");
   } else if (node.type === "ThrowStatement" && !/Error$/.test(node.argument.callee?.name)) {
@@ -45,7 +49,10 @@ function adapt(node, source, edits) {
     edits.insert(node.argument.end, "))");
   } else if (typeof node.value === "number" && node.value > Number.MAX_SAFE_INTEGER) {
     const digits = node.raw.replaceAll("_", "");
-    if (/^([1-9]\d*|0[xob][\da-f]+)$/i.test(digits) && BigInt(digits) !== BigInt(Math.min(node.value, 1e308))) {
+    if (
+      /^([1-9]\d*|0[xob][\da-f]+)$/i.test(digits) &&
+      BigInt(digits) !== BigInt(Math.min(node.value, 1e308))
+    ) {
       const message = `${node.raw} would be rounded, as it is past 2^53: write it as the BigInt ${node.raw}n`;
       throw new Slip("RangeError", message, lineAt(source, node.start));
     }

@@ -26,7 +26,10 @@ function lineOf(error, filename) {
 
 function summary(error) {
   const isError = error instanceof Error;
-  const name = isError && error.name === "Error" ? error.constructor.name || "Error" : error?.name;
+  const name =
+    isError && error.name === "Error" && !(error instanceof Slip)
+      ? error.constructor.name || "Error"
+      : error?.name;
   const message = isError ? String(error.message) : typeof error === "string" ? error : inspect(error);
   const more = message.length > MAX_MESSAGE ? `... (${message.length - MAX_MESSAGE} more characters)` : "";
   return {
@@ -59,7 +62,9 @@ function describe(error, sources, filename, thrownAt) {
   try {
     const isSlip = error instanceof Slip;
     const frames = isSlip ? [] : framesOf(error);
-    const line = isSlip ? error.line : (lineOf(error, filename) ?? thrownAt ?? lineOf(error?.errors?.[0], filename));
+    const line = isSlip
+      ? error.line
+      : (lineOf(error, filename) ?? thrownAt ?? lineOf(error?.errors?.[0], filename));
     if (line && !frames.length) frames.push({ filename, line });
     const { type, message } = summary(error);
     return {

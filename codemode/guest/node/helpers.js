@@ -18,10 +18,12 @@ function installHelpers(bridge, caller, print) {
     store: (key, value) => void ask("store", key, value),
     load: (key, fallback) => ask("load", key) ?? fallback,
     describeTool: (tool) => ask("describe_tool", tool?.name ?? tool),
-    searchTools: (query, limit) => ask("search_tools", query, (typeof limit === "object" ? limit?.limit : limit) ?? 8),
+    searchTools: (query, limit) =>
+      ask("search_tools", query, (typeof limit === "object" ? limit?.limit : limit) ?? 8),
     lastOutput: () => ask("last_output"),
     callTool(name, args) {
-      if (typeof name !== "string") throw new TypeError("callTool takes a tool's name and an object of arguments");
+      if (typeof name !== "string")
+        throw new TypeError("callTool takes a tool's name and an object of arguments");
       return caller.call(encode(name.toWellFormed().slice(0, 1000)), [args]);
     },
   };

@@ -25,7 +25,13 @@ function installExactIntegers() {
     } catch (error) {
       if (!/serialize a BigInt/.test(error?.message) || Array.isArray(replacer)) throw error;
       const replace = typeof replacer === "function" ? replacer : (_key, item) => item;
-      return stringify(value, function (key, item) { return exact(replace.call(this, key, item)); }, space);
+      return stringify(
+        value,
+        function (key, item) {
+          return exact(replace.call(this, key, item));
+        },
+        space,
+      );
     }
   };
 }

@@ -120,7 +120,8 @@ class Pending {
     const finish = () => {
       clearTimeout(deadline);
       this.#onAnswered = null;
-      for (const collection of [this.#calls, this.#timers, this.#loose, this.bridge.waiting]) collection.clear();
+      for (const collection of [this.#calls, this.#timers, this.#loose, this.bridge.waiting])
+        collection.clear();
       then();
     };
     const deadline = grace && this.#calls.size ? setTimeout(finish, GRACE_MILLISECONDS) : undefined;

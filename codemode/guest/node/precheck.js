@@ -62,7 +62,8 @@ function keysOf([first, second]) {
 /** `server.name` for `tools.server.name`. */
 function pathOf(node) {
   const names = [];
-  for (; node.type === "MemberExpression"; node = node.object) names.push(nameOf(node.property, node.computed));
+  for (; node.type === "MemberExpression"; node = node.object)
+    names.push(nameOf(node.property, node.computed));
   return node.name === "tools" && !names.includes(null) ? names.reverse().join(".") : null;
 }
 

@@ -69,11 +69,16 @@ class Encoder {
 
   #nested(value) {
     const parents = this.#parents;
-    if (parents.includes(value)) return this.#unfit(value, "data that holds itself cannot be sent; break the cycle");
+    if (parents.includes(value))
+      return this.#unfit(value, "data that holds itself cannot be sent; break the cycle");
     if (parents.push(value) > MAX_DEPTH) {
       throw new RangeError(`data nested more than ${MAX_DEPTH} deep cannot be sent; flatten it`);
     }
-    const encoded = isArray(value) ? this.#list(value) : isPlain(value) ? this.#record(value) : this.#instance(value);
+    const encoded = isArray(value)
+      ? this.#list(value)
+      : isPlain(value)
+        ? this.#record(value)
+        : this.#instance(value);
     parents.pop();
     return encoded;
   }
@@ -101,7 +106,8 @@ class Encoder {
     const seen = new Set();
     const flat = pairs.flatMap(([key, item]) => {
       if (Object(key) === key && !types.isUint8Array(key) && !(isArray(key) && key.every(isScalar))) {
-        if (!this.isLenient) throw new TypeError("an object cannot be sent as a key; use a string or a number");
+        if (!this.isLenient)
+          throw new TypeError("an object cannot be sent as a key; use a string or a number");
         key = inspect(key);
       }
       const identity = new Encoder(true).encode(typeof key === "boolean" ? Number(key) : key);
@@ -125,7 +131,10 @@ class Encoder {
       return this.#list(value);
     }
     if (PLAIN.toString.call(value) === "[object Object]") return this.#record(value);
-    return this.#unfit(value, `a ${value.constructor?.name} cannot be sent; convert it to JSON data or bytes`);
+    return this.#unfit(
+      value,
+      `a ${value.constructor?.name} cannot be sent; convert it to JSON data or bytes`,
+    );
   }
 }
 
@@ -158,7 +167,8 @@ function untag(data) {
       return NON_FINITE[content];
     case "map": {
       const pairs = [];
-      for (let index = 0; index < content.length; index += 2) pairs.push([content[index], content[index + 1]]);
+      for (let index = 0; index < content.length; index += 2)
+        pairs.push([content[index], content[index + 1]]);
       return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : new Map(pairs);
     }
     default:

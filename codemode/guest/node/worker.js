@@ -57,7 +57,8 @@ class Worker {
     this.forgetTools();
     this.pending.begin();
     try {
-      for (const [name, value] of inputs instanceof Map ? inputs : Object.entries(inputs)) define(name, value);
+      for (const [name, value] of inputs instanceof Map ? inputs : Object.entries(inputs))
+        define(name, value);
       const compiled = compile(script, filename, !last);
       run.hooks = this.#hooks(compiled.source);
       this.#check(compiled);
@@ -99,7 +100,8 @@ class Worker {
     const run = this.#run;
     if (!run) return;
     if (!run.hasEnded) return this.#fail(new Slip("Error", STUCK));
-    if (process.exitCode) return this.#fail(new Slip("Error", `the script set exit code ${process.exitCode}`));
+    if (process.exitCode)
+      return this.#fail(new Slip("Error", `the script set exit code ${process.exitCode}`));
     try {
       const hasValue = run.value !== undefined;
       const outcome = encode(hasValue ? run.value : sketch(run.hooks.assigned), true);
@@ -120,7 +122,11 @@ class Worker {
   #fail(error) {
     if (!this.#run) return;
     const miss = this.caller.lastMiss;
-    if (miss && error instanceof TypeError && comesOf(miss.name, error, this.#sources.get(this.#run.filename))) {
+    if (
+      miss &&
+      error instanceof TypeError &&
+      comesOf(miss.name, error, this.#sources.get(this.#run.filename))
+    ) {
       error.message += `\n${miss.problem}`;
     }
     const last = this.#lastThrow;

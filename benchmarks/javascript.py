@@ -1,0 +1,85 @@
+"""Times JavaScript beside starting Node for each script, and beside Python: `javascript.py [NODE]`."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+
+from codemode import CodeMode, Tool
+
+ROUNDS = 25
+CALLS = 2000
+SPARE_SECONDS = 0.3  # for the next spare to finish starting
+ROWS = [{"id": number, "name": f"customer {number}", "total": number * 1.5} for number in range(50_000)]
+
+# Each job: what to divide its time by, the JavaScript, the Python, and the value that both must give.
+JOBS = {
+    "one call after another": (
+        CALLS,
+        f"let n = 0; for (let i = 0; i < {CALLS}; i++) n += await tools.echo({{v: 1}}); return n",
+        f"n = 0\nfor i in range({CALLS}):\n    n += await tools.echo(v=1)\nreturn n",
+        CALLS,
+    ),
+    "calls all at once": (
+        CALLS,
+        f"(await Promise.all(Array.from({{length: {CALLS}}}, (_, v) => tools.echo({{v}})))).length",
+        f"import asyncio\nlen(await asyncio.gather(*(tools.echo(v=v) for v in range({CALLS}))))",
+        CALLS,
+    ),
+    "a script with one call": (1, "await tools.echo({v: 1})", "await tools.echo(v=1)", 1),
+    "50,000 rows in": (1, "(await tools.rows()).length", "len(await tools.rows())", len(ROWS)),
+    "50,000 rows in and out": (1, "await tools.rows()", "await tools.rows()", ROWS),
+}
+
+
+def echo(v: int) -> int:
+    return v
+
+
+def rows() -> list:
+    return ROWS
+
+
+def seconds_for(mode: CodeMode, script: str, expected: object) -> float:
+    time.sleep(SPARE_SECONDS)
+    began = time.perf_counter()
+    result = mode.run_sync(script)
+    elapsed = time.perf_counter() - began
+    if result.value != expected:
+        raise SystemExit(f"{script!r} gave {result.text}")
+    return elapsed
+
+
+def seconds_to_start(node: str) -> float:
+    time.sleep(SPARE_SECONDS)
+    command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-all", node, "-e", "1 + 1"]
+    began = time.perf_counter()
+    subprocess.run(command, check=True)
+    return time.perf_counter() - began
+
+
+def medians(pairs: list[tuple[float, float]]) -> list[float]:
+    return [statistics.median(side) for side in zip(*pairs, strict=True)]
+
+
+def main(node: str) -> None:
+    tools = [Tool.from_function(function, inline=True) for function in (echo, rows)]
+    with CodeMode(tools, language="javascript", interpreter=node) as javascript, CodeMode(tools) as python:
+        ours, fresh = medians(
+            [(seconds_for(javascript, "1 + 1", 2), seconds_to_start(node)) for _ in range(ROUNDS)]
+        )
+        print(
+            f"a trivial script: {ours * 1e3:.2f} ms; Node under bwrap: {fresh * 1e3:.0f} ms, {fresh / ours:.0f}x"
+        )
+        print(f"{'microseconds':<26}{'JavaScript':>12}{'Python':>12}")
+        for name, (count, in_javascript, in_python, expected) in JOBS.items():
+            pairs = [
+                (seconds_for(javascript, in_javascript, expected), seconds_for(python, in_python, expected))
+                for _ in range(ROUNDS // 3)
+            ]
+            print(f"{name:<26}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
+
+
+if __name__ == "__main__":
+    main(shutil.which(sys.argv[1] if sys.argv[1:] else "node") or sys.exit("this needs Node"))
