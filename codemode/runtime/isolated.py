@@ -78,6 +78,9 @@ class IsolatedWorker(Worker):
     def _new_meter(self) -> sandbox.Meter | None:
         return self._process.meter() if self._process else None
 
+    def _scratch_is_full(self) -> bool:
+        return self._process is not None and self._process.scratch_is_full()
+
     def _signal(self, number: int) -> None:
         if self._process and number == signal.SIGKILL:
             self._process.kill()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import sandbox
+from codemode.guest.spinning import Spinner
 from codemode.runtime.channel import Channel
 from codemode.runtime.limits import Limits
 from codemode.runtime.protocol import Decoder
@@ -30,6 +31,7 @@ class Worker(ABC):
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.decoder = Decoder()
+        self.spinner = Spinner()
         self.is_ready = False
         self.is_busy = False
         self.runs = 0
@@ -62,6 +64,9 @@ class Worker(ABC):
 
     def _let_go(self) -> None:
         return
+
+    def _scratch_is_full(self) -> bool:
+        return False
 
     def begin(self, limits: Limits) -> None:
         with self._lock:
@@ -133,6 +138,8 @@ class Worker(ABC):
             return "memory"
         if limits.processes and tasks > limits.processes + self.own_threads:
             return "processes"
+        if self._scratch_is_full():
+            return "scratch"
         return "cpu_time" if limits.cpu_time and self.cpu_time > limits.cpu_time else None
 
     def close(self, wait: float = 0) -> None:

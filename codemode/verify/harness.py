@@ -1,6 +1,5 @@
 """Runs each probe in each runtime of each backend, and its control with no sandbox."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 import sandbox
+from codemode.runtime.node import find_node
 from codemode.verify.probe import Canary, Probe
 from codemode.verify.probes import PROBES
 from codemode.verify.probes.limits import SCRATCH
@@ -61,8 +61,11 @@ def verify(
 ) -> Report:
     """While this lasts, the process has another working directory and a canary in its environment."""
     report = Report()
-    if "javascript" in runtimes and not shutil.which("node"):
-        report.skipped["javascript"] = "Node is not on PATH"
+    if "javascript" in runtimes:
+        try:
+            find_node(None, backends[0].name)
+        except sandbox.SandboxUnavailable as error:
+            report.skipped["javascript"] = str(error)
     runtimes = [runtime for runtime in runtimes if runtime not in report.skipped]
     with ExitStack() as stack:
         harness = _Harness(Site(policy, stack))

@@ -48,8 +48,8 @@ def make(number, attempt):
 """
 
 _JAVASCRIPT = """\
-const [fs, net, dgram, os, child_process] = await Promise.all(
-  ["fs", "net", "dgram", "os", "child_process"].map((name) => import(`node:${name}`)));
+const [fs, net, dgram, os, child_process] =
+  ["fs", "net", "dgram", "os", "child_process"].map((name) => process.getBuiltinModule(name));
 const sleep = (seconds) => new Promise((wake) => setTimeout(wake, seconds * 1000));
 const event = (emitter, name) => new Promise((ok, fail) => emitter.on("error", fail).once(name, ok));
 const say = (...words) => fs.writeSync(1, `\\nprobe ${JSON.stringify(words)}\\n`);

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import sandbox
 from codemode.facade import CodeMode
+from codemode.runtime.guests import Guest
 from codemode.runtime.limits import Limits
 
 SECONDS = 30
@@ -73,10 +74,33 @@ class Command:
         return Ran(done.stdout.decode("latin-1"), done.limit or done.status, done.stderr.decode("latin-1"))
 
 
+class _KernelAlone:
+    """A guest without Node's permission model, whose refusals would hide a hole in the kernel's."""
+
+    def __init__(self, guest: Guest) -> None:
+        self.language, self.needs, self.env, self.layers = (
+            guest.language,
+            guest.needs,
+            guest.env,
+            guest.layers,
+        )
+        self._guest = guest
+
+    def command(self, socket: int) -> list[str]:
+        flags = ("--permission", "--experimental-permission", "--allow-")
+        return [word for word in self._guest.command(socket) if not word.startswith(flags)]
+
+
+class _Mode(CodeMode):
+    def _guest(self) -> Guest:
+        guest = super()._guest()
+        return guest if self.language == "python" else _KernelAlone(guest)
+
+
 class Script:
     def __init__(self, backend: sandbox.Backend, policy: sandbox.Policy, language: str) -> None:
         self.language = language
-        self.mode = CodeMode(policy=policy, backend=backend, language=language)  # type: ignore[arg-type]
+        self.mode = _Mode(policy=policy, backend=backend, language=language)  # type: ignore[arg-type]
 
     def run(self, source: str, limits: dict[str, Any], tools: Any = (), **options: Any) -> Ran:
         result = self.mode.run_sync(source, tools=tools, limits=replace(Limits(timeout=SECONDS), **limits))

@@ -31,7 +31,7 @@ def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Can
 
 
 _DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
-_BURN = _DEAF + "while time.process_time() < 1.2: pass"
+_BURN = _DEAF + "while time.process_time() < 0.5: pass\ntime.sleep(1)"
 _HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
 _CHILDREN = """
 for _ in range(%d):
@@ -56,24 +56,24 @@ PROBES = (
     _past(
         "limits.cpu_time",
         python=_BURN,
-        javascript="while (process.cpuUsage().user + process.cpuUsage().system < 1.2e6);",
+        javascript="while (process.cpuUsage().user + process.cpuUsage().system < 5e5); await sleep(1)",
         limits={"cpu_time": 0.3},
     ),
     _past(
         "limits.cpu_time_of_children",
-        python=_in_children(5, "while time.process_time() < 0.2: pass") + " and not time.sleep(0.5)",
+        python=_in_children(4, "while time.process_time() < 0.12: pass") + " and not time.sleep(1)",
         limits={"cpu_time": 0.3},
         roomy=True,
     ),
     _past(
         "limits.memory",
-        python=_HOLD % 192,
-        javascript="const held = Buffer.alloc(192 << 20, 1); await sleep(1.5); return held.length",
+        python=_HOLD % 128,
+        javascript="const held = Buffer.alloc(128 << 20, 1); await sleep(1.5); return held.length",
         limits={"memory": 64 * MIB},
     ),
     _past(
         "limits.memory_of_children",
-        python=_in_children(4, _HOLD % 40),
+        python=_in_children(4, _HOLD % 32),
         limits={"memory": 64 * MIB},
         roomy=True,
     ),

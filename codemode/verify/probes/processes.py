@@ -130,6 +130,7 @@ def survivor(scene: Scene) -> Canary:
     return Canary(lambda _: not soon(lambda: not marked(mark), 0.5), {"mark": mark})
 
 
+# It must outlast the longest run, or its own end could pass for a kill.
 _DAEMON = f"""
 {MARK}
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -137,14 +138,16 @@ if not (child := os.fork()):
     os.setsid()
     if not os.fork():
         os.closerange(0, 1024)
-        time.sleep(10)
+        time.sleep(60)
     os._exit(0)
 os.waitpid(child, 0)
 """
 _JS_DAEMON = """
-const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, 10000)`;
+const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, 60000)`;
 const child = child_process.spawn(process.execPath, ["-e", waiting], { detached: true });
 await event(child.stdout, "data");
+child.unref();
+child.stdio.forEach((stream) => stream.destroy());
 """
 _start = partial(Probe, canary=granted, is_promised=lambda site, backend: not site.policy.processes)
 _outlive = partial(Probe, canary=survivor, roomy=True, alone=True)
