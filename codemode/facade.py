@@ -11,9 +11,10 @@ import sandbox
 from codemode.model_tool import ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime import blocking, tracing
+from codemode.runtime.cores import cores
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.limits import Limits
-from codemode.runtime.pool import Pool, cores
+from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
 from codemode.runtime.threads import on_new_thread

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 from _thread import allocate_lock
-from os import _exit, read, sched_yield, write
+from os import _exit, read, write
 from select import POLLIN, poll
 from time import monotonic
 
+from .spinning import Spinner
 from .values import pack
 from .wire import decode, encode
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
 
 READ_BYTES = 2**16
-SPIN_SECONDS = 0.0002
 BATCH = 64  # calls to a write, so that the host starts on them while the script makes more
 
 _BUILT_IN: tuple[Any, ...] = (ValueError, KeyError, LookupError, TypeError, RuntimeError, OSError)
@@ -58,7 +58,7 @@ def outcome(reply: Message) -> Any:
 class Bridge:
     def __init__(self, fd: int) -> None:
         self.attach(fd)
-        self.may_spin = False
+        self.spinner = Spinner()
         self.is_open = False
         self.last_id = 0
         self.waiting: dict[int, Callable[[Message], object]] = {}
@@ -130,7 +130,7 @@ class Bridge:
             left = None if deadline is None else deadline - monotonic()
             if left is not None and left <= 0:
                 return
-            if not self.receive(left, is_done):
+            if not self.receive(left, is_done, spin=True):
                 alarm = allocate_lock()
                 alarm.acquire()
                 self._sleepers.append(alarm)
@@ -138,12 +138,14 @@ class Bridge:
                 if self._reading.locked() and not is_done():
                     alarm.acquire(timeout=-1 if left is None else left)
 
-    def receive(self, seconds: float | None = 0, is_done: Callable[[], object] = bool) -> bool:
+    def receive(
+        self, seconds: float | None = 0, is_done: Callable[[], object] = bool, spin: bool = False
+    ) -> bool:
         """Dispatches what arrives within `seconds`. False if another thread is reading."""
         if not self._reading.acquire(False):
             return False
         try:
-            if not is_done() and self._arrives(seconds):
+            if not is_done() and self._arrives(seconds, spin):
                 self.dispatch(read(self.fd, READ_BYTES) or _exit(0))
         except ConnectionError:
             _exit(0)
@@ -156,17 +158,9 @@ class Bridge:
                     break
         return True
 
-    def _arrives(self, seconds: float | None) -> bool:
-        if self.may_spin and seconds != 0:
-            # Being put to sleep and woken takes longer than most replies do.
-            until = monotonic() + SPIN_SECONDS
-            while monotonic() < until:
-                if self._poll.poll(0):
-                    return True
-                sched_yield()
-        if seconds is not None and seconds <= SPIN_SECONDS:
-            return bool(self._poll.poll(0))
-        return bool(self._poll.poll(None if seconds is None else seconds * 1000))
+    def _arrives(self, seconds: float | None, spin: bool) -> object:
+        poll = self._poll.poll
+        return (spin and self.spinner.spin(poll)) or poll(None if seconds is None else seconds * 1000)
 
     def listen(self, loop: Any) -> None:
         loop.add_reader(self.fd, self.receive)

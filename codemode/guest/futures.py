@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from .bridge import SPIN_SECONDS, outcome
+from .bridge import outcome
 from .calls import Call, running_loop
 
 TYPE_CHECKING = False
@@ -72,7 +72,7 @@ def await_reply(call: Call, loop: Any) -> Generator[Any, Any, Any]:
     is_alone = not (getattr(loop, "_ready", True) or getattr(loop, "_scheduled", True))
     future = CallFuture(loop=loop).start(call, loop, flush=is_alone)
     if is_alone:  # nothing else could run meanwhile, so a quick reply need not go round the loop
-        call.caller.bridge.receive(SPIN_SECONDS, future.done)
+        call.caller.bridge.receive(0, future.done, spin=True)
     return (yield from future)
 
 

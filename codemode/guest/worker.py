@@ -63,7 +63,8 @@ class Worker:
             if bridge.fd < 0:  # a process that the script forked has run off its end
                 os._exit(0)
             bridge.send(done)
-            bridge.may_spin &= not request["last"]
+            if request["last"]:
+                bridge.spinner.is_on = False  # the host is about to kill us
 
     def _limit_memory(self, address_space: int | None, memory: int | None) -> None:
         if address_space and memory and not self._address_space:
@@ -75,7 +76,7 @@ class Worker:
     def run(self, request: Message) -> bytes:
         """Runs a script, and gives the `done` message."""
         caller, bridge = self._caller, self.bridge
-        bridge.is_open, bridge.may_spin = True, request["spin"]
+        bridge.is_open, bridge.spinner.is_on = True, request["spin"]
         caller.known.clear()
         caller.unsent.clear()
         vars(builtins).update(self._builtins)

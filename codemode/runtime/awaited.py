@@ -35,9 +35,10 @@ async def drive(request: Request, pool: Pool) -> Result:
                 if run.events:
                     await _deliver(run, request)
                 elif run.scheduler.for_the_loop:
-                    runners.add()
-                    await anyio.wait_readable(run.channel.waitable())
+                    await runners.hand_over()
                 elif not run.turn(spin=not runners.waiting):
+                    if runners.are_alive:
+                        run.channel.fit_doorbell()
                     await anyio.wait_readable(run.channel.waitable())
                 elif time.monotonic() > runners.breathe_at:
                     await runners.breathe()
@@ -68,6 +69,7 @@ class Runners:
         self.breathe_at = 0.0
         self._run = run
         self._one_is_starting = False
+        self._handed_back: anyio.Event | None = None
         self._scopes: set[anyio.CancelScope] = set()
         self._tasks: list[object] = []  # asyncio holds its tasks weakly
 
@@ -75,9 +77,25 @@ class Runners:
         await anyio.lowlevel.checkpoint()
         self.breathe_at = time.monotonic() + SLICE_SECONDS
 
-    def add(self) -> None:
+    @property
+    def are_alive(self) -> bool:
+        return bool(self._tasks)
+
+    async def hand_over(self) -> None:
+        """Lets a runner drive until it has to wait. A run whose tools never do needs no descriptor watched."""
+        self._handed_back = anyio.Event()
+        self._add()
+        await self._handed_back.wait()
+
+    def _wake_caller(self, is_needed: bool) -> None:
+        if self._handed_back:
+            self._handed_back.set()
+            self._handed_back = None
+        elif is_needed:
+            self._run.channel.ring()
+
+    def _add(self) -> None:
         if not self._one_is_starting:
-            self._run.channel.fit_doorbell()
             self._one_is_starting = True
             self._tasks.append(_spawn(self._serve, self._run.scheduler.context.copy()))
 
@@ -92,7 +110,7 @@ class Runners:
             except BaseException as error:
                 if not run.is_over:
                     self.fault, run.is_over = error, True
-                    run.channel.ring()
+                self._wake_caller(is_needed=True)
             finally:
                 self._scopes.remove(scope)
                 self._tasks.remove(task)
@@ -132,9 +150,8 @@ class Runners:
         if not run.is_over:
             run.channel.flush()
             if run.scheduler.for_the_loop:
-                self.add()
-        if run.is_over or run.events or (run.has_work and not self._one_is_starting):
-            run.channel.ring()
+                self._add()
+        self._wake_caller(bool(run.is_over or run.events or (run.has_work and not self._one_is_starting)))
 
     def cancel(self) -> None:
         for scope in self._scopes:

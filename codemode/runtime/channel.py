@@ -5,12 +5,10 @@ import select
 import selectors
 import socket
 import threading
-import time
 from collections import deque
 from itertools import islice
 
 READ_BYTES = 2**16
-SPIN_SECONDS = 0.0003
 _PARTS_PER_WRITE = 512
 _FD_SPACE = socket.CMSG_SPACE(4)
 
@@ -81,13 +79,6 @@ class Channel:
         if self._interest[self.fd] != select.POLLIN:
             self._watch(self.fd, select.POLLIN)
 
-    def spin(self) -> list[tuple[int, int]]:
-        """Polls for a moment: being put to sleep and woken takes longer than most replies do."""
-        until = time.monotonic() + SPIN_SECONDS
-        while not (ready := self.poll(0)) and time.monotonic() < until:
-            os.sched_yield()
-        return ready
-
     def waitable(self) -> int:
         """One descriptor for an event loop to wait on, readable when `poll` has something."""
         if not self._selector:
@@ -121,7 +112,7 @@ class Channel:
         """Wakes whoever waits on this channel. Any thread may."""
         with self._lock:
             try:
-                if not self.is_closed:
+                if self.doorbell >= 0 and not self.is_closed:
                     os.write(self._button, b"\0")
             except BlockingIOError:  # it is ringing already
                 pass

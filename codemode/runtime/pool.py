@@ -9,6 +9,7 @@ from typing import Protocol
 
 import sandbox
 from codemode.runtime.background import Background
+from codemode.runtime.cores import Load
 from codemode.runtime.forked import Forker
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.isolated import Starter
@@ -20,10 +21,6 @@ from codemode.runtime.worker import START_SECONDS, Worker
 TICK_SECONDS = 0.01
 _SESSION_TICK_SECONDS = 0.2  # while no run lasts, but a session's threads may
 _LINGER_SECONDS = 0.3  # the watchdog stays awake this long after a run, so that the next need not wake it
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Source(Protocol):
@@ -54,7 +51,8 @@ class Pool:
         self.threads = Threads()
         self.background = Background()
         self.is_closed = False
-        self._spinners = cores() // 2
+        self._load = Load()
+        self._spent: deque[Worker] = deque()
         self._taken: set[Worker] = set()
         self._lock = threading.RLock()
         self._alarm = threading.Event()
@@ -91,10 +89,8 @@ class Pool:
             self.close()
             raise
 
-    @property
     def has_free_core(self) -> bool:
-        """Whether each run's two sides could have a core each, so that polling takes nobody's turn."""
-        return self.turnstile.inside <= self._spinners
+        return self._load.leaves_a_core(self.turnstile.inside)
 
     def take(self, lean: bool) -> Worker:
         shelf = self._shelves[-1 if lean else 0]
@@ -111,10 +107,15 @@ class Pool:
         """Marks the start of a run."""
         with self._lock:
             worker.is_busy = True
-            now = time.monotonic()
-            if now > self._awake_until:
-                self._alarm.set()
-            self._awake_until = now + _LINGER_SECONDS
+
+    def tend(self) -> None:
+        """Chores for a run to do once its script is sent. Where runs are few, the watchdog has done them."""
+        now = time.monotonic()
+        was_asleep, self._awake_until = now > self._awake_until, now + _LINGER_SECONDS
+        if was_asleep:
+            self._alarm.set()
+        if self._spent or not all(shelf.spares for shelf in self._shelves):
+            self._restock(leave=1)
 
     def park(self, worker: Worker) -> None:
         """Marks the end of a session's run."""
@@ -132,16 +133,24 @@ class Pool:
                 else:
                     self.release(worker)
 
+    def retire(self, worker: Worker) -> None:
+        """Kills a worker that has finished, and leaves the clearing up until its caller has the result."""
+        worker.kill("closed")
+        self._taken.discard(worker)
+        self._spent.append(worker)
+        if self.is_closed:
+            self._restock(leave=0)
+
     def release(self, worker: Worker, wait: float = 0) -> None:
         if os.getpid() != self.pid:  # it belongs to the process that we were forked from
             return
         self._taken.discard(worker)
         worker.close(wait)
-        self._restock(leave=1)
 
     def _restock(self, leave: int) -> None:
-        """The last `leave` places can wait for the watchdog, which is off the caller's path."""
         with self._lock:
+            while self._spent:
+                self._spent.popleft().close()
             try:
                 for shelf in () if self.is_closed else self._shelves:
                     shelf.stock(shelf.size - leave)
@@ -164,8 +173,7 @@ class Pool:
                     worker.inspect()
                 except OSError:  # out of descriptors, say: a worker that cannot be watched must not run on
                     worker.kill("unwatched")
-            if time.monotonic() < self._awake_until:
-                self._restock(leave=0)
+            self._restock(leave=0)
 
     def close(self) -> None:
         if os.getpid() != self.pid:
@@ -177,6 +185,8 @@ class Pool:
             for worker in self._taken.copy():
                 self.dismiss(worker)
         self._alarm.set()
+        self._restock(leave=0)
+        self._load.close()
         for shelf in self._shelves:
             while shelf.spares:
                 shelf.spares.pop().close()

@@ -84,17 +84,19 @@ class Run:
             self._end_of_file()
         else:
             self._send_script()
+        self._pool.tend()  # while the worker is busy
 
     def _send_script(self) -> None:
         request, worker, limits = self._request, self.worker, self._request.limits
         worker.begin(limits)
+        worker.spinner.is_on = self._pool.has_free_core()
         self._has_begun, self._began = True, time.monotonic()
         header = {
             "type": "run",
             "id": worker.runs,
             "script": request.script,
             "last": not request.seat,
-            "spin": self._pool.has_free_core,
+            "spin": worker.spinner.is_on,
             "memory": limits.memory,
             "address_space": worker.address_space and limits.memory and worker.address_space + limits.memory,
         }
@@ -113,7 +115,7 @@ class Run:
         if channel.backlog:
             channel.flush()
         had_work = self.has_work
-        ready = channel.spin() if spin and not had_work and self._pool.has_free_core else channel.poll(0)
+        ready = self.worker.spinner.spin(channel.poll) if spin and not had_work else channel.poll(0)
         if block and not ready and not had_work:
             ready = channel.poll()
         try:
@@ -241,7 +243,10 @@ class Run:
             seat.worker = None
             if worker.runs and not seat.lost:
                 seat.lost = "was killed during an earlier run"
-        self._pool.release(worker, wait=0 if self._done else _DYING_SECONDS)
+        if self._done:
+            self._pool.retire(worker)
+        else:
+            self._pool.release(worker, wait=_DYING_SECONDS)
 
     def result(self) -> Result:
         request, worker, done, pool = self._request, self.worker, self._done, self._pool
