@@ -154,7 +154,7 @@ class Pool:
             try:
                 for shelf in () if self.is_closed else self._shelves:
                     shelf.stock(shelf.size - leave)
-            except (OSError, sandbox.SandboxUnavailable):  # the run that finds no spare will meet it again
+            except Exception:  # the watchdog must go on, and the run that finds no spare will meet it again
                 pass
 
     def _watch(self) -> None:
@@ -171,7 +171,7 @@ class Pool:
                     self._awake_until = time.monotonic() + _LINGER_SECONDS
                 try:
                     worker.inspect()
-                except OSError:  # out of descriptors, say: a worker that cannot be watched must not run on
+                except Exception:  # out of descriptors, say: a worker that cannot be watched must not run on
                     worker.kill("unwatched")
             self._restock(leave=0)
 

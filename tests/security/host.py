@@ -1,0 +1,120 @@
+"""A program that uses the library, for tests that kill it, interrupt it or starve it: host.py SCENE ARGUMENT..."""
+
+import asyncio
+import os
+import random
+import resource
+import signal
+import sys
+import time
+
+import psutil
+import trio
+
+import sandbox
+from codemode import CodeMode, Limits
+
+STUCK = "import time; tools.begun(); time.sleep(30)"
+
+
+def begun():
+    print("begun", flush=True)
+
+
+def echo(v):
+    return v
+
+
+async def later(v):
+    await asyncio.sleep(0)
+    return v
+
+
+def busy(backend, policy, mark):
+    """Starts one sandbox after another, each inheriting a mark by which a test can find it."""
+    resource.setrlimit(10, (int(mark), int(mark)))
+    sandbox.select(backend, policy)
+    while True:
+        begun()
+        with CodeMode(backend=backend, policy=policy) as mode:
+            mode.run_sync("while True: pass", limits=Limits(timeout=0.1))
+
+
+def stuck(driver):
+    """Waits in a run for Ctrl-C, and then goes on."""
+    with CodeMode([begun, echo], workers=1) as mode:
+        try:
+            if driver == "sync":
+                mode.run_sync(STUCK)
+            elif driver == "trio":
+                trio.run(mode.run, STUCK)
+            else:
+                asyncio.run(mode.run(STUCK))
+        except KeyboardInterrupt:
+            print(mode.run_sync("tools.echo(v='interrupted')").value)
+
+
+def interrupted():
+    """Takes a KeyboardInterrupt at hundreds of moments in a run. No run may be left going, or lose its place."""
+    chance, interruptions = random.Random(0), 0
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with CodeMode([echo], workers=1) as mode:
+        for number in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 0.003) * chance.random())
+                try:
+                    mode.run_sync("tools.echo(v=1)")
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interruptions += 1
+            assert mode.run_sync("tools.echo(v=n)", inputs={"n": number}).value == number
+        assert interruptions > 20
+    assert not psutil.Process().children()
+
+
+def starved(policy, driver):
+    """Runs with ever more descriptors to spare. Each run works or fails plainly, and none is leaked."""
+    script = "import time; a = tools.echo(v=n); time.sleep(0.02); a + tools.later(v=1)"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    loop = asyncio.new_event_loop()
+
+    def run(mode, number):
+        if driver == "sync":
+            return mode.run_sync(script, inputs={"n": number})
+        return loop.run_until_complete(mode.run(script, inputs={"n": number}))
+
+    def settled_count():
+        time.sleep(0.2)
+        return psutil.Process().num_fds()
+
+    with CodeMode([echo, later], policy=policy) as mode:
+        run(mode, 0)
+    before, failures = settled_count(), 0
+    with CodeMode([echo, later], policy=policy) as mode:
+        for spare in (*range(10), 12, 16, 24):
+            hoard = []
+            try:
+                while True:
+                    hoard.append(os.dup(0))
+            except OSError:
+                for fd in hoard[:spare]:
+                    os.close(fd)
+            try:
+                result = run(mode, spare)
+                assert result.value == spare + 1 or "descriptor" in result.error.message, result
+                failures += not result.ok
+            except (OSError, sandbox.SandboxUnavailable) as error:
+                assert "descriptor" in str(error) or "open files" in str(error), error
+                failures += 1
+            for fd in hoard[spare:]:
+                os.close(fd)
+            assert (result := run(mode, spare)).value == spare + 1, result
+    assert failures
+    assert settled_count() <= before
+    assert not psutil.Process().children()
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,159 @@
+"""The host is killed, interrupted, starved of descriptors, forked, or left idle."""
+
+import multiprocessing
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import trio
+
+import sandbox
+from codemode import CodeMode, Limits, SessionLost
+from codemode.verify.scene import marked, soon
+from tests.security.conftest import descendants
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
+IDLE_SECONDS = 11  # trio retires an idle thread after 10, and a parent-death signal fires with its thread
+
+
+@pytest.fixture(scope="module", autouse=True)
+def idle():
+    """Sessions that wait while the other tests run, opened from a thread that has since ended."""
+    sessions = []
+
+    async def open_all():
+        for found in sandbox.detect("data"):
+            for policy in ("strict", "data") if found.usable else ():
+                mode = await CodeMode(backend=found.name, policy=policy).__aenter__()
+                sessions.append((stack.push(mode), mode.session()))
+                assert (await sessions[-1][1].run("kept = 7")).ok
+
+    with ExitStack() as stack:
+        (thread := threading.Thread(target=trio.run, args=(open_all,))).start()
+        thread.join()
+        yield sessions, time.monotonic()
+
+
+@contextmanager
+def host(*arguments):
+    command = [sys.executable, Path(__file__).with_name("host.py"), *arguments]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, **streams, text=True, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finishes(*arguments):
+    with host(*arguments) as process:
+        said = process.communicate(timeout=100)[0]
+    assert process.returncode == 0, said
+
+
+@pytest.mark.parametrize(("policy", "delay"), [("strict", 0.01), ("data", 0.04), ("strict", 0.3)])
+def test_nothing_outlives_a_killed_host(backend, policy, delay):
+    mark = 10**14 + secrets.randbelow(10**14)
+    try:
+        with host("busy", backend, policy, str(mark)) as process:
+            assert process.stdout.readline() == "begun\n"
+            assert soon(lambda: len(marked(mark)) > 1, 20)
+            time.sleep(delay)
+        assert soon(lambda: not marked(mark), 10), [each.cmdline() for each in marked(mark)]
+    finally:
+        for survivor in marked(mark):
+            survivor.kill()
+
+
+@pytest.mark.parametrize("driver", ["sync", "trio", "asyncio"])
+def test_ctrl_c_ends_the_run_and_spares_the_pool(driver):
+    with host("stuck", driver) as process:
+        assert process.stdout.readline() == "begun\n"
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        assert process.communicate(timeout=20)[0] == "interrupted\n"
+
+
+def test_ctrl_c_at_any_moment_leaves_the_pool_working():
+    finishes("interrupted")
+
+
+@pytest.mark.parametrize(("policy", "driver"), [("strict", "sync"), ("strict", "asyncio"), ("data", "sync")])
+def test_running_out_of_descriptors_is_a_plain_error_and_passes(policy, driver):
+    finishes("starved", policy, driver)
+
+
+def in_a_fork(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    return child
+
+
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_a_fork_gets_workers_of_its_own_and_leaves_its_parents_alone(policy, leaves_nothing):
+    def child():
+        with pytest.raises(SessionLost, match="forked"):
+            session.run_sync("kept")
+        for number in range(3):
+            assert mode.run_sync("-n", inputs={"n": number}).value == -number
+        session.close()
+        mode.close()
+
+    with CodeMode(policy=policy) as mode, mode.session() as session:
+        session.run_sync("kept = 7")
+        fork = in_a_fork(child)
+        for number in range(3):
+            assert mode.run_sync("n", inputs={"n": number}).value == number
+        fork.join(60)
+        assert fork.exitcode == 0
+        fork.close()
+        assert session.run_sync("kept").value == 7
+
+
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_a_fork_that_holds_our_descriptors_hides_no_crash_and_keeps_no_worker(policy):
+    before = descendants()
+    with CodeMode(policy=policy) as mode, mode.session() as session:
+        session.run_sync("import os")
+        fork = in_a_fork(lambda: time.sleep(60))
+        try:
+            result = session.run_sync("os.abort()", limits=Limits(timeout=5))
+            mode.close()
+            assert result.status == "crashed"
+            assert soon(lambda: {each.pid for each in descendants() - before} == {fork.pid}, 10)
+        finally:
+            fork.kill()
+            fork.join()
+
+
+def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing):
+    def sabotage():
+        (tmp_path / "granted").rmdir()
+        for process in descendants() - before:
+            with suppress(Exception):
+                if '"lean": true' in process.cmdline()[-1]:
+                    process.kill()
+        with suppress(sandbox.PolicyError):
+            for _ in range(5):
+                mode.run_sync("1")
+
+    (tmp_path / "granted").mkdir()
+    before = descendants()
+    with CodeMode([sabotage], policy=sandbox.Policy.load("strict").grant(read=tmp_path / "granted")) as mode:
+        result = mode.run_sync("import time; tools.sabotage(); time.sleep(5)", limits=Limits(timeout=1))
+    assert result.status == "timeout"
+
+
+def test_a_pool_left_idle_keeps_its_workers(idle):
+    sessions, since = idle
+    time.sleep(max(0, since + IDLE_SECONDS - time.monotonic()))
+    assert sessions
+    for mode, session in sessions:
+        assert session.run_sync("kept").value == 7
+        assert mode.run_sync("while True: pass", limits=Limits(timeout=0.05)).status == "timeout"
