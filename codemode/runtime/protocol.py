@@ -101,12 +101,18 @@ class Decoder:
 
 
 def _parse(line: bytes) -> Message:
-    if len(line) > _MAX_WIRE_DEPTH:
+    if is_long := len(line) > _MAX_WIRE_DEPTH:
         _check_size(line)
     try:
-        return _decode(line)  # type: ignore[no-any-return]
+        message: Message = _decode(line)
     except ValueError as error:
         raise ProtocolError(f"a malformed message ({error!s:.200})") from None
+    # A request may have to wait, and its raw fields are views that would keep the line's padding too.
+    if is_long and isinstance(message, ToolCall | Helper):
+        message.args = message.args.copy()
+        if isinstance(message, ToolCall):
+            message.kwargs = message.kwargs.copy()
+    return message
 
 
 def _check_size(line: bytes) -> None:
