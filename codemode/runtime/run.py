@@ -169,6 +169,7 @@ class Run:
         worker = self.worker
         if type(message) is Exit:
             self._exit_status = message.status
+            worker.note_exit()
         elif worker.verdict:
             if type(message) is Position:
                 self._line = message.line

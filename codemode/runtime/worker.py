@@ -17,6 +17,7 @@ from codemode.runtime.protocol import Decoder
 START_SECONDS = 120
 _LAST_WORDS_SECONDS = 0.02  # for a script that is out of time to say which line it is on
 _REAPING_SECONDS = 2
+_CLOSING_SECONDS = 0.25
 
 
 class Worker(ABC):
@@ -45,6 +46,7 @@ class Worker(ABC):
         self._cpu_time_before: float | None = None
         self._meter: sandbox.Meter | None = None
         self._condemned_at = 0.0
+        self._exited_at = math.inf
         self._stops = 0
         self._time_left: float | None = None
         self._lock = threading.RLock()  # between the run and the watchdog
@@ -101,6 +103,10 @@ class Worker(ABC):
             if not self.is_ready:
                 self.channel.hang_up()
 
+    def note_exit(self) -> None:
+        """Its socket should end next. It will not if the news is forged, or a fork of ours holds the far end."""
+        self._exited_at = min(self._exited_at, time.monotonic())
+
     def _condemn(self, verdict: str) -> None:
         if not self.verdict:
             self.verdict, self._condemned_at = verdict, time.monotonic()
@@ -111,7 +117,10 @@ class Worker(ABC):
             now = time.monotonic()
             if self.channel.is_closed:
                 return
-            if self.verdict:
+            if now > self._exited_at + _CLOSING_SECONDS:
+                self._signal(signal.SIGKILL)
+                self.channel.hang_up()
+            elif self.verdict:
                 if now > self._condemned_at + _LAST_WORDS_SECONDS:
                     self.kill(self.verdict)
                 if now > self._condemned_at + _REAPING_SECONDS:
