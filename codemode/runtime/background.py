@@ -32,8 +32,6 @@ def attempt(
                 signal = context.run(steps.send, received)
     except StopIteration as stop:
         return stop.value, None
-    except GeneratorExit:
-        raise
     except BaseException as error:
         return None, error
 
