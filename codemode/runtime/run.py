@@ -32,7 +32,7 @@ from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
-_MAX_STARTS = 8  # more than the spares that one dead zygote takes with it
+_MAX_STARTS = 16  # more than a dead zygote takes with it: its spares, and those ordered as it died
 _MAX_QUESTION_BYTES = 64 * MIB
 _QUESTION_OVERHEAD = 1024
 _DYING_SECONDS = 0.05
