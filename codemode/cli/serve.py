@@ -1,6 +1,7 @@
 """`codemode serve`: runs over HTTP, behind a bearer token."""
 
 import argparse
+import gc
 import ipaddress
 import math
 import os
@@ -59,6 +60,9 @@ def main(args: argparse.Namespace) -> int:
     with server.listen(args.host, args.port, bounds) as listener, options.build(settings) as cm:
         service = Service(cm, token, bounds, mode_of(args, settings))
         announce = partial(_announce, listener, cm.isolation.backend, None if given else token)
+        # Requests make many short-lived objects, and each collection would hold up all of them.
+        gc.freeze()
+        gc.set_threshold(20_000)
         trio.run(server.serve, service, listener, bounds, announce)
     return 0
 

@@ -1,6 +1,6 @@
 """Bounds the runs that the server has taken on, and takes on none while it drains."""
 
-import anyio
+import trio
 from starlette.exceptions import HTTPException
 
 from codemode.service.http.messages import overloaded
@@ -37,4 +37,4 @@ class Admission:
     async def drain(self) -> None:
         self._is_draining = True
         while self._taken:
-            await anyio.sleep(_POLL_SECONDS)
+            await trio.sleep(_POLL_SECONDS)

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import anyio
 import msgspec
+import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -70,7 +70,7 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         self._cm.witnesses.append(self._metrics)
         try:
-            async with self._mcp.manager.run(), anyio.create_task_group() as tasks:
+            async with self._mcp.manager.run(), trio.open_nursery() as tasks:
                 tasks.start_soon(self._sessions.expire)
                 yield
                 tasks.cancel_scope.cancel()
@@ -111,7 +111,7 @@ class Service:
                 return await perform(runner, tools=tools, on_event=stream.on_event)
 
         with self.admission:
-            await (stream.send(start, receive, send) if stream else send_whole(start, scope, receive, send))
+            await (stream.send if stream else send_whole)(start, scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
         self._client_tools.answer(request.path_params["id"], read(request, Answer))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import anyio
+import trio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, ModelTool, Tool
@@ -23,7 +23,7 @@ class ClientToolFailed(Exception):
 
 @dataclass
 class _Waiting:
-    answered: anyio.Event = field(default_factory=anyio.Event)
+    answered: trio.Event = field(default_factory=trio.Event)
     answer: Answer = field(default_factory=Answer)
 
 

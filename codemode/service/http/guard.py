@@ -4,7 +4,7 @@ import hmac
 import logging
 from contextlib import nullcontext
 
-import anyio
+import trio
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -20,7 +20,7 @@ _LINGER_SECONDS = 2
 _log = logging.getLogger("codemode")
 
 
-class ClientGone(Exception):
+class _ClientGone(Exception):
     """There is nobody left to reply to."""
 
 
@@ -39,7 +39,7 @@ class Guard:
         body, has_ended = bytearray(), False
         try:
             most = self._admit(scope)
-            with anyio.move_on_after(self._bounds.read_timeout):
+            with trio.move_on_after(self._bounds.read_timeout):
                 while not has_ended:
                     has_ended = await self._read_more(receive, body, most)
             if not has_ended:
@@ -47,7 +47,7 @@ class Guard:
             scope["body"] = body
             with tracing.joining(scope["headers"]) if tracing.is_on() else nullcontext():
                 await self._app(scope, receive, send)
-        except ClientGone:
+        except _ClientGone:
             pass
         except Exception as error:
             refusal = as_refusal(error)
@@ -73,7 +73,7 @@ class Guard:
     async def _read_more(self, receive: Receive, body: bytearray, most: int) -> bool:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ClientGone
+            raise _ClientGone
         part = message["body"]
         if len(body) + len(part) > most:
             raise _too_large(most)
@@ -108,7 +108,7 @@ async def _refuse(refusal: HTTPException, receive: Receive, send: Send, has_ende
     await send({"type": "http.response.body", "body": response.body, "more_body": not has_ended})
     if not has_ended:
         # Closing on a client that is still sending would reset the connection, and lose it the reply.
-        with anyio.move_on_after(_LINGER_SECONDS):
+        with trio.move_on_after(_LINGER_SECONDS):
             while (await receive()).get("more_body"):
                 pass
         await send({"type": "http.response.body"})

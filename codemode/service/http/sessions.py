@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import anyio
+import trio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, Session, SessionLost
@@ -66,7 +66,7 @@ class Sessions:
     async def expire(self) -> None:
         timeout = self._bounds.session_timeout
         while True:
-            await anyio.sleep(min(1, timeout / 4))
+            await trio.sleep(min(1, timeout / 4))
             for id, entry in list(self._entries.items()):
                 if not entry.users and time.monotonic() - entry.last_used > timeout:
                     self.close(id)
