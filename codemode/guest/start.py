@@ -59,6 +59,9 @@ def start(settings: dict[str, Any]) -> NoReturn:
 
 def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     sys.argv = ["script"]
+    # bubblewrap and the interpreter add the first two, and libc has read the third by now.
+    for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX"):
+        os.environ.pop(name, None)
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # -S leaves these out
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]

@@ -82,7 +82,7 @@ class Runners:
         return bool(self._tasks)
 
     async def hand_over(self) -> None:
-        """Lets a runner drive until it has to wait. A run whose tools never do needs no descriptor watched."""
+        """Lets a runner drive until it has to wait. Where tools never do, no descriptor is watched."""
         self._handed_back = anyio.Event()
         self._add()
         await self._handed_back.wait()

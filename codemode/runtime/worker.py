@@ -139,13 +139,14 @@ class Worker(ABC):
         if not self._meter:
             return None
         most_memory = limits.memory and limits.memory + self.resident
-        cpu_time, memory, tasks = self._meter.sample(most_memory)
+        most_tasks = limits.processes and limits.processes + self.own_threads
+        cpu_time, memory, tasks = self._meter.sample(most_memory, most_tasks)
         if self._cpu_time_before is None:  # taken here to keep it off the run's path, at the cost of one tick
             self._cpu_time_before = cpu_time
         self.cpu_time, self.peak_memory = cpu_time - self._cpu_time_before, max(memory, self.peak_memory)
         if most_memory and memory > most_memory:
             return "memory"
-        if limits.processes and tasks > limits.processes + self.own_threads:
+        if most_tasks and tasks > most_tasks:
             return "processes"
         if self._scratch_is_full():
             return "scratch"
