@@ -82,8 +82,7 @@ class Runner(ABC):
                 return witnesses.saw(request)
             if not self._seat:
                 return witnesses.saw(blocking.drive(request, pool))
-            with self._seat.turnstile:
-                return witnesses.saw(blocking.drive(request, pool))
+            return witnesses.saw(self._seat.turnstile.hold(blocking.drive, request, pool))
 
     def _witnesses(self, script: str, request: Request | Result, pool: Pool) -> Witnesses:
         accepted = request if isinstance(request, Request) else None

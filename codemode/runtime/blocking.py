@@ -9,18 +9,24 @@ from codemode.runtime.run import Run
 
 
 def drive(request: Request, pool: Pool) -> Result:
-    with pool.turnstile:
-        run = Run(request, pool, has_loop=False)
-        try:
-            run.start()
-            while not run.is_over:
-                if run.events:
-                    _deliver(run, request, pool)
-                run.turn(spin=True, block=True)
-        finally:
-            run.close()
+    run = pool.turnstile.hold(_complete, request, pool)
     _deliver(run, request, pool)
     return run.result()
+
+
+def _complete(request: Request, pool: Pool) -> Run:
+    run = Run(request, pool, has_loop=False)
+    try:
+        run.start()
+        while not run.is_over:
+            if run.events:
+                _deliver(run, request, pool)
+            run.turn(spin=True, block=True)
+        run.close()
+    except BaseException:  # not `finally`: Ctrl-C may come during the first close
+        run.close()
+        raise
+    return run
 
 
 def _deliver(run: Run, request: Request, pool: Pool) -> None:

@@ -15,20 +15,23 @@ _FD_SPACE = socket.CMSG_SPACE(4)
 
 class Channel:
     def __init__(self) -> None:
+        # One object owns the socket throughout: Ctrl-C could drop a temporary one, which would close it.
+        self._socket, far_socket = socket.socketpair()
         self._fds: list[int] = []
-        self.far_ends: list[int] = []
+        self.far_ends = [far_socket.detach()]
         """The worker's socket, stdout and stderr, until they are handed over."""
         try:
-            for make in (_socket_pair, os.pipe, os.pipe):
-                near, far = make()
+            for _ in range(2):
+                near, far = os.pipe()
                 self._fds.append(near)
                 self.far_ends.append(far)
         except OSError:
+            self._socket.close()
             for fd in (*self._fds, *self.far_ends):
                 os.close(fd)
             raise
-        self.fd, self.stdout, self.stderr = self._fds
-        os.set_blocking(self.fd, False)
+        self.fd, (self.stdout, self.stderr) = self._socket.fileno(), self._fds
+        self._socket.setblocking(False)
         self.doorbell = -1
         self.backlog = 0
         self.is_closed = False
@@ -37,19 +40,15 @@ class Channel:
         self._outbox: deque[bytes | memoryview] = deque()
         self._lock = threading.Lock()  # other threads ring and hang up, and must never hit a reused number
         self._selector: selectors.BaseSelector | None = None
-        self._interest = dict.fromkeys(self._fds, select.POLLIN)
+        self._interest = dict.fromkeys((self.fd, *self._fds), select.POLLIN)
         self._poll = select.poll()
-        for fd in self._fds:
+        for fd in self._interest:
             self._poll.register(fd, select.POLLIN)
         self.poll = self._poll.poll
 
     def receive_descriptor(self) -> tuple[bytes, int | None]:
         """Reads like `os.read`, and takes the one descriptor that may come with the data."""
-        connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, self.fd)
-        try:
-            data, ancillary, _, _ = connection.recvmsg(64, _FD_SPACE, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-        finally:
-            connection.detach()
+        data, ancillary, _, _ = self._socket.recvmsg(64, _FD_SPACE, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
         return data, memoryview(ancillary[0][2]).cast("i")[0] if ancillary and ancillary[0][2] else None
 
     def send(self, head: bytes, body: bytes, tail: bytes) -> None:
@@ -121,13 +120,10 @@ class Channel:
         """Makes the socket read as ended. Any thread may."""
         with self._lock:
             if not self.is_closed:
-                connection = socket.SocketType(socket.AF_UNIX, socket.SOCK_STREAM, 0, self.fd)
                 try:
-                    connection.shutdown(socket.SHUT_RDWR)
+                    self._socket.shutdown(socket.SHUT_RDWR)
                 except OSError:  # macOS refuses where the other end has gone
                     pass
-                finally:
-                    connection.detach()
 
     def wait_for_hang_up(self, seconds: float) -> bool:
         hang_ups = select.poll()
@@ -141,14 +137,10 @@ class Channel:
             self.is_closed = True
         if self._selector:
             self._selector.close()
+        self._socket.close()
         for fd in self._fds:
             os.close(fd)
         self._outbox.clear()
-
-
-def _socket_pair() -> tuple[int, int]:
-    near, far = socket.socketpair()
-    return near.detach(), far.detach()
 
 
 def _as_selector_events(events: int) -> int:

@@ -122,6 +122,6 @@ class ForkedWorker(Worker):
                 pass
 
     def _let_go(self) -> None:
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-            self._pidfd = None
+        pidfd, self._pidfd = self._pidfd, None
+        if pidfd is not None:
+            os.close(pidfd)

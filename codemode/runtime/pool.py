@@ -144,8 +144,8 @@ class Pool:
     def release(self, worker: Worker, wait: float = 0) -> None:
         if os.getpid() != self.pid:  # it belongs to the process that we were forked from
             return
-        self._taken.discard(worker)
         worker.close(wait)
+        self._taken.discard(worker)
 
     def _restock(self, leave: int) -> None:
         with self._lock:

@@ -2,56 +2,71 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 import sandbox
+
+T = TypeVar("T")
 
 
 class Turnstile:
     def __init__(self, places: int) -> None:
-        self.inside = 0
         self._places = places
-        self._queue: OrderedDict[Future[None], None] = OrderedDict()
+        self._visits: set[object] = set()
+        self._awaited_visits: list[object] = []
+        self._queue: OrderedDict[object, Future[None]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def _join(self) -> Future[None] | None:
+    @property
+    def inside(self) -> int:
+        return len(self._visits)
+
+    def _join(self, visit: object) -> Future[None] | None:
         with self._lock:
-            if self.inside < self._places:
-                self.inside += 1
+            if len(self._visits) < self._places:
+                self._visits.add(visit)
                 return None
-            ticket: Future[None] = Future()
-            self._queue[ticket] = None
+            ticket = self._queue[visit] = Future()
             return ticket
 
-    def _give_up(self, ticket: Future[None]) -> None:
+    def _leave(self, visit: object) -> None:
+        """From inside or from the queue. It is safe to repeat, even after being cut short."""
         with self._lock:
-            was_admitted = self._queue.pop(ticket, True)
-        if was_admitted:
-            self.__exit__()
+            self._queue.pop(visit, None)
+            self._visits.discard(visit)
+            while self._queue:
+                first, ticket = next(iter(self._queue.items()))
+                if first not in self._visits and len(self._visits) >= self._places:
+                    return
+                self._visits.add(first)
+                if not ticket.done():
+                    ticket.set_result(None)
+                del self._queue[first]
 
-    def __enter__(self) -> None:
-        if ticket := self._join():
-            try:
+    def hold(self, work: Callable[..., T], *args: object) -> T:
+        """Calls `work` inside. A `with` block would lose its place to a Ctrl-C on the way in or out."""
+        visit = object()
+        try:
+            if ticket := self._join(visit):
                 ticket.result()
-            except BaseException:
-                self._give_up(ticket)
-                raise
+            result = work(*args)
+            self._leave(visit)
+        except BaseException:
+            self._leave(visit)
+            raise
+        return result
 
     async def __aenter__(self) -> None:
-        if ticket := self._join():
-            try:
+        visit = object()
+        try:
+            if ticket := self._join(visit):
                 await sandbox.resolved(ticket)
-            except BaseException:
-                self._give_up(ticket)
-                raise
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            if not self._queue:
-                self.inside -= 1
-                return
-            ticket = self._queue.popitem(last=False)[0]
-        ticket.set_result(None)
+        except BaseException:
+            self._leave(visit)
+            raise
+        self._awaited_visits.append(visit)
 
     async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+        self._leave(self._awaited_visits.pop())  # one place is as good as another
