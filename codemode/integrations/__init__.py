@@ -1,0 +1,1 @@
+"""Agent frameworks, one module each. Each needs the extra of its name."""

@@ -1,0 +1,103 @@
+import inspect
+import os
+
+import PIL.Image
+import pytest
+from smolagents import ChatMessage, CodeAgent, Model, Tool, tool
+
+from codemode.integrations.smolagents import CodeModeExecutor
+from tests.corpus import shop_tools
+
+
+class Scripted(Model):
+    def __init__(self, *steps):
+        super().__init__()
+        self.steps = iter(steps)
+
+    def generate(self, messages, **options):
+        return ChatMessage("assistant", f"<code>\n{next(self.steps)}\n</code>")
+
+
+def agent_for(mode, *steps, tools=(), **options):
+    executor = CodeModeExecutor(mode)
+    return CodeAgent(list(tools), Scripted(*steps), executor=executor, verbosity_level=-1, **options)
+
+
+def as_tool(function):
+    class Wrapped(Tool):
+        name, description, output_type = function.__name__, "A tool.", "any"
+        skip_forward_signature_validation = True
+        forward = staticmethod(function)
+
+    parameters = inspect.signature(function).parameters.values()
+    Wrapped.inputs = {
+        one.name: {"type": "any", "description": "", "nullable": one.default is not one.empty}
+        for one in parameters
+    }
+    return Wrapped()
+
+
+def test_the_corpus_gives_its_results(data_mode, corpus):
+    for script, stdout, value in corpus:
+        with agent_for(data_mode, script, "final_answer(0)", tools=map(as_tool, shop_tools.TOOLS)) as agent:
+            agent.run("go")
+        step = agent.memory.steps[1]
+        assert (step.error, step.action_output) == (None, value)
+        assert step.observations.startswith(f"Execution logs:\n{stdout}Last output")
+
+
+def test_variables_last_and_tools_run_on_the_host_under_their_bare_names(mode):
+    seen = []
+
+    @tool
+    def load(n: int) -> int:
+        """Doubles.
+
+        Args:
+            n: a number
+        """
+        seen.append(os.getpid())
+        return 2 * n
+
+    steps = (
+        "tools = load(start)",
+        "import asyncio; await asyncio.sleep(0)\nfinal_answer({'answer': load(n=tools)})",
+    )
+    agent = agent_for(mode, *steps, tools=[load])
+    assert agent.run("go", additional_args={"start": 5}) == {"answer": 20}
+    assert seen == [os.getpid()] * 2 and agent.memory.steps[1].action_output == 10
+
+
+@pytest.mark.parametrize("handler", ["except Exception", "except"])
+def test_nothing_is_called_after_the_final_answer(mode, handler):
+    calls = []
+
+    def send():
+        calls.append(1)
+
+    step = f"send()\ntry: final_answer('first')\n{handler}: pass\nsend()\nfinal_answer('second')"
+    assert agent_for(mode, step, tools=[as_tool(send)]).run("go") == "first" and calls == [1]
+
+
+def test_a_failed_step_keeps_its_output_and_a_crash_is_explained(mode):
+    steps = "x = 1; print('so far')\nopen('/etc/passwd')", "x", "import os; os.abort()", "final_answer(start)"
+    agent = agent_for(mode, *steps)
+    assert agent.run("go", additional_args={"start": 5}) == 5
+    denied, kept, crashed, _ = agent.memory.steps[1:]
+    assert "so far" in denied.observations and "line 2" in str(denied.error) and kept.action_output == 1
+    assert "variables of earlier steps are gone" in str(crashed.error)
+
+
+def test_a_managed_agent_is_a_function_and_may_share_the_mode(mode):
+    helper = agent_for(mode, "final_answer('from below')", name="helper", description="Helps.")
+    agent = agent_for(mode, "final_answer(helper(task='help'))", managed_agents=[helper])
+    assert "from below" in agent.run("go")
+
+
+def test_images_pass_through_and_a_variable_that_cannot_is_the_callers_error(mode):
+    def draw():
+        return PIL.Image.new("RGB", (3, 2))
+
+    assert agent_for(mode, "final_answer(draw())", tools=[as_tool(draw)]).run("go").to_raw().size == (3, 2)
+    with pytest.raises(TypeError, match="cannot be sent"):
+        agent_for(mode).run("go", additional_args={"thing": object()})
