@@ -1,0 +1,55 @@
+"""One line of advice for each slip that models often make in JavaScript."""
+
+import re
+
+import sandbox
+from codemode.runtime import advice
+from codemode.runtime.protocol import Raised
+from codemode.tools.catalogue import Catalogue
+
+_REFUSAL = re.compile(r"Access to this API has been restricted|\b(EACCES|EPERM|EROFS|ENETUNREACH)\b")
+_NO_RESULT_YET = "That is a call with no result yet: put `await` before it."
+_SLIPS = {
+    r"\[object Promise\]": _NO_RESULT_YET,
+    r'"\[object Object\].* is not valid JSON': (
+        "Tool results are already parsed: use the value as it is, without JSON.parse."
+    ),
+    r"\.(json|text) is not a function": "Tool results are already parsed: use the value as it is.",
+    r"Cannot mix BigInt|Cannot convert a BigInt": (
+        "An integer past 2^53 is a BigInt: compute with others, such as 1n, or round it with Number()."
+    ),
+    r"^(string|number|boolean|any|unknown) is not defined": (
+        "If that is a type, leave it out: TypeScript needs Node 22.13 or later."
+    ),
+    r"^(module|exports) is not defined": "A script exports nothing: `return` its value.",
+    r"^(print|None|True|False|len) is not defined": "This is JavaScript, not Python.",
+}
+_UNAWAITED_CALL = re.compile(r"\b(?:const|let|var) ([\w$]+) ?= ?tools[.\[]")
+
+
+def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Policy) -> str | None:
+    if error.from_tool:
+        return None
+    message, line = advice.excerpts(error, script)
+    missing = re.match(r"(\w+) is not defined", message)
+    if missing and (spelling := advice.for_tool_name(missing[1], catalogue)):
+        return spelling.replace("attributes", "properties")
+    if message.startswith(("cannot import", "cannot require")):
+        return advice.for_imported_tool(line, catalogue)
+    if _REFUSAL.search(message):
+        return advice.for_refusal(policy)
+    if error.type == "SyntaxError" and "await " in line and re.match("Unexpected token|Cannot use", message):
+        return "If that `await` is inside a function, make the function `async`."
+    if error.type == "TypeError" and _uses_a_promise(message, line, script):
+        return _NO_RESULT_YET
+    return next((remedy for pattern, remedy in _SLIPS.items() if re.search(pattern, message)), None)
+
+
+def _uses_a_promise(message: str, line: str, script: str) -> bool:
+    subject = re.match(r"([\w$]+)(\.[\w$]+ is not a function| is not iterable)", message)
+    if subject:
+        return subject[1] in _UNAWAITED_CALL.findall(script)
+    return (
+        bool(re.match(r"tools\.[\w$.]+\(\.\.\.\)\.[\w$]+ is not a function", message))
+        and "(await" not in line
+    )
