@@ -2,8 +2,11 @@
 
 import os
 import shutil
+import struct
 from collections.abc import Sequence
 from functools import cache
+from socket import AF_UNIX, SO_RCVTIMEO, SOCK_STREAM, SOL_SOCKET
+from socket import fromfd as socket_from
 
 import msgspec
 
@@ -30,6 +33,7 @@ console.log(JSON.stringify({
 """
 # The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
 _HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=20")
+_READ_TIMEOUT = struct.pack("ll", 0, 1000)  # seconds and microseconds
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -99,6 +103,9 @@ class NodeGuest:
         ]
 
     def command(self, socket: int) -> list[str]:
+        # Node has no poll(2). With this, which it cannot set itself, it can wait briefly for a reply.
+        with socket_from(socket, AF_UNIX, SOCK_STREAM) as far_end:
+            far_end.setsockopt(SOL_SOCKET, SO_RCVTIMEO, _READ_TIMEOUT)
         return [*self._command, str(socket)]
 
 

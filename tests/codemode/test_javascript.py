@@ -111,6 +111,8 @@ FAULTS = {
     "const a = 1;\nconst = 2": ("SyntaxError", 2, "Unexpected token"),
     "function f() {\n  return null.x;\n}\nf()": ("TypeError", 2, "return null.x;"),
     "\nawait tools.boom()": ("ToolError", 2, "it broke"),
+    "for (let i = 0; i < 99; i++) await tools.get();\nawait tools.boom()": ("ToolError", 2, "it broke"),
+    "for (let i = 0; i < 99; i++) tools.get();\nawait Promise.all([tools.boom()])": ("ToolError", 2, "broke"),
     "\ntools.boom();\nreturn 1": ("ToolError", 2, "it broke"),
     "\nPromise.reject(new RangeError('lost'));\nreturn 1": ("RangeError", 2, "lost"),
     "setTimeout(() => {\n  throw 'late';\n}, 1)": ("Error", 2, "late"),

@@ -10,4 +10,5 @@ const { Worker } = require("./worker");
 const worker = new Worker(new Bridge(Number(process.argv[2])));
 process.argv = [process.argv[0], "script"];
 delete process.mainModule;
+Error.stackTraceLimit = 30; // enough to reach the script from inside Node
 worker.serve();

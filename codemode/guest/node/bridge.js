@@ -4,38 +4,38 @@
 const { Buffer } = require("node:buffer");
 const { readSync, writeSync } = require("node:fs");
 const { Socket } = require("node:net");
-const { performance } = require("node:perf_hooks");
 const { nextTick, reallyExit } = require("node:process");
-const { setImmediate } = require("node:timers");
 const { decode } = require("./values");
 
 const READ_BYTES = 2 ** 18;
-const SPIN_MILLISECONDS = 0.2;
-const MAX_RESTS = 255; // calls without a spin, after spins that saw no reply
 const BATCH = 64; // calls to a write, so that the host starts on them while the script makes more
+const MAX_SHORTCUTS = 100; // in a row, before the event loop gets a turn
 const NEWLINE = 10;
 
 class Bridge {
   isOpen = false;
-  maySpin = false;
   onRun = null;
+  /** Called when the script pauses after making requests. */
+  onPause = null;
+  /** While it is set, this takes all that would go to the host. */
+  standIn = null;
   /** What to call with each reply, by id. */
   waiting = new Map();
+  buffer = Buffer.allocUnsafeSlow(READ_BYTES);
+  #socket;
+  #keepsAlive = true;
   #lastId = 0;
   #outbox = "";
   #unsent = 0;
   #partial = [];
-  #buffer = Buffer.allocUnsafeSlow(READ_BYTES);
-  #spinUntil = 0;
-  #isSpinning = false;
-  #rests = 0;
-  #penalty = 0;
+  #shortcuts = 0;
 
   constructor(fd) {
     this.fd = fd;
-    const onread = { buffer: this.#buffer, callback: (size) => void this.#receive(size) };
-    this.socket = new Socket({ fd, writable: false, onread });
-    this.socket.on("end", () => reallyExit(0)).on("error", () => reallyExit(0));
+    const onread = { buffer: this.buffer, callback: (size) => void this.receive(size) };
+    this.#socket = new Socket({ fd, writable: false, onread });
+    this.#socket.on("end", () => reallyExit(0)).on("error", () => reallyExit(0));
+    this.#socket._handle.setBlocking(true); // the host has given reads a timeout of a moment
   }
 
   /** Sends `fields`, the inside of a JSON object, under a new id, once the script next pauses. */
@@ -44,8 +44,8 @@ class Bridge {
     const id = ++this.#lastId;
     this.waiting.set(id, onReply);
     this.#outbox += `{"id":${id},${fields}}\n`;
-    if (++this.#unsent === 1) nextTick(this.#sendRequests);
-    else if (this.#unsent >= BATCH) this.send("");
+    if (++this.#unsent === 1) nextTick(this.#pause);
+    else if (this.#unsent % BATCH === 0) this.#flush();
     return id;
   }
 
@@ -59,64 +59,64 @@ class Bridge {
   }
 
   blockUntil(isDone) {
-    this.send("");
-    this.#blocking(() => {
-      while (!isDone()) this.#receive(readSync(this.fd, this.#buffer, 0, READ_BYTES, null) || reallyExit(0));
-    });
+    this.#flush();
+    while (!isDone()) this.#read();
   }
 
   send(line) {
-    const text = this.#outbox + line;
+    this.#outbox += line;
+    this.#flush();
+  }
+
+  #flush() {
+    const text = this.#outbox;
+    if (!text) return;
     this.#outbox = "";
+    if (this.standIn) this.standIn(text);
+    else writeAll(this.fd, text);
+  }
+
+  #pause = () => {
     this.#unsent = 0;
-    let sent = 0;
+    this.#flush();
+    this.onPause();
+  };
+
+  /** Waits a moment for a lone request's reply: a turn of the event loop costs as much as all the rest. */
+  readQuickReply() {
+    if (this.waiting.size === 1 && ++this.#shortcuts % MAX_SHORTCUTS) this.#read();
+  }
+
+  /** Whether the socket keeps the event loop from running dry. */
+  keepAlive(isWanted) {
+    if (isWanted !== this.#keepsAlive) this.#socket[isWanted ? "ref" : "unref"]();
+    this.#keepsAlive = isWanted;
+  }
+
+  #read() {
+    let size;
     try {
-      if (text) sent = writeSync(this.fd, text);
+      size = readSync(this.fd, this.buffer, 0, READ_BYTES, -1);
     } catch (error) {
-      if (error.code !== "EAGAIN") reallyExit(0);
+      if (error.code === "EAGAIN" || error.code === "EINTR") return;
+      if (error.code !== "ECONNRESET") throw error;
     }
-    if (sent < Buffer.byteLength(text))
-      this.#blocking(() => writeAll(this.fd, Buffer.from(text).subarray(sent)));
+    this.receive(size || reallyExit(0));
   }
 
-  /** The event loop needs the socket not to block, so it does only for the length of `action`. */
-  #blocking(action) {
-    this.socket._handle.setBlocking(true);
-    try {
-      action();
-    } finally {
-      this.socket._handle.setBlocking(false);
-    }
-  }
-
-  #sendRequests = () => {
-    this.send("");
-    if (this.maySpin && this.waiting.size && --this.#rests < 0) {
-      this.#spinUntil = performance.now() + SPIN_MILLISECONDS;
-      if (!this.#isSpinning) this.#spin();
-    }
-  };
-
-  /** Keeps the event loop polling: being put to sleep and woken takes longer than most replies do. */
-  #spin = () => {
-    this.#isSpinning = this.waiting.size > 0 && performance.now() < this.#spinUntil;
-    if (this.#isSpinning) setImmediate(this.#spin);
-    // Node cannot yield its core, so a spin in vain may have kept the host from answering.
-    else if (this.waiting.size) this.#rests = this.#penalty = Math.min(2 * this.#penalty + 1, MAX_RESTS);
-  };
-
-  #receive(size) {
-    if (this.#isSpinning && this.#rests < 0 && performance.now() < this.#spinUntil) this.#penalty >>= 1;
-    const buffer = this.#buffer;
-    const end = buffer.lastIndexOf(NEWLINE, size - 1);
-    let lines = [];
-    if (end >= 0) {
-      const parts = this.#partial.splice(0);
-      const text = parts.length ? Buffer.concat([...parts, buffer.subarray(0, end)]) : buffer;
-      lines = text.utf8Slice(0, parts.length ? text.length : end).split("\n");
+  /** Takes the first `size` bytes of the buffer. */
+  receive(size) {
+    const { buffer } = this;
+    const end = buffer[size - 1] === NEWLINE ? size - 1 : buffer.lastIndexOf(NEWLINE, size - 1);
+    let text = "";
+    if (end >= 0 && this.#partial.length) {
+      text = Buffer.concat([...this.#partial.splice(0), buffer.subarray(0, end)]).toString();
+    } else if (end >= 0) {
+      text = buffer.utf8Slice(0, end);
     }
     if (end + 1 < size) this.#partial.push(Buffer.from(buffer.subarray(end + 1, size)));
-    for (const line of lines) this.#dispatch(decode(line));
+    if (text.includes("\n")) for (const line of text.split("\n")) this.#dispatch(decode(line));
+    else if (text) this.#dispatch(decode(text));
   }
 
   #dispatch(message) {
@@ -127,8 +127,11 @@ class Bridge {
   }
 }
 
+/** `data` is text or bytes. */
 function writeAll(fd, data) {
-  for (let sent = 0; sent < data.length;) sent += writeSync(fd, data, sent);
+  let sent = writeSync(fd, data);
+  if (sent === Buffer.byteLength(data)) return;
+  for (const bytes = Buffer.from(data); sent < bytes.length;) sent += writeSync(fd, bytes, sent);
 }
 
 module.exports = { Bridge, writeAll };

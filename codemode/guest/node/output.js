@@ -1,7 +1,6 @@
 // `console` and the standard streams. Node's own queue what a full pipe will not take, and a kill loses that.
 "use strict";
 
-const { Buffer } = require("node:buffer");
 const { Console } = require("node:console");
 const process = require("node:process");
 const { Writable } = require("node:stream");
@@ -12,7 +11,7 @@ const { define } = require("./variables");
 const IN_FULL = { depth: 20, maxArrayLength: null, maxStringLength: null };
 
 function installOutput(bridge, caller) {
-  const print = (fd, data) => bridge.isOpen && writeAll(fd, Buffer.from(data));
+  const print = (fd, data) => bridge.isOpen && !bridge.standIn && writeAll(fd, data);
   const streams = {};
   for (const [name, fd] of Object.entries({ stdout: 1, stderr: 2 })) {
     const write = (chunk, _encoding, done) => {

@@ -6,6 +6,7 @@ const { clearTimeout, setInterval, setTimeout } = require("node:timers");
 const { promisify } = require("node:util");
 const { define } = require("./variables");
 
+const { Promise } = globalThis;
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
@@ -21,6 +22,11 @@ class Pending {
 
   constructor(bridge) {
     this.bridge = bridge;
+    bridge.onPause = () => {
+      this.#age();
+      if (!this.#timers.size) bridge.readQuickReply();
+      this.#hold();
+    };
   }
 
   install() {
@@ -54,17 +60,13 @@ class Pending {
       }
       const timer = set(typeof callback === "function" ? fire : callback, ...rest);
       timers.set(timer, { site: new Error(), repeats: set === setInterval });
-      this.#note(timer);
+      if (this.#fresh.push(timer) === 1) nextTick(this.#age);
       if (!this.bridge.isOpen) clearTimeout(timer);
       return timer;
     };
   }
 
-  #note(entrant) {
-    if (this.#fresh.push(entrant) === 1) nextTick(this.#age);
-  }
-
-  #age = () => (this.#fresh = []);
+  #age = () => void (this.#fresh = []);
 
   #loosen(entrants) {
     for (const entrant of entrants) {
@@ -75,15 +77,14 @@ class Pending {
 
   addCall(call) {
     this.#calls.add(call);
-    this.#note(call);
-    this.bridge.socket.ref();
+    this.#fresh.push(call);
   }
 
   /** False if the script is no longer there to take the reply. */
   removeCall(call) {
     this.#calls.delete(call);
-    if (this.bridge.isOpen) this.#hold();
-    else if (!this.#calls.size) this.#onAnswered?.();
+    if (!this.#calls.size && !this.bridge.isOpen) this.#onAnswered?.();
+    else if (!this.#calls.size || this.#isWindingDown) this.#hold();
     return this.bridge.isOpen;
   }
 
@@ -91,11 +92,13 @@ class Pending {
   #hold() {
     if (!this.bridge.isOpen) return;
     let wanted = this.#calls.size;
-    for (const entrant of this.#isWindingDown ? this.#loose : []) {
-      if (this.#calls.has(entrant)) wanted--;
-      else if (entrant.unref) entrant.unref();
+    if (this.#isWindingDown) {
+      for (const entrant of this.#loose) {
+        if (this.#calls.has(entrant)) wanted--;
+        else entrant.unref?.();
+      }
     }
-    if (!wanted) this.bridge.socket.unref();
+    this.bridge.keepAlive(wanted > 0);
   }
 
   begin() {
@@ -109,9 +112,11 @@ class Pending {
     this.#loosen([...this.#timers].flatMap(([timer, { repeats }]) => (hasValue && repeats ? [timer] : [])));
   }
 
-  /** Where the oldest thing that the script waits for was started. */
-  get site() {
-    return [...this.#calls, ...this.#timers.values()][0]?.site;
+  /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */
+  locate(use) {
+    const [call] = this.#calls;
+    if (call) call.locate((site) => new Promise(() => use(site)));
+    else use([...this.#timers.values()][0]?.site);
   }
 
   /** Drops everything. With `grace`, calls that have started get a moment, so that their outcome is known. */

@@ -143,7 +143,13 @@ const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSO
 
 /** What has no form on the bridge throws, or if `isLenient` becomes a description of itself. */
 function encode(value, isLenient = false) {
-  const encoded = new Encoder(isLenient).encode(value);
+  let encoded;
+  try {
+    encoded = new Encoder(isLenient).encode(value);
+  } catch (error) {
+    if (error instanceof Error) Error.captureStackTrace(error, encode); // our frames would crowd out the script's
+    throw error;
+  }
   if (encoded.length > MAX_BYTES / 3 && Buffer.byteLength(encoded) > MAX_BYTES) {
     throw new RangeError(`more than 16 MiB ${TOO_LARGE}`);
   }

@@ -45,15 +45,14 @@ class Worker {
     this.bridge.send('{"type":"ready"}\n');
   }
 
-  async #begin({ id, script, inputs, last, spin }) {
+  async #begin({ id, script, inputs, last }) {
     const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
     const run = { id, filename, cpuBefore: cpuUsage(), hasEnded: false, value: undefined, hooks: null };
     this.#run = run;
     this.#sources.set(filename, script);
     this.bridge.isOpen = true;
-    this.bridge.maySpin = spin;
-    this.caller.problems.clear();
-    this.caller.lastMiss = this.#lastThrow = null;
+    this.caller.begin();
+    this.#lastThrow = null;
     this.forgetTools();
     this.pending.begin();
     try {
@@ -62,7 +61,7 @@ class Worker {
       const compiled = compile(script, filename, !last);
       run.hooks = this.#hooks(compiled.source);
       this.#check(compiled);
-      const value = await compiled.start(run.hooks);
+      const value = await compiled.start.call(undefined, run.hooks);
       if (run !== this.#run) return;
       run.hasEnded = true;
       run.value = typeof value?.hasRef === "function" ? undefined : value; // a timer is nobody's answer
@@ -139,7 +138,7 @@ class Worker {
     if (!run) return;
     this.#run = null;
     this.bridge.isOpen = false;
-    this.bridge.socket.ref();
+    this.bridge.keepAlive(true);
     process.exitCode = undefined;
     this.pending.abandon(grace, () => {
       const { user, system } = cpuUsage(run.cpuBefore);
@@ -150,8 +149,9 @@ class Worker {
 
   /** Tells the host, which is about to kill us, what the script waits for. One that computes cannot say. */
   #reportPosition() {
-    const line = lineOf(this.pending.site, this.#run?.filename);
-    this.bridge.send(`${encode({ type: "position", line })}\n`);
+    this.pending.locate((site) => {
+      this.bridge.send(`${encode({ type: "position", line: lineOf(site, this.#run?.filename) })}\n`);
+    });
   }
 }
 
