@@ -51,7 +51,7 @@ class LocalHost:
         self._held = 0
 
     def is_ready(self) -> bool:
-        self._mode._open()._spinners = 0  # every core has work, if only from other hosts
+        self._mode.__enter__()
         return True
 
     def exchange(self, lines: list[Line]) -> list[Outcome]:
