@@ -69,9 +69,8 @@ def main(node: str) -> None:
         ours, fresh = medians(
             [(seconds_for(javascript, "1 + 1", 2), seconds_to_start(node)) for _ in range(ROUNDS)]
         )
-        print(
-            f"a trivial script: {ours * 1e3:.2f} ms; Node under bwrap: {fresh * 1e3:.0f} ms, {fresh / ours:.0f}x"
-        )
+        print(f"a trivial script: {ours * 1e3:.2f} ms")
+        print(f"starting Node under bwrap for it: {fresh * 1e3:.0f} ms, {fresh / ours:.0f} times as long")
         print(f"{'microseconds':<26}{'JavaScript':>12}{'Python':>12}")
         for name, (count, in_javascript, in_python, expected) in JOBS.items():
             pairs = [

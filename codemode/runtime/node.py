@@ -13,7 +13,6 @@ import msgspec
 import codemode.guest
 import sandbox
 
-
 _FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
 _OLDEST = 20  # the first with a permission model
 _REMEDY = "install Node 20 or later, and put its executable first on PATH or pass it as `interpreter`"

@@ -60,6 +60,8 @@ def default_node():
 
 VALUES = {
     "1 + 1 // two": 2,
+    "const one = 1\n{ one, two: 2 }": {"one": 1, "two": 2},
+    "if (true)\n{ 5 }": None,
     '"use strict"; return (function () { return this; })() === undefined': True,
     "#!/usr/bin/env node\nexport const n = 2; export {}; n": 2,
     "\ufeff```js\r\n  const n = 1;\r\n  n + 1\r\n```": 2,
@@ -133,6 +135,7 @@ FAULTS = {
     "return { a: tools.get() }": ("TypeError", None, "`await`"),
     "function f() { await tools.get(); }": ("SyntaxError", 1, "`async`"),
     "await tools.echo({ v: 9007199254740993 })": ("RangeError", 1, "9007199254740993n"),
+    "await tools.echo({ v: parseInt('9007199254740993') })": ("RangeError", 1, "use a BigInt"),
     "await tools.echo({ v: () => 1 })": ("TypeError", 1, "cannot be sent"),
     "await tools.echo({ v: 'x'.repeat(2 ** 24) })": ("RangeError", 1, "16 MiB"),
     "await tools.echo({ v: Array(1e6).fill(0) })": ("RangeError", 1, "1,000,000"),
@@ -162,13 +165,14 @@ def test_data_crosses_both_ways_unchanged(run):
 
 def test_output_is_whole_and_in_order(run):
     result = run(
-        "console.log('%d', 1, {a: {b: {c: {d: 1}}}}.a.b); text({a: 1}); process.stdout.write('x'.repeat(1e6));"
+        "console.log('%d', 1, {c: {d: 1}}); text({a: 1}); process.stdout.write('x'.repeat(1e6));"
         "console.error('\\ud800'); console.log(tools.get()); image(png)",
         inputs={"png": PNG},
     )
     assert result.stdout == '1 { c: { d: 1 } }\n{"a": 1}\n' + "x" * 10**6 + "{ a: 1 }\n"
     assert (result.stderr, result.images[0].data) == ("\ufffd\n", PNG)
-    assert "more items" not in run("console.log(Array(200).fill(1))").stdout
+    shown = run("console.log(Array(200).fill(7), [[[[[8]]]]])").stdout
+    assert (shown.count("7"), shown.count("8")) == (200, 1)
 
 
 def test_a_final_assignment_is_shown_when_there_is_nothing_else(run):

@@ -76,7 +76,7 @@ class Caller {
   call(quoted, args) {
     const call = new Call(++this.#made <= TRACED_CALLS ? new Error() : null);
     const promise = new Promise((resolve) => {
-      while (args.length && args.at(-1) === undefined) args.pop();
+      while (args.length && args[args.length - 1] === undefined) args.pop();
       const isNamed = args.length === 1 && isRecord(args[0]);
       const given = isNamed ? encode(args[0]) : args.length ? `{},"args":${encode(args)}` : "{}";
       call.resolve = resolve;

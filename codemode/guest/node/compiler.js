@@ -11,7 +11,7 @@ const NEEDS_A_WALK = /throw|import|[\d_]{16}|0[xX][\da-fA-F_]{14}/;
 
 /** The function takes `__run`, which has the hooks that the edits call. */
 function compile(text, filename, inSession) {
-  const { source, statements: written } = read(text.replace(/^#!/, "//"));
+  const { source, statements: written } = readWithFinalObject(text.replace(/^#!/, "//"));
   const edits = new Edits();
   const statements = written.flatMap((statement) => unexported(statement, source, edits));
   if (NEEDS_A_WALK.test(source)) walk(statements, (node) => adapt(node, source, edits));
@@ -20,6 +20,18 @@ function compile(text, filename, inSession) {
   const epilogue = giveValue(statements.at(-1), edits);
   const code = `(async (__run) => {${strict}${prologue}${edits.applyTo(source)}\n;${epilogue}})`;
   return { source, statements, start: new Script(code, { filename }).runInThisContext() };
+}
+
+/** A last line such as `{ total, count }` is meant as the value, though the grammar makes it a block. */
+function readWithFinalObject(source) {
+  const start = source.lastIndexOf("\n{") + 1;
+  if (source[start] === "{" && /}[\s;]*$/.test(source.slice(-100))) {
+    try {
+      const script = read(`${source.slice(0, start)}return ${source.slice(start)}`);
+      if (script.statements.at(-1)?.start === start) return script;
+    } catch {} // it is a block after all
+  }
+  return read(source);
 }
 
 /** Files often have `export {}`, only so that an editor accepts top-level `await`. */

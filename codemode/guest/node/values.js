@@ -31,9 +31,7 @@ class Encoder {
       case "string":
         return value.isWellFormed() ? this.#text(value) : this.#binary("str", Buffer.from(value, "utf16le"));
       case "number":
-        // Past 2^53 its digits would pass for an exact integer, which it may not be.
-        if (value >= -MAX_EXACT && value <= MAX_EXACT) return `${value}`;
-        return value - value === 0 ? value.toExponential() : this.#tagged("float", `"${value}"`);
+        return value >= -MAX_EXACT && value <= MAX_EXACT ? `${value}` : this.#inexact(value);
       case "bigint":
         if (value >= -MAX_EXACT && value <= MAX_EXACT) return `${value}`;
         return this.#tagged("int", this.#text(value.toString(16)));
@@ -46,6 +44,15 @@ class Encoder {
       default:
         return this.#unfit(value, `a ${typeof value} cannot be sent; pass JSON data or bytes`);
     }
+  }
+
+  /** Its digits would pass for an exact integer. A tool may take even a float for a 64-bit id. */
+  #inexact(number) {
+    if (number - number !== 0) return this.#tagged("float", `"${number}"`);
+    if (!this.isLenient && number >= -(2 ** 63) && number <= 2 ** 64) {
+      throw new RangeError(`${number} is past 2^53, so it may have been rounded: use a BigInt`);
+    }
+    return number.toExponential();
   }
 
   #text(text) {
