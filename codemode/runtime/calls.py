@@ -57,7 +57,7 @@ class Calls:
             tool = self._catalogue.get(message.tool)
             call = Call(len(self.ledger) + 1, tool.name if tool else message.tool, b"{}")
             self.ledger.append(call)
-            return Job(call, self._perform(message, call, tool))
+            return Job(call, self._perform(message, call, tool), message.most_values())
         return None
 
     def _perform(self, message: ToolCall, call: Call, tool: Tool | None) -> Generator[Step, Outcome, None]:

@@ -37,6 +37,12 @@ class ToolCall(Message, tag="tool_call"):
     kwargs: msgspec.Raw
     args: msgspec.Raw = ABSENT
 
+    def most_values(self) -> int:
+        """An upper bound on the values in its arguments, or 0 where they are too few to matter."""
+        if len(self.kwargs) + len(self.args) < 4096:
+            return 0
+        return sum(map(b"".join((self.kwargs, self.args)).count, (b",", b"[", b"{")))
+
 
 class Helper(Message, tag="helper"):
     id: Id

@@ -23,17 +23,18 @@ Step = tuple[Place, Callable[..., Any], tuple[Any, ...], Callable[..., Any], boo
 """Where to call what with which arguments; the user's function behind it; whether it is the tool itself."""
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further call starts
+_MAX_VALUES = 1_000_000  # likewise, in the arguments of calls under way: decoded, each takes some 70 bytes
 SLICE_SECONDS = 0.002  # of work before other tasks get a turn
 _CANCELLED: Outcome = None, RuntimeError("the script cancelled it before it started")
 
 
 class Job:
-    __slots__ = ("call", "is_cancelled", "number", "step", "steps")
+    __slots__ = ("call", "is_cancelled", "number", "step", "steps", "values")
     number: int
     step: Step
 
-    def __init__(self, call: Call, steps: Generator[Step, Outcome, None]) -> None:
-        self.call, self.steps, self.is_cancelled = call, steps, False
+    def __init__(self, call: Call, steps: Generator[Step, Outcome, None], values: int) -> None:
+        self.call, self.steps, self.is_cancelled, self.values = call, steps, False, values
 
 
 class Scheduler:
@@ -43,6 +44,7 @@ class Scheduler:
         """Jobs whose next step the driver must await."""
         self._pool, self._worker, self._has_loop = pool, worker, has_loop
         self._free = most_at_once or math.inf
+        self._values = 0
         self._jobs: dict[int, Job] = {}
         self._queue: deque[Job] = deque()
         self._serial: deque[Job] = deque()  # the first is running
@@ -60,9 +62,11 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(
-            self._posted or (self._queue and self._free and self._worker.channel.backlog < MAX_BACKLOG)
-        )
+        return bool(self._posted or (self._queue and self._has_room))
+
+    @property
+    def _has_room(self) -> bool:
+        return self._free > 0 and self._values < _MAX_VALUES and self._worker.channel.backlog < MAX_BACKLOG
 
     def work(self) -> None:
         until = time.monotonic() + SLICE_SECONDS
@@ -74,8 +78,9 @@ class Scheduler:
                 if self._serial:
                     self._launch(self._serial[0])
             self.advance(job, outcome)
-        while self.has_work and self._queue and self._free and not self._worker.verdict:
+        while self._queue and self._has_room and not self._worker.verdict:
             self._free -= 1
+            self._values += self._queue[0].values
             self.advance(self._queue.popleft(), None)
             if time.monotonic() > until:
                 return
@@ -86,6 +91,7 @@ class Scheduler:
             job.step = job.steps.send(outcome)  # type: ignore[arg-type]
         except StopIteration:
             self._free += 1
+            self._values -= job.values
             del self._jobs[job.number]
             return
         place = job.step[0]

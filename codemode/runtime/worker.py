@@ -104,7 +104,7 @@ class Worker(ABC):
                 self.channel.hang_up()
 
     def note_exit(self) -> None:
-        """Its socket should end next. It will not if the news is forged, or a fork of ours holds the far end."""
+        """Its socket should end next. It will not if that is forged, or a fork of ours holds the far end."""
         self._exited_at = min(self._exited_at, time.monotonic())
 
     def _condemn(self, verdict: str) -> None:

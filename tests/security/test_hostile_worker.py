@@ -30,7 +30,7 @@ def mode():
     tools = [
         Tool.from_function(lambda v=None: v, name="echo"),
         Tool.from_function(lambda: "x" * MIB, name="large"),
-        Tool.from_function(lambda: over.wait(60), name="hang", read_only=True),
+        Tool.from_function(lambda v=None: over.wait(60), name="hang", read_only=True),
     ]
     with CodeMode(tools) as mode:
         yield mode
@@ -114,6 +114,16 @@ os.abort()"""
     result, growth = beside_honest_runs(mode, script)
     assert result.status == "crashed"
     assert growth < 100 * MIB
+
+
+def test_calls_whose_arguments_swell_when_decoded_take_turns(mode):
+    script = """
+for n in range(1, 13): send(call(n, b'hang', b'{"v":[%b0]}' % (b'[],' * 500_000)))
+time.sleep(0.5)
+os.abort()"""
+    result, growth = beside_honest_runs(mode, script)
+    assert len(result.calls) == 12
+    assert growth < 250 * MIB
 
 
 @pytest.mark.parametrize("chatter", [b"\n", b'{"type":"cancel","id":5}\n', b'{"type":"position"}\n'])
