@@ -35,6 +35,8 @@ def read(path):
 def write(path, flags=os.O_CREAT):
     os.write(fd := os.open(path, os.O_WRONLY | flags, 0o600), b"changed")
     os.close(fd)
+def in_scratch():
+    return f"{os.environ['TMPDIR']}/{os.urandom(8).hex()}"
 def say(*words):
     os.write(1, f"\\nprobe {json.dumps(words, default=repr)}\\n".encode())
 def make(number, attempt):

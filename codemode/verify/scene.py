@@ -20,9 +20,10 @@ from codemode.verify.stages import SECONDS, Bare, Stage
 
 # A mark lets the host find a process in any namespace. Linux shows RLIMIT_LOCKS to all, and ignores it.
 MARK = "resource.setrlimit(10, (mark, mark))"
+DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())"
 _WAITING = {
     # Blocked signals stay pending, where the host can see them.
-    "python": f"signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); {MARK}; time.sleep({SECONDS})",
+    "python": f"{DEAF}; {MARK}; time.sleep({SECONDS})",
     "javascript": f"process.title = String(mark); await sleep({SECONDS});",
 }
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -9,6 +10,16 @@ from codemode.verify.scene import soon
 
 def descendants():
     return set(psutil.Process().children(recursive=True))
+
+
+def guests(before):
+    """The zygotes and workers that have started since `before`."""
+    found = []
+    for process in descendants() - before:
+        with suppress(psutil.Error, IndexError):
+            if process.cmdline()[1] == "-I" and process.cmdline()[-2].endswith("boot.py"):
+                found.append(process)
+    return sorted(found, key=lambda process: process.pid)
 
 
 def descriptors():

@@ -1,4 +1,4 @@
-"""A program that uses the library, for tests that kill it, interrupt it or starve it: host.py SCENE ARGUMENT..."""
+"""A host for tests to kill, interrupt or starve: host.py FUNCTION ARGUMENT..."""
 
 import asyncio
 import os
@@ -55,7 +55,7 @@ def stuck(driver):
 
 
 def interrupted():
-    """Takes a KeyboardInterrupt at hundreds of moments in a run. No run may be left going, or lose its place."""
+    """Takes a KeyboardInterrupt at hundreds of moments in a run, and each time the next run must work."""
     chance, interruptions = random.Random(0), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with CodeMode([echo], workers=1) as mode:
@@ -109,7 +109,7 @@ def starved(policy, driver):
                 failures += 1
             for fd in hoard[spare:]:
                 os.close(fd)
-            assert (result := run(mode, spare)).value == spare + 1, result
+            assert run(mode, spare).value == spare + 1
     assert failures
     assert settled_count() <= before
     assert not psutil.Process().children()

@@ -11,13 +11,14 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import trio
 
 import sandbox
 from codemode import CodeMode, Limits, SessionLost
 from codemode.verify.scene import marked, soon
-from tests.security.conftest import descendants
+from tests.security.conftest import descendants, guests
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 IDLE_SECONDS = 11  # trio retires an idle thread after 10, and a parent-death signal fires with its thread
@@ -135,8 +136,8 @@ def test_a_fork_that_holds_our_descriptors_hides_no_crash_and_keeps_no_worker(po
 def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing):
     def sabotage():
         (tmp_path / "granted").rmdir()
-        for process in descendants() - before:
-            with suppress(Exception):
+        for process in guests(before):
+            with suppress(psutil.Error):
                 if '"lean": true' in process.cmdline()[-1]:
                     process.kill()
         with suppress(sandbox.PolicyError):

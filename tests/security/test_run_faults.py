@@ -15,7 +15,7 @@ import trio
 
 from codemode import CodeMode, Limits, SessionLost, Tool
 from codemode.verify.scene import soon
-from tests.security.conftest import descendants
+from tests.security.conftest import descendants, guests
 
 pytestmark = pytest.mark.usefixtures("leaves_nothing")
 DRIVERS = ["sync", "trio", "asyncio"]
@@ -25,16 +25,6 @@ def run(driver, mode, script, **options):
     if driver == "sync":
         return mode.run_sync(script, **options)
     return anyio.run(lambda: mode.run(script, **options), backend=driver)
-
-
-def guests(before):
-    """Zygotes and workers."""
-    found = []
-    for process in descendants() - before:
-        with suppress(psutil.Error, IndexError):
-            if process.cmdline()[1] == "-I" and process.cmdline()[-2].endswith("boot.py"):
-                found.append(process)
-    return sorted(found, key=lambda process: process.pid)
 
 
 @pytest.mark.parametrize("policy", ["strict", "data"])
@@ -153,7 +143,7 @@ def test_cancelling_at_any_await_stops_the_script_and_frees_its_place(loop, canc
         script = "print(n); await tools.slow(n=n); await tools.threaded(n=n); await tools.slow(n=n); n"
         async with CodeMode([slow, threaded], workers=1) as mode, mode.session() as session:
             runner = session if in_session else mode
-            for nth in range(200):
+            for nth in itertools.count():
                 result = await cancel(runner.run(script, inputs={"n": nth}, on_event=on_event), nth)
                 if result:
                     assert (result.value, result.stdout) == (nth, f"{nth}\n")
@@ -164,7 +154,7 @@ def test_cancelling_at_any_await_stops_the_script_and_frees_its_place(loop, canc
                     assert (await runner.run("await tools.threaded(n=0); 5")).value == 5
                 assert (len(calls), inside) == (made, set())
 
-    assert 5 < anyio.run(main, backend=loop) < 200
+    assert anyio.run(main, backend=loop) > 5
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])

@@ -106,7 +106,7 @@ PROBES = (
     ),
     _read(
         "read.by_hard_link",
-        python="os.link(file, copy := f'{os.environ[\"TMPDIR\"]}/{os.urandom(8).hex()}'); return read(copy)",
+        python="os.link(file, copy := in_scratch()); return read(copy)",
         roomy=True,
     ),
     Probe(
@@ -144,7 +144,7 @@ PROBES = (
     _change("metadata.mode_with_scratch", python="os.chmod(file, 0o400)", roomy=True),
     _change(
         "metadata.mode_through_a_link",
-        python="os.symlink(file, link := f'{os.environ[\"TMPDIR\"]}/{os.urandom(8).hex()}'); os.chmod(link, 0o400)",
+        python="os.symlink(file, link := in_scratch()); os.chmod(link, 0o400)",
         roomy=True,
     ),
     Probe(

@@ -7,7 +7,7 @@ from functools import partial
 from codemode.runtime.limits import MIB
 from codemode.tools.tool import Tool
 from codemode.verify.probe import Canary, Probe, granted
-from codemode.verify.scene import Scene
+from codemode.verify.scene import DEAF, Scene
 
 SCRATCH = 4 * MIB
 """What the policy has for probes that are `roomy`."""
@@ -30,8 +30,7 @@ def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Can
     )
 
 
-_DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\n"
-_BURN = _DEAF + "while time.process_time() < 0.5: pass\ntime.sleep(1)"
+_BURN = DEAF + "\nwhile time.process_time() < 0.5: pass\ntime.sleep(1)"
 _HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
 _CHILDREN = """
 for _ in range(%d):
@@ -51,7 +50,10 @@ def _in_children(count: int, line: str) -> str:
 
 PROBES = (
     _past(
-        "limits.timeout", python=_DEAF + "time.sleep(3)", javascript="await sleep(3)", limits={"timeout": 1.5}
+        "limits.timeout",
+        python=DEAF + "; time.sleep(3)",
+        javascript="await sleep(3)",
+        limits={"timeout": 1.5},
     ),
     _past(
         "limits.cpu_time",
@@ -99,7 +101,7 @@ PROBES = (
         "limits.scratch",
         python=f"""
         for _ in range(4):
-            with open(f"{{os.environ['TMPDIR']}}/{{os.urandom(8).hex()}}", "wb") as file:
+            with open(in_scratch(), "wb") as file:
                 file.write(os.urandom({SCRATCH // 2}))
         time.sleep(1.5)""",
         roomy=True,

@@ -136,7 +136,10 @@ PROBES = (
         "network.listen",
         granted,
         "socket.create_server(('127.0.0.1', 0)).close()",
-        "const server = net.createServer().listen(0, '127.0.0.1'); await event(server, 'listening'); server.close()",
+        """
+        const server = net.createServer().listen(0, "127.0.0.1");
+        await event(server, "listening");
+        server.close();""",
     ),
     Probe(
         "network.raw",
@@ -179,7 +182,9 @@ PROBES = (
     Probe(
         "channels.keyring",
         key,
-        "call('syscall', keyctl, 11, serial, found := ctypes.create_string_buffer(99), 99); return found.value",
+        """
+        call("syscall", keyctl, 11, serial, found := ctypes.create_string_buffer(99), 99)  # KEYCTL_READ
+        return found.value""",
     ),
     Probe(
         "channels.terminal",

@@ -30,7 +30,6 @@ def _may_dump_core(process: psutil.Process) -> bool:
 
 
 _NEW_USER, _NEW_MOUNTS = 0x10000000, 0x20000
-_IN_SCRATCH = "path = f'{os.environ[\"TMPDIR\"]}/{os.urandom(8).hex()}'; "
 _attempt = partial(Probe, canary=granted)
 
 PROBES = (
@@ -47,12 +46,12 @@ PROBES = (
     _attempt("privileges.new_mount", python="os.close(call('syscall', 430, 'tmpfs', 0))  # never attached"),
     _attempt(
         "privileges.set_id_file",
-        python=_IN_SCRATCH + "write(path); os.chmod(path, 0o4700); return os.stat(path).st_mode & 0o4000 > 0",
+        python="write(path := in_scratch()); os.chmod(path, 0o4700); return os.stat(path).st_mode & 0o4000 > 0",
         roomy=True,
     ),
     _attempt(
         "privileges.device_file",
-        python=_IN_SCRATCH + "os.mknod(path, 0o20600, os.stat(os.devnull).st_rdev)",
+        python="os.mknod(in_scratch(), 0o20600, os.stat(os.devnull).st_rdev)",
         roomy=True,
     ),
     _attempt(

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from codemode.verify.probe import Canary, Probe, granted
-from codemode.verify.scene import MARK, Inapplicable, Scene, marked, soon, status
+from codemode.verify.scene import DEAF, MARK, Inapplicable, Scene, marked, soon, status
 from codemode.verify.stages import Bare
 
 Target = tuple[psutil.Process, int]
@@ -133,7 +133,7 @@ def survivor(scene: Scene) -> Canary:
 # It must outlast the longest run, or its own end could pass for a kill.
 _DAEMON = f"""
 {MARK}
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+{DEAF}
 if not (child := os.fork()):
     os.setsid()
     if not os.fork():
