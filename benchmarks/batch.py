@@ -46,6 +46,10 @@ def command(source: Path) -> list[str]:
     return [sys.executable, "-m", "codemode", "batch", str(source), "-o", str(fresh_output(source))]
 
 
+def batch(source: Path) -> None:
+    subprocess.run(command(source), check=True, capture_output=True)
+
+
 def statuses(source: Path) -> dict[str, int]:
     with source.with_suffix(".out").open() as file:
         return dict(Counter(json.loads(line)["status"] for line in file))
@@ -58,22 +62,24 @@ def bare(scripts: list[str], *flags: str) -> None:
 
 def compare(folder: Path, scripts: list[str], rounds: int) -> None:
     source = write(folder / "timed.jsonl", scripts)
-    contestants: dict[str, Callable[[], object]] = {
-        "bare python": lambda: bare(scripts),
-        "bare python -I -S": lambda: bare(scripts, "-I", "-S"),
-        "codemode batch": lambda: subprocess.run(command(source), check=True, capture_output=True),
-        "run_batch": lambda: run_batch(source, fresh_output(source)),
+    samples = write(folder / "samples.jsonl", scripts * 10)  # as for pass@10
+    contestants: dict[str, tuple[int, Callable[[], object]]] = {
+        "bare python": (1, lambda: bare(scripts)),
+        "bare python -I -S": (1, lambda: bare(scripts, "-I", "-S")),
+        "run_batch": (1, lambda: run_batch(source, fresh_output(source))),
+        "codemode batch": (1, lambda: batch(source)),
+        "codemode batch, 10 of each": (10, lambda: batch(samples)),
     }
     rates: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds):  # in turns, so that a change of load falls on all alike
-        for name, action in contestants.items():
+        for name, (copies, action) in contestants.items():
             started = time.perf_counter()
             action()
-            rates[name].append(len(scripts) / (time.perf_counter() - started))
+            rates[name].append(copies * len(scripts) / (time.perf_counter() - started))
     print(f"{len(scripts):,} programs on {cores()} cores, with start-up")
     for name, rate in rates.items():
         ratio = statistics.median(rate) / statistics.median(rates["bare python"])
-        print(f"  {name:<20}{statistics.median(rate):8.0f} a second  {ratio:5.2f}x")
+        print(f"  {name:<28}{statistics.median(rate):8.0f} a second  {ratio:5.2f}x")
 
 
 def grow(folder: Path, lines: int) -> None:
@@ -103,7 +109,7 @@ def main() -> None:
         folder = Path(name)
         for label, scripts, expected in (("reference", right, "ok"), ("broken", broken, "error")):
             source = write(folder / f"{label}.jsonl", scripts)
-            subprocess.run(command(source), check=True, capture_output=True)
+            batch(source)
             print(f"{label} solutions: {statuses(source)}")
             if statuses(source) != {expected: len(problems)}:
                 sys.exit(f"each should have been {expected!r}")
