@@ -6,6 +6,7 @@ from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
 from sandbox.futures import resolved
+from sandbox.init.linux import pidfd_send_signal
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
 from sandbox.limits import Limits, parse_size
@@ -39,6 +40,7 @@ __all__ = [
     "detect",
     "fork_seal",
     "parse_size",
+    "pidfd_send_signal",
     "program",
     "python",
     "resolved",

@@ -6,8 +6,8 @@ says `ready`, passing a pidfd, and says `exit` once it has reaped the worker.
 
 from __future__ import annotations
 
-import _ctypes
 import _socket
+import ctypes
 import os
 import resource
 import select
@@ -22,26 +22,26 @@ if TYPE_CHECKING:
     from .worker import Worker
 
 PR_SET_DUMPABLE, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 4, 22, 2
+SYS_PIDFD_OPEN = 434  # `os` lacks the call in builds for old systems, such as conda's
 WORKER_DESCRIPTORS = 64  # each can pin socket buffers, which no memory limit counts
 IDLE_MILLISECONDS = 2
 _ORDER_SPACE = _socket.CMSG_SPACE(3 * 4)
+_libc = ctypes.CDLL(None)
 
 
 class Seal:
     """The filter that takes from a worker what only the zygote needs."""
 
     def __init__(self, program: bytes, placeholder: bytes) -> None:
-        import ctypes
-
         class Program(ctypes.Structure):
             _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_void_p))
 
         self._program, self._placeholder = program, placeholder
         self._buffer = bytearray(program)
         self._view = ctypes.c_char.from_buffer(self._buffer)
-        self._header = Program(len(program) // 8, _ctypes.addressof(self._view))
-        self._address = _ctypes.addressof(self._header)
-        self.prctl = ctypes.CDLL(None).prctl
+        self._header = Program(len(program) // 8, ctypes.addressof(self._view))
+        self._address = ctypes.addressof(self._header)
+        self.prctl = _libc.prctl
         self.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 
     def apply(self) -> None:
@@ -84,7 +84,7 @@ def serve(worker: Worker, settings: dict[str, Any]) -> NoReturn:
                 _become_worker(worker, settings, seal, fds, highest)
             os.close(stdout)
             os.close(stderr)
-            pidfd = os.pidfd_open(pid)
+            pidfd = _libc.syscall(SYS_PIDFD_OPEN, pid, 0)
             highest = max(highest, pidfd)
             channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fds[0])
             children[pidfd] = pid, channel

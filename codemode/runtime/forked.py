@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import socket
 import subprocess
 from collections.abc import Callable
@@ -117,7 +116,7 @@ class ForkedWorker(Worker):
     def _signal(self, number: int) -> None:
         if self._pidfd is not None:
             try:
-                signal.pidfd_send_signal(self._pidfd, number)
+                sandbox.pidfd_send_signal(self._pidfd, number)
             except ProcessLookupError:
                 pass
 
