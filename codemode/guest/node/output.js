@@ -19,7 +19,7 @@ function installOutput(bridge, caller) {
       done();
     };
     Object.defineProperty(process, name, { value: Object.assign(new Writable({ write }), { fd }) });
-    streams[name] = { write: (text) => print(fd, text) }; // a Writable keeps a record of each write until a pause
+    streams[name] = { write: (text) => print(fd, text) }; // a Writable would hoard callbacks
   }
   const console = new Console({ ...streams, ignoreErrors: false, colorMode: false, inspectOptions: IN_FULL });
   const { log } = console;

@@ -7,8 +7,12 @@ const { Slip, parse } = require("./syntax");
 
 // `new Set<string>(names)` is also JavaScript, in which it makes two comparisons.
 const GENERIC_CALL = /[\w$]<[\w${[][^\n()]{0,200}>\(/;
-const TYPE_SYNTAX =
-  /\b(interface|type|enum|namespace|declare|abstract|implements|as|satisfies|private|public|readonly)\s+[\w{]|(\b(const|let|var)\s+[\w$]+|[(,]\s*[\w$]+\??|\))\s*:\s*[A-Za-z{[]|\w<[\w{[].{0,200}>|[\w)\]]![.;)]/;
+// Only to choose between two error messages: keywords, annotations, generics and `!`.
+const TYPE_SYNTAX = [
+  /\b(interface|type|enum|namespace|declare|abstract|implements|as|satisfies|private|public)\s+[\w{]/,
+  /(\b(const|let|var)\s+[\w$]+|[(,]\s*[\w$]+\??|\))\s*:\s*[A-Za-z{[]/,
+  /\w<[\w{[].{0,200}>|[\w)\]]![.;)]/,
+];
 const WRAPPER = "async function script() {";
 
 function strip(source) {
@@ -29,10 +33,11 @@ function read(source) {
   } catch (error) {
     fault = error;
   }
-  const looksTyped = fault && TYPE_SYNTAX.test(source.split("\n")[fault.line - 1]?.slice(0, 1000));
+  const faultyLine = source.split("\n")[fault?.line - 1]?.slice(0, 1000) ?? "";
+  const looksTyped = TYPE_SYNTAX.some((pattern) => pattern.test(faultyLine));
   if (!stripTypeScriptTypes) {
     if (looksTyped) {
-      fault.message += `\nNode ${version} cannot run TypeScript, which needs 22.13 or later: leave the types out.`;
+      fault.message += `\nTypeScript needs Node 22.13 or later, and this is ${version}: leave the types out.`;
     }
     throw fault;
   }

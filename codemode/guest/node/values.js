@@ -154,7 +154,7 @@ function encode(value, isLenient = false) {
   try {
     encoded = new Encoder(isLenient).encode(value);
   } catch (error) {
-    if (error instanceof Error) Error.captureStackTrace(error, encode); // our frames would crowd out the script's
+    if (error instanceof Error) Error.captureStackTrace(error, encode); // drops our own frames
     throw error;
   }
   if (encoded.length > MAX_BYTES / 3 && Buffer.byteLength(encoded) > MAX_BYTES) {
