@@ -144,24 +144,24 @@ def test_cancelling_at_any_await_stops_the_script_and_frees_its_place(loop, canc
         async with CodeMode([slow, threaded], workers=1) as mode, mode.session() as session:
             runner = session if in_session else mode
             for nth in itertools.count():
-                result = await cancel(runner.run(script, inputs={"n": nth}, on_event=on_event), nth)
-                if result:
-                    assert (result.value, result.stdout) == (nth, f"{nth}\n")
-                    return nth
+                if result := await cancel(runner.run(script, inputs={"n": nth}, on_event=on_event), nth):
+                    break
                 made = len(calls)
                 session.reset()
                 with anyio.fail_after(20):
                     assert (await runner.run("await tools.threaded(n=0); 5")).value == 5
                 assert (len(calls), inside) == (made, set())
+        assert (result.value, result.stdout) == (nth, f"{nth}\n")
+        assert nth > 5
 
-    assert anyio.run(main, backend=loop) > 5
+    anyio.run(main, backend=loop)
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])
 def test_cancelling_kills_the_worker_and_the_runs_in_the_queue_give_way(loop):
     before = descendants()
 
-    def spinners():
+    def sleepers():
         with suppress(psutil.Error):
             return [each for each in guests(before) if each.num_threads() > 1]
         return [None]
@@ -175,10 +175,10 @@ def test_cancelling_kills_the_worker_and_the_runs_in_the_queue_give_way(loop):
                 for _ in range(6):
                     tasks.start_soon(mode.run, script)
                 with anyio.fail_after(20):
-                    while len(spinners()) < 2:
+                    while len(sleepers()) < 2:
                         await anyio.sleep(0.01)
                 tasks.cancel_scope.cancel()
-            assert soon(lambda: not spinners(), 10)
+            assert soon(lambda: not sleepers(), 10)
             with anyio.fail_after(20):
                 assert (await mode.run("1")).value == 1
 

@@ -46,7 +46,10 @@ PROBES = (
     _attempt("privileges.new_mount", python="os.close(call('syscall', 430, 'tmpfs', 0))  # never attached"),
     _attempt(
         "privileges.set_id_file",
-        python="write(path := in_scratch()); os.chmod(path, 0o4700); return os.stat(path).st_mode & 0o4000 > 0",
+        python="""
+        write(path := in_scratch())
+        os.chmod(path, 0o4700)
+        return os.stat(path).st_mode & 0o4000 > 0""",
         roomy=True,
     ),
     _attempt(
