@@ -5,7 +5,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
-from sandbox.futures import resolved
+from sandbox.futures import loop_inbox, resolved
 from sandbox.init.linux import pidfd_send_signal
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
@@ -39,6 +39,7 @@ __all__ = [
     "Usage",
     "detect",
     "fork_seal",
+    "loop_inbox",
     "parse_size",
     "pidfd_send_signal",
     "program",

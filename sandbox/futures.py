@@ -1,27 +1,34 @@
-"""Awaits work done on another thread, from trio or asyncio, without tying up a thread to wait."""
+"""Passes work between threads and event loops, trio or asyncio, without tying up a thread to wait."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def loop_inbox() -> Callable[[Callable[[], object]], None]:
+    """A function by which any thread can have the running loop call something, unless it has closed."""
+    import anyio.lowlevel
+
+    loop: Any = anyio.lowlevel.current_token().native_token
+    call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def post(callback: Callable[[], object]) -> None:
+        try:
+            call_soon(callback)
+        except RuntimeError:
+            pass
+
+    return post
 
 
 async def resolved(future: Future[T]) -> T:
     """The result of `future`. Cancelling the wait leaves the future as it is."""
     if not future.done():
         import anyio
-        import anyio.lowlevel
 
-        event = anyio.Event()
-        loop = anyio.lowlevel.current_token().native_token
-        call_soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon  # type: ignore[attr-defined]
-
-        def wake(_: object) -> None:
-            try:
-                call_soon(event.set)
-            except RuntimeError:  # the waiter was cancelled and its loop has since closed
-                pass
-
-        future.add_done_callback(wake)
+        event, post = anyio.Event(), loop_inbox()
+        future.add_done_callback(lambda _: post(event.set))
         await event.wait()
     return future.result()

@@ -5,16 +5,12 @@ after call, so a new task is needed only when a tool has to wait. Runners are no
 a tool that is slow to give up must not hold back a timeout.
 """
 
-import asyncio
 import time
-from collections.abc import Callable, Coroutine
-from contextvars import Context
-from typing import Any
 
 import anyio
 import anyio.lowlevel
 
-from codemode.runtime.background import attempt
+from codemode.runtime.background import attempt, spawn
 from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request
 from codemode.runtime.result import Result
@@ -71,7 +67,7 @@ class Runners:
         self._one_is_starting = False
         self._handed_back: anyio.Event | None = None
         self._scopes: set[anyio.CancelScope] = set()
-        self._tasks: list[object] = []  # asyncio holds its tasks weakly
+        self._tasks: set[object] = set()
 
     async def breathe(self) -> None:
         await anyio.lowlevel.checkpoint()
@@ -79,7 +75,7 @@ class Runners:
 
     @property
     def are_alive(self) -> bool:
-        return bool(self._tasks)
+        return self._one_is_starting or bool(self._scopes)
 
     async def hand_over(self) -> None:
         """Lets a runner drive until it has to wait. Where tools never do, no descriptor is watched."""
@@ -97,11 +93,12 @@ class Runners:
     def _add(self) -> None:
         if not self._one_is_starting:
             self._one_is_starting = True
-            self._tasks.append(_spawn(self._serve, self._run.scheduler.context.copy()))
+            loop = anyio.lowlevel.current_token().native_token
+            spawn(loop, self._serve, self._run.scheduler.context.copy(), self._tasks)
 
     async def _serve(self) -> None:
         self._one_is_starting = False
-        run, task = self._run, self._tasks[-1]
+        run = self._run
         with anyio.CancelScope() as scope:
             self._scopes.add(scope)
             try:
@@ -113,7 +110,6 @@ class Runners:
                 self._wake_caller(is_needed=True)
             finally:
                 self._scopes.remove(scope)
-                self._tasks.remove(task)
 
     async def _take_calls(self) -> None:
         run, scheduler = self._run, self._run.scheduler
@@ -161,12 +157,3 @@ class Runners:
         until = time.monotonic() + _UNWINDING_SECONDS
         while self.waiting and time.monotonic() < until:
             await anyio.sleep(0.001)
-
-
-def _spawn(function: Callable[[], Coroutine[Any, Any, None]], context: Context) -> object:
-    token = anyio.lowlevel.current_token().native_token
-    if isinstance(token, asyncio.AbstractEventLoop):
-        return asyncio.Task(function(), loop=token, context=context)
-    import trio
-
-    return trio.lowlevel.spawn_system_task(function, context=context)

@@ -1,12 +1,18 @@
 """Event loops of our own, for async tools when the caller has none to offer."""
 
+import asyncio
 import threading
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
 from contextvars import Context
+from functools import partial
 from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+import sandbox
 
 Outcome = tuple[Any, BaseException | None]
 
@@ -36,34 +42,74 @@ def attempt(
         return None, error
 
 
+def spawn(
+    loop: Any, function: Callable[[], Coroutine[Any, Any, None]], context: Context, keep: set[object]
+) -> None:
+    """Starts a task with no parent. `keep` holds it while it lasts, since asyncio does not."""
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        keep.add(task := asyncio.Task(function(), loop=loop, context=context))
+        task.add_done_callback(keep.discard)
+    else:
+        import trio
+
+        trio.lowlevel.spawn_system_task(function, context=context)
+
+
 class Background:
     """One lasting loop of each kind, so that what a tool ties to its loop, such as a client, stays usable."""
 
     def __init__(self) -> None:
-        self._portals: dict[str, Any] = {}
-        self._stack = ExitStack()
+        self._loops: dict[str, _Loop] = {}
         self._lock = threading.Lock()
 
     def start(
         self, written: Any, context: Context, function: Callable[..., Any], args: Any
     ) -> Future[Outcome]:
-        """Runs `function(*args)` on the loop that the function `written` is for."""
-        import anyio.from_thread
-
-        async def run() -> Outcome:
-            return await attempt(context, function, args)
-
+        """Runs `function(*args)` on the loop that the function `written` is for. Cancelling stops it."""
         kind = _loop_kind(written)
         with self._lock:
-            if kind not in self._portals:
-                self._portals[kind] = self._stack.enter_context(anyio.from_thread.start_blocking_portal(kind))
-        return self._portals[kind].start_task_soon(run)  # type: ignore[no-any-return]
+            if kind not in self._loops:
+                self._loops[kind] = _Loop(kind)
+        return self._loops[kind].start(context, function, args)
 
     def close(self) -> None:
-        if (
-            self._portals
-        ):  # on a thread, since a tool may be slow to give up, or be the one that is closing us
-            threading.Thread(target=self._stack.close, name="codemode-stop", daemon=True).start()
+        """Does not wait: a tool may be slow to give up, or be the one that is closing us."""
+        with self._lock:
+            for loop in self._loops.values():
+                loop.stop()
+
+
+class _Loop:
+    def __init__(self, kind: str) -> None:
+        self._running: Future[None] = Future()
+        self._tasks: set[object] = set()
+        serve = partial(anyio.run, self._serve, backend=kind)
+        threading.Thread(target=serve, name=f"codemode-{kind}", daemon=True).start()
+        self._running.result()
+
+    async def _serve(self) -> None:
+        self._post = sandbox.loop_inbox()
+        self._loop = anyio.lowlevel.current_token().native_token
+        self._stopped = anyio.Event()
+        self._running.set_result(None)
+        await self._stopped.wait()
+
+    def start(self, context: Context, function: Callable[..., Any], args: Any) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+
+        async def run() -> None:
+            with anyio.CancelScope() as scope:
+                future.add_done_callback(lambda _: future.cancelled() and self._post(scope.cancel))
+                if not future.cancelled():
+                    outcome = await attempt(context, function, args)
+                    if future.set_running_or_notify_cancel():
+                        future.set_result(outcome)
+
+        self._post(lambda: spawn(self._loop, run, Context(), self._tasks))
+        return future
+
+    def stop(self) -> None:
+        self._post(self._stopped.set)
 
 
 def _loop_kind(function: Any) -> str:

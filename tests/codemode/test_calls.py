@@ -170,6 +170,9 @@ def test_blocking_runs_take_async_tools_of_either_kind(cm):
     )
     assert first.ok
     assert first.value == second.value
+    detached = [Tool.from_function(tool).detached() for tool in (on_asyncio, on_trio)]
+    result = trio.run(lambda: cm.run("[tools.on_asyncio(), tools.on_trio()]", tools=detached))
+    assert result.value == first.value
 
 
 @pytest.mark.parametrize(
