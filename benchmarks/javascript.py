@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 
-from codemode import CodeMode, Tool
+from codemode import CodeMode, Session, Tool
 
-ROUNDS = 25
+ROUNDS = 15
 CALLS = 2000
 SPARE_SECONDS = 0.3  # for the next spare to finish starting
 ROWS = [{"id": number, "name": f"customer {number}", "total": number * 1.5} for number in range(50_000)]
@@ -41,7 +41,7 @@ def rows() -> list:
     return ROWS
 
 
-def seconds_for(mode: CodeMode, script: str, expected: object) -> float:
+def seconds_for(mode: CodeMode | Session, script: str, expected: object) -> float:
     time.sleep(SPARE_SECONDS)
     began = time.perf_counter()
     result = mode.run_sync(script)
@@ -63,6 +63,16 @@ def medians(pairs: list[tuple[float, float]]) -> list[float]:
     return [statistics.median(side) for side in zip(*pairs, strict=True)]
 
 
+def compare(title: str, javascript: CodeMode | Session, python: CodeMode | Session) -> None:
+    print(f"\n{title + ', in µs':<30}{'JavaScript':>12}{'Python':>12}")
+    for name, (count, in_javascript, in_python, expected) in JOBS.items():
+        pairs = [
+            (seconds_for(javascript, in_javascript, expected), seconds_for(python, in_python, expected))
+            for _ in range(ROUNDS // 3)
+        ]
+        print(f"{name:<30}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
+
+
 def main(node: str) -> None:
     tools = [Tool.from_function(function, inline=True) for function in (echo, rows)]
     with CodeMode(tools, language="javascript", interpreter=node) as javascript, CodeMode(tools) as python:
@@ -71,13 +81,9 @@ def main(node: str) -> None:
         )
         print(f"a trivial script: {ours * 1e3:.2f} ms")
         print(f"starting Node under bwrap for it: {fresh * 1e3:.0f} ms, {fresh / ours:.0f} times as long")
-        print(f"{'microseconds':<26}{'JavaScript':>12}{'Python':>12}")
-        for name, (count, in_javascript, in_python, expected) in JOBS.items():
-            pairs = [
-                (seconds_for(javascript, in_javascript, expected), seconds_for(python, in_python, expected))
-                for _ in range(ROUNDS // 3)
-            ]
-            print(f"{name:<26}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
+        compare("each in a new worker", javascript, python)
+        with javascript.session() as in_javascript, python.session() as in_python:
+            compare("in a session", in_javascript, in_python)
 
 
 if __name__ == "__main__":
