@@ -107,7 +107,8 @@ class Calls:
         except Refused as error:
             return self._fail(message.id, call, error, "denied")
         except Exception as error:
-            problem = TypeError(f"{tool.name} completed, but its result is of no use: {error}")
+            cause = _describe(error)["message"]
+            problem = TypeError(f"{tool.name} completed, but its result is of no use: {cause}")
             return self._fail(message.id, call, problem, "error")
         self._succeed(message.id, call, encoded, "ok")
 

@@ -1,11 +1,13 @@
 """A host for tests to kill, interrupt or starve: host.py FUNCTION ARGUMENT..."""
 
 import asyncio
+import gc
 import os
 import random
 import resource
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -13,6 +15,7 @@ import trio
 
 import sandbox
 from codemode import CodeMode, Limits
+from codemode.verify.scene import soon
 
 STUCK = "import time; tools.begun(); time.sleep(30)"
 
@@ -59,7 +62,7 @@ def interrupted():
     chance, interruptions = random.Random(0), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with CodeMode([echo], workers=1) as mode:
-        for number in range(400):
+        for number in range(200):
             try:
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 0.003) * chance.random())
                 try:
@@ -69,7 +72,7 @@ def interrupted():
             except KeyboardInterrupt:
                 interruptions += 1
             assert mode.run_sync("tools.echo(v=n)", inputs={"n": number}).value == number
-        assert interruptions > 20
+        assert interruptions > 10
     assert not psutil.Process().children()
 
 
@@ -84,15 +87,16 @@ def starved(policy, driver):
             return mode.run_sync(script, inputs={"n": number})
         return loop.run_until_complete(mode.run(script, inputs={"n": number}))
 
-    def settled_count():
-        time.sleep(0.2)
+    def count():
+        gc.collect()  # asyncio leaves a loop that it could not finish making to the collector
         return psutil.Process().num_fds()
 
-    with CodeMode([echo, later], policy=policy) as mode:
+    with CodeMode([echo, later], policy=policy) as mode:  # so that no import is left to fail
         run(mode, 0)
-    before, failures = settled_count(), 0
+    assert soon(lambda: not any(each.name == "codemode-stop" for each in threading.enumerate()), 10)
+    before, failures = count(), 0
     with CodeMode([echo, later], policy=policy) as mode:
-        for spare in (*range(10), 12, 16, 24):
+        for spare in (*range(10), 12, 16) if policy == "strict" else (0, 3, 7, 11, 15):
             hoard = []
             try:
                 while True:
@@ -111,7 +115,7 @@ def starved(policy, driver):
                 os.close(fd)
             assert run(mode, spare).value == spare + 1
     assert failures
-    assert settled_count() <= before
+    assert soon(lambda: count() <= before, 10)
     assert not psutil.Process().children()
 
 

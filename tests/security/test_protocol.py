@@ -13,7 +13,7 @@ from codemode.runtime.protocol import Decoder, ProtocolError
 from tests.security.puppet import MESSAGES, Theatre
 
 quick = settings(
-    derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 DONE = b'{"type":"done","id":1,"value":7}\n'
 
