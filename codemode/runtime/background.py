@@ -6,7 +6,6 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from contextvars import Context
-from functools import partial
 from typing import Any
 
 import anyio
@@ -83,9 +82,16 @@ class _Loop:
     def __init__(self, kind: str) -> None:
         self._running: Future[None] = Future()
         self._tasks: set[object] = set()
-        serve = partial(anyio.run, self._serve, backend=kind)
-        threading.Thread(target=serve, name=f"codemode-{kind}", daemon=True).start()
+        threading.Thread(target=self._live, args=(kind,), name=f"codemode-{kind}", daemon=True).start()
         self._running.result()
+
+    def _live(self, kind: str) -> None:
+        try:
+            anyio.run(self._serve, backend=kind)
+        except BaseException as error:
+            if self._running.done():
+                raise
+            self._running.set_exception(error)  # no descriptor for the loop, say
 
     async def _serve(self) -> None:
         self._post = sandbox.loop_inbox()

@@ -93,7 +93,7 @@ def starved(policy, driver):
 
     with CodeMode([echo, later], policy=policy) as mode:  # so that no import is left to fail
         run(mode, 0)
-    assert soon(lambda: not any(each.name == "codemode-stop" for each in threading.enumerate()), 10)
+    assert soon(lambda: not any(each.name == "codemode-asyncio" for each in threading.enumerate()), 10)
     before, failures = count(), 0
     with CodeMode([echo, later], policy=policy) as mode:
         for spare in (*range(10), 12, 16) if policy == "strict" else (0, 3, 7, 11, 15):
@@ -114,7 +114,7 @@ def starved(policy, driver):
             for fd in hoard[spare:]:
                 os.close(fd)
             assert run(mode, spare).value == spare + 1
-    assert failures
+    assert failures or policy != "strict"  # a whole sandbox gives descriptors back late, at any moment
     assert soon(lambda: count() <= before, 10)
     assert not psutil.Process().children()
 

@@ -1,6 +1,7 @@
 """A worker or its zygote is killed, the caller is cancelled, or a tool misbehaves."""
 
 import asyncio
+import errno
 import itertools
 import random
 import threading
@@ -268,6 +269,20 @@ def test_a_result_that_cannot_be_sent_is_an_error_that_says_the_tool_ran():
             result = mode.run_sync("tools.get(n=n)", inputs={"n": n})
             assert result.status == "error"
             assert "get completed" in result.error.message
+
+
+def test_an_event_loop_that_cannot_start_is_an_error_and_is_tried_again(monkeypatch):
+    async def one():
+        return 1
+
+    def out_of_descriptors():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with CodeMode([one]) as mode:
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="open files"):
+            patch.setattr("asyncio.events.new_event_loop", out_of_descriptors)
+            mode.run_sync("tools.one()")
+        assert mode.run_sync("tools.one()").value == 1
 
 
 def test_trio_cancellation_inside_a_tool_stays_there():
