@@ -8,7 +8,6 @@ import resource
 import signal
 import sys
 import threading
-import time
 
 import psutil
 import trio
