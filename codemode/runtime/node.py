@@ -4,7 +4,7 @@ import os
 import shutil
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from socket import AF_UNIX, SO_RCVTIMEO, SOCK_STREAM, SOL_SOCKET
 from socket import fromfd as socket_from
 
@@ -32,6 +32,9 @@ console.log(JSON.stringify({
 """
 # The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
 _HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=20")
+# Optimising our own code would take a core from a short run's calls, so V8 waits longer than usual.
+# Its option for that has changed, and an unknown one is fatal.
+_PATIENCE = {"--invocation-count-for-turbofan": 30_000, "--interrupt-budget": 2_000_000}
 _READ_TIMEOUT = struct.pack("ll", 0, 1000)  # seconds and microseconds
 
 
@@ -45,6 +48,7 @@ class Node(msgspec.Struct, frozen=True):
     parser: str
     """The source of its own copy of acorn, compressed to fit in an environment variable."""
     path: str = ""
+    tuning: tuple[str, ...] = ()
 
     @property
     def blocks(self) -> str:
@@ -65,7 +69,8 @@ def find_node(interpreter: str | None = None, backend: str = "auto") -> Node:
 
 @cache
 def _probe(path: str, backend: str, _changed: int) -> Node:
-    done = sandbox.run_sync([path, "-e", _PROBE], policy="strict", backend=backend, env=_ENV, timeout=60)
+    ask = partial(sandbox.run_sync, policy="strict", backend=backend, env=_ENV, timeout=60)
+    done = ask([path, "-e", _PROBE])
     try:
         node = msgspec.json.decode(done.stdout, type=Node)
     except ValueError:
@@ -75,7 +80,9 @@ def _probe(path: str, backend: str, _changed: int) -> Node:
         ) from None
     if int(node.version.partition(".")[0]) < _OLDEST:
         raise sandbox.SandboxUnavailable(f"{path} is Node {node.version}, which is too old: {_REMEDY}")
-    return msgspec.structs.replace(node, path=path)
+    options = ask([path, "--v8-options"]).stdout.decode(errors="replace")
+    tuning = [f"{option}={value}" for option, value in _PATIENCE.items() if f"\n  {option} " in options]
+    return msgspec.structs.replace(node, path=path, tuning=tuple(tuning[:1]))
 
 
 class NodeGuest:
@@ -95,6 +102,7 @@ class NodeGuest:
             node.flag,
             *_permissions(node, policy),
             *_HEAP,
+            *node.tuning,
             *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
             "--v8-pool-size=2",
             "--no-warnings",

@@ -10,10 +10,13 @@ const { decode } = require("./values");
 const READ_BYTES = 2 ** 18;
 const BATCH = 64; // calls to a write, so that the host starts on them while the script makes more
 const MAX_SHORTCUTS = 100; // in a row, before the event loop gets a turn
+const SPIN_READS = 8;
+const MAX_RESTS = 63; // calls without a spin, after spins that saw no reply
 const NEWLINE = 10;
 
 class Bridge {
   isOpen = false;
+  maySpin = false;
   onRun = null;
   /** Called when the script pauses after making requests. */
   onPause = null;
@@ -29,6 +32,8 @@ class Bridge {
   #unsent = 0;
   #partial = [];
   #shortcuts = 0;
+  #rests = 0;
+  #penalty = 0;
 
   constructor(fd) {
     this.fd = fd;
@@ -84,7 +89,22 @@ class Bridge {
 
   /** Waits a moment for a lone request's reply: a turn of the event loop costs as much as all the rest. */
   readQuickReply() {
-    if (this.waiting.size === 1 && ++this.#shortcuts % MAX_SHORTCUTS) this.#read();
+    if (this.waiting.size !== 1 || ++this.#shortcuts % MAX_SHORTCUTS === 0) return;
+    if (this.maySpin && --this.#rests < 0) this.#spin();
+    if (this.waiting.size) this.#read();
+  }
+
+  /** Polls: being put to sleep and woken takes longer than most replies do. */
+  #spin() {
+    const { stackTraceLimit } = Error;
+    Error.stackTraceLimit = 0; // each empty read throws
+    this.#socket._handle.setBlocking(false);
+    for (let tries = SPIN_READS; tries && this.waiting.size; tries--) this.#read();
+    this.#socket._handle.setBlocking(true);
+    Error.stackTraceLimit = stackTraceLimit;
+    // Node cannot yield its core, so a spin in vain may be what kept the host from answering.
+    this.#penalty = this.waiting.size ? Math.min(2 * this.#penalty + 1, MAX_RESTS) : 0;
+    this.#rests = this.#penalty;
   }
 
   /** Whether the socket keeps the event loop from running dry. */

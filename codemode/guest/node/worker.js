@@ -45,12 +45,13 @@ class Worker {
     this.bridge.send('{"type":"ready"}\n');
   }
 
-  async #begin({ id, script, inputs, last }) {
+  async #begin({ id, script, inputs, last, spin }) {
     const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
     const run = { id, filename, cpuBefore: cpuUsage(), hasEnded: false, value: undefined, hooks: null };
     this.#run = run;
     this.#sources.set(filename, script);
     this.bridge.isOpen = true;
+    this.bridge.maySpin = spin;
     this.caller.begin();
     this.#lastThrow = null;
     this.forgetTools();
