@@ -9,7 +9,7 @@ from codemode.facade import CodeMode
 from codemode.service.batch.lines import Line, Outcome, run_line
 
 PATIENCE_SECONDS = 0.05
-# The host's share of a short run is about a quarter, and all of it holds the GIL.
+# The host's share of a short run is about a fifth, and one GIL bounds it.
 _CORES_PER_HOST = 4
 _RUNS_PER_CORE = 2
 
