@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     script, inputs = _read(args.script), dict(map(_parse_input, args.input))
     settings = options.settings(args)
-    if args.script.endswith((".js", ".mjs", ".ts", ".mts")):
+    if args.script.lower().endswith((".js", ".mjs", ".ts", ".mts")):
         settings.setdefault("language", "javascript")
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     last_line_is_open = False

@@ -47,7 +47,7 @@ async def drive(request: Request, pool: Pool) -> Result:
         await runners.unwound()
     if run.events:
         await _deliver(run, request)
-    return run.result()
+    return run.record.result()
 
 
 async def _deliver(run: Run, request: Request) -> None:

@@ -11,7 +11,7 @@ from codemode.runtime.run import Run
 def drive(request: Request, pool: Pool) -> Result:
     run = pool.turnstile.hold(_complete, request, pool)
     _deliver(run, request, pool)
-    return run.result()
+    return run.record.result()
 
 
 def _complete(request: Request, pool: Pool) -> Run:

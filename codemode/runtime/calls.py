@@ -91,9 +91,7 @@ class Calls:
         for witness in self._witnesses:
             handler = witness.call_allowed(call, handler, gate.asks(tool))
         result, failure = yield tool.place, handler, (checked,), tool.function, True
-        if tool.place is not Place.LOOP and hasattr(
-            type(result), "__await__"
-        ):  # a plain function that gives one
+        if hasattr(type(result), "__await__"):  # a plain function may hand back a coroutine
             result, failure = yield Place.LOOP, lambda pending: pending, (result,), tool.function, False
         if failure is not None:
             status: CallStatus = "unknown" if isinstance(failure, OutcomeUnknown) else "error"

@@ -166,14 +166,15 @@ class Pool:
                 self._alarm.clear()
                 continue_at = self._awake_until - _LINGER_SECONDS + TICK_SECONDS
                 time.sleep(max(0, continue_at - time.monotonic()))
+            is_busy = False
             for worker in self._taken.copy():
                 if worker.is_busy:
-                    self._awake_until = time.monotonic() + _LINGER_SECONDS
+                    is_busy, self._awake_until = True, time.monotonic() + _LINGER_SECONDS
                 try:
                     worker.inspect()
                 except Exception:  # out of descriptors, say: a worker that cannot be watched must not run on
                     worker.kill("unwatched")
-            self._restock(leave=0)
+            self._restock(leave=is_busy)  # starting the last spare would take a core from a run
 
     def close(self) -> None:
         if os.getpid() != self.pid:

@@ -2,15 +2,11 @@
 
 import os
 import select
-import time
 from collections import deque
+from dataclasses import replace
 
 import sandbox
-from codemode.runtime import endings
-from codemode.runtime.calls import Calls
-from codemode.runtime.capture import Capture
 from codemode.runtime.channel import READ_BYTES
-from codemode.runtime.helpers import Helpers
 from codemode.runtime.limits import MIB
 from codemode.runtime.pool import Pool
 from codemode.runtime.protocol import (
@@ -25,9 +21,9 @@ from codemode.runtime.protocol import (
     ToolCall,
     unpack,
 )
-from codemode.runtime.rendering import is_cut
+from codemode.runtime.record import Record
 from codemode.runtime.request import Request
-from codemode.runtime.result import Event, Result, Usage
+from codemode.runtime.result import Event
 from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
@@ -39,23 +35,19 @@ _DYING_SECONDS = 0.05
 
 
 class Run:
+    is_over = False
+    _starts = 0
+    _question_bytes = 0
+
     def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
-        self.is_over = False
         self.events: deque[Event] | None = deque() if request.on_event else None
         self._request, self._pool, self._has_loop = request, pool, has_loop
-        self._helpers = Helpers(request.catalogue, pool.language, request.seat)
         self._questions: deque[Helper] = deque()
-        self._question_bytes = 0
-        self._done: Done | None = None
-        self._value, self._assigned = None, {}  # type: ignore[var-annotated]
-        self._line: int | None = None
-        self._starts = 0
-        self._began = time.monotonic()
-        if request.seat:
-            request.seat.check(pool)
-        if request.seat and request.seat.worker:
-            pool.resume(request.seat.worker)
-            self._attach(request.seat.worker)
+        if seat := request.seat:
+            seat.check(pool)
+        if seat and seat.worker:
+            pool.resume(seat.worker)
+            self._attach(seat.worker)
         else:
             self._attach(self._take())
 
@@ -68,19 +60,17 @@ class Run:
         self.worker, self.channel = worker, worker.channel
         if request.seat:
             request.seat.worker, request.seat.pool = worker, pool
-        self._exit_status: int | None = None
+        if worker.limits and worker.limits.memory != request.limits.memory:  # the kernel's is already set
+            request.limits = replace(request.limits, memory=worker.limits.memory)
         self._has_begun, self._id_before = False, worker.last_id
-        self._output = Capture(request.limits.output, self.events)
-        self._calls = Calls(
-            request, worker, self._helpers, self.events, doubles_only=pool.language != "python"
-        )
+        self.record = Record(request, pool, worker, self.events)
         self.scheduler = Scheduler(pool, worker, request.limits.concurrent_calls, self._has_loop)
 
     def start(self) -> None:
         """Sends the script, if the worker is there to take it."""
         if not self.worker.is_ready:
             self.turn()
-        elif self.worker.verdict or self.channel.is_closed or self.channel.wait_for_hang_up(0):
+        elif self.worker.verdict or self.channel.is_closed:
             self._end_of_file()
         else:
             self._send_script()
@@ -90,7 +80,7 @@ class Run:
         request, worker, limits = self._request, self.worker, self._request.limits
         worker.begin(limits)
         worker.spinner.is_on = self._pool.has_free_core()
-        self._has_begun, self._began = True, time.monotonic()
+        self._has_begun = True
         header = {
             "type": "run",
             "id": worker.runs,
@@ -131,7 +121,7 @@ class Run:
                 self.scheduler.work()
                 if self._questions and channel.backlog < MAX_BACKLOG:
                     self._question_bytes -= len(self._questions[0].args) + _QUESTION_OVERHEAD
-                    self._calls.answer(self._questions.popleft())
+                    self.record.calls.answer(self._questions.popleft())
                 channel.flush()
         except ProtocolError as error:
             self.worker.kill(str(error))
@@ -141,7 +131,7 @@ class Run:
         data = os.read(fd, READ_BYTES)
         if not data:
             self.channel.ignore(fd)
-        elif not self._output.add("stdout" if fd == self.channel.stdout else "stderr", data):
+        elif not self.record.output.add("stdout" if fd == self.channel.stdout else "stderr", data):
             self.worker.kill("output")
 
     def _drain_output(self) -> None:
@@ -168,16 +158,16 @@ class Run:
         """The table of what a worker may say, and when."""
         worker = self.worker
         if type(message) is Exit:
-            self._exit_status = message.status
+            self.record.exit_status = message.status
             worker.note_exit()
         elif worker.verdict:
             if type(message) is Position:
-                self._line = message.line
+                self.record.line = message.line
                 worker.kill(worker.verdict)
         elif type(message) is Ready and not worker.is_ready:
             worker.is_ready = True
             self._send_script()
-        elif not self._has_begun or self._done or self._exit_status is not None:
+        elif not self._has_begun or self.record.done or self.record.exit_status is not None:
             raise ProtocolError("a message out of turn")
         elif type(message) is ToolCall or type(message) is Helper:
             if message.id <= worker.last_id:
@@ -185,7 +175,7 @@ class Run:
             worker.last_id = message.id
             if isinstance(message, Helper):
                 self._queue_question(message)
-            elif job := self._calls.admit(message):
+            elif job := self.record.calls.admit(message):
                 self.scheduler.add(message.id, job)
         elif type(message) is Cancel:
             self.scheduler.cancel(message.id)
@@ -201,14 +191,14 @@ class Run:
         self._questions.append(message)
 
     def _finish(self, done: Done) -> None:
-        self._value = unpack(bytes(done.value)) if done.value else None
-        self._assigned = unpack(bytes(done.assigned), dict) if done.assigned else {}
+        self.record.value = unpack(bytes(done.value)) if done.value else None
+        self.record.assigned = unpack(bytes(done.assigned), dict) if done.assigned else None
         self._drain_output()
         if done.threads > (self._request.limits.processes or done.threads):  # too briefly for the watchdog
             self.worker.kill("processes")
         self.worker.rest()
         if not self.worker.verdict:
-            self._done, self.is_over = done, True
+            self.record.done, self.is_over = done, True
 
     def _end_of_file(self) -> None:
         worker, seat = self.worker, self._request.seat
@@ -220,14 +210,14 @@ class Run:
             seat.check(self._pool)
         if script_was_read or worker.verdict not in (None, "start"):
             self.is_over = True
-        elif self._starts < _MAX_STARTS and not worker.verdict and not self._output.text("stderr"):
+        elif self._starts < _MAX_STARTS and not worker.verdict and not self.record.output.text("stderr"):
             self._pool.release(worker)  # a spare that died while it waited
             self._attach(self._take())
         else:
             cause = worker.why_unstarted()
             if isinstance(cause, BaseException):
                 raise cause
-            said = (self._output.text("stderr") or cause or "it took too long").strip()
+            said = (self.record.output.text("stderr") or cause or "it took too long").strip()
             raise sandbox.SandboxUnavailable(f"a worker failed to start: {said[-2000:]}")
 
     def close(self) -> None:
@@ -235,58 +225,16 @@ class Run:
         self.is_over = True
         worker, seat = self.worker, self._request.seat
         self.scheduler.close()
-        self._calls.close()
-        self._verdict = worker.verdict
-        if seat and self._done and not worker.verdict and seat.worker is worker:
+        self.record.calls.close()
+        self.record.verdict = worker.verdict
+        if seat and self.record.done and not worker.verdict and seat.worker is worker:
             self._pool.park(worker)
             return
         if seat and seat.worker is worker:
             seat.worker = None
             if worker.runs and not seat.lost:
                 seat.lost = "was killed during an earlier run"
-        if self._done:
+        if self.record.done:
             self._pool.retire(worker)
         else:
             self._pool.release(worker, wait=_DYING_SECONDS)
-
-    def result(self) -> Result:
-        request, worker, done, pool = self._request, self.worker, self._done, self._pool
-        ending: endings.Ending = "ok", None, None
-        if not done or self._verdict not in (None, "closed"):
-            done, ending = None, endings.killed(self._verdict, self._exit_status, request.limits, self._line)
-        elif done.error:
-            ending = endings.raised(done.error, request, pool.language, pool.policy)
-        status, error, limit = ending
-        usage = Usage(time.monotonic() - self._began, worker.cpu_time, worker.peak_memory)
-        if done:  # the worker's own figures are finer than the watchdog's, but may only add to them
-            usage.cpu_time = max(usage.cpu_time, done.cpu_time)
-            usage.peak_memory = max(usage.peak_memory, done.peak_memory)
-        result = Result(
-            status,
-            pool.isolation,
-            None if error else self._value,
-            self._output.text("stdout"),
-            self._output.text("stderr"),
-            error,
-            limit,
-            self._calls.ledger,
-            list(self._helpers.images.values()),
-            usage,
-            [f"{left_out} more images were left out."] if (left_out := self._helpers.images_left_out) else [],
-            self._assigned,
-            self._calls.replay.unused if self._calls.replay else (),
-            request.limits.output_tokens,
-            bool(request.seat),
-        )
-        if seat := request.seat:
-            if not error:
-                seat.store = self._helpers.store
-            size = (
-                len(result.stdout)
-                + len(result.stderr)
-                + (len(done.value) + len(done.assigned) if done else 0)
-            )
-            if size > (request.limits.output_tokens or size) // 2 and is_cut(result):
-                seat.last_cut = result
-                del result.text  # so that notes can still be added
-        return result

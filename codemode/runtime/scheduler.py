@@ -73,11 +73,11 @@ class Scheduler:
         while self._posted:
             job, outcome = self._posted.popleft()
             was_serial = job.step[0] is Place.SERIAL
+            self.advance(job, outcome)  # encodes its result, before the next call can change what that holds
             if was_serial:
                 self._serial.popleft()
                 if self._serial:
                     self._launch(self._serial[0])
-            self.advance(job, outcome)
         while self._queue and self._has_room and not self._worker.verdict:
             self._free -= 1
             self._values += self._queue[0].values

@@ -37,12 +37,13 @@ class Worker(ABC):
         self.is_busy = False
         self.runs = 0
         self.last_id = 0
+        self.began = time.monotonic()
         self.deadline = math.inf
         self.verdict: str | None = None
         """Why it is being killed: a limit's name, "start", "closed", or what it sent."""
         self.cpu_time = 0.0
         self.peak_memory = 0
-        self._limits: Limits | None = None
+        self.limits: Limits | None = None
         self._cpu_time_before: float | None = None
         self._meter: sandbox.Meter | None = None
         self._condemned_at = 0.0
@@ -73,8 +74,9 @@ class Worker(ABC):
     def begin(self, limits: Limits) -> None:
         with self._lock:
             self.runs += 1
-            self._limits, self._cpu_time_before, self.cpu_time, self.peak_memory = limits, None, 0.0, 0
-            self.deadline = time.monotonic() + (limits.timeout or math.inf)
+            self.limits, self._cpu_time_before, self.cpu_time, self.peak_memory = limits, None, 0.0, 0
+            self.began = time.monotonic()
+            self.deadline = self.began + (limits.timeout or math.inf)
 
     def rest(self) -> None:
         """Ends a run. Threads that it left behind stay under its other limits."""
@@ -125,10 +127,10 @@ class Worker(ABC):
                     self.kill(self.verdict)
                 if now > self._condemned_at + _REAPING_SECONDS:
                     self.channel.hang_up()
-            elif not self._limits:
+            elif not self.limits:
                 if now > self.deadline:
                     self.kill("start")
-            elif breach := self._breach(self._limits, now):
+            elif breach := self._breach(self.limits, now):
                 self._condemn(breach)
                 self._signal(signal.SIGURG if breach in ("timeout", "cpu_time") else signal.SIGKILL)
 

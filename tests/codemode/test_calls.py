@@ -111,6 +111,17 @@ def test_sync_tools_run_one_at_a_time(cm, drive):
     assert counter == [100]
 
 
+def test_a_result_is_taken_before_the_next_call_can_change_it(cm):
+    items = []
+
+    def add():
+        items.append(0)
+        return items
+
+    script = "import asyncio\nlist(map(len, await asyncio.gather(*[tools.add() for _ in range(300)])))"
+    assert cm.run_sync(script, tools=[add]).value == list(range(1, 301))
+
+
 def test_read_only_sync_tools_overlap_up_to_the_limit(cm, drive):
     barrier, inside, most = threading.Barrier(4, timeout=20), [], []
 

@@ -67,6 +67,11 @@ def test_a_thread_left_running_is_still_held_to_the_limits(session):
         session.run_sync("1")
 
 
+def test_the_first_run_fixes_the_memory_limit(session):
+    session.run_sync("1", limits=Limits(memory=64 * 2**20))
+    assert "64 MiB" in session.run_sync("b'x' * 2**27").error.message
+
+
 def test_cpu_time_is_counted_for_each_run(session):
     script = "import time\nuntil = time.process_time() + 0.1\nwhile time.process_time() < until: pass"
     assert all(session.run_sync(script, limits=Limits(cpu_time=0.2)).ok for _ in range(4))
