@@ -6,11 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from codemode.runtime import awaited, blocking
-from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
+from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, Limits
 from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request, Seat
 from codemode.runtime.result import Call, Event, Failure, Result
-from codemode.runtime.script import apply_options, clean
+from codemode.runtime.script import apply_options, clean, is_too_long
 from codemode.runtime.witness import Subject, Witnesses
 from codemode.tools import encoding
 from codemode.tools.tool import ToolLike
@@ -111,7 +111,7 @@ class Runner(ABC):
         encoded = _encode_inputs(inputs, doubles_only=mode.language != "python") if inputs else b"{}"
         catalogue = mode._catalogue_with(tools) if tools else mode.catalogue
 
-        if len(script) > MAX_SCRIPT_BYTES or len(script.encode(errors="replace")) > MAX_SCRIPT_BYTES:
+        if is_too_long(script):
             failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")
             return self._refusal(Result("limit", mode.isolation, error=failure, limit="script"), resume)
         script = clean(script)

@@ -1,46 +1,76 @@
-"""Runs a dummy script against canned replies, so that a spare's page faults come before its real run."""
+"""Runs dummy scripts against canned replies, so that a spare's page faults come before its real run."""
 
 from __future__ import annotations
 
+import _socket
+import os
+
 from .bridge import Bridge
+from .wire import encode
 from .worker import Worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# They stand for scripts in general: the syntax, built-ins and modules that most of them use.
 _PLAIN = """
-def total(rows):
-    return sum(row["n"] for row in rows if row)
-found = {}
+def total(rows, scale=1):
+    return sum(row["n"] * scale for row in rows if row.get("name") in ("a", "b"))
+found, seen = {}, set()
+rows = await tools.echo(page=1, q="x")
 for page in range(1):
-    found[f"p{page}"] = total(await tools.echo(page=page, q="x"))
-{"found": sorted(found.items()), "mean": round(1 / 3, 2)}
+    try:
+        rows += await tools.other(page)
+    except (KeyError, ValueError) as error:
+        continue
+    while len(seen) < 2:
+        seen.add(len(seen))
+    found[f"p{page:02}"] = found.get("p", 0) + total(rows)
+words = [word.strip().lower() for word in "A, b".split(",") if not word.startswith("#")]
+return {"found": sorted(found.items(), key=lambda item: -item[1])[:3], "mean": round(1 / 3, 2), "all": words}
 """
-_WITH_ASYNCIO = """
-import asyncio
-[rows] = await asyncio.gather(*(tools.echo(page=page) for page in range(1)))
-rows
+_WITH_IMPORTS = """
+import asyncio, json, re
+from collections import Counter, defaultdict
+from datetime import datetime
+
+async def fetch():
+    return await asyncio.gather(*(tools.echo(page=page) for page in range(1)))
+[rows] = await fetch()
+counts = Counter(re.compile(r"^(?P<word>\\w+) [a-z]*?(\\d{2}|x)$", re.M).findall("a bx")).most_common(1)
+re.purge()
+when = datetime.fromisoformat("2024-01-02T03:04:05+00:00").strftime("%Y-%m")
+json.loads(json.dumps([rows, counts, when, defaultdict(list)], indent=1))
 """
+_ROWS = b'[{"n":1.5,"name":"a","tags":[1,null,true]}]'
 
 
-class CannedBridge(Bridge):
-    def attach(self, fd: int) -> None:
-        self.fd = fd
+class Understudy(Bridge):
+    """A real bridge, whose other end it plays itself."""
+
+    host_fd = -1
 
     def write(self, data: bytes) -> None:
-        if b'"check"' in data:
-            self.dispatch(b'{"type":"tool_result","id":%d,"value":null}\n' % self.last_id)
-        else:
-            self.dispatch(b'{"type":"tool_result","id":%d,"value":[{"n":1.5,"echo":"a"}]}\n' % self.last_id)
-
-    def listen(self, loop: Any) -> None:
-        pass
+        super().write(data)
+        if b'"type":"done"' not in data:
+            value = b"null" if b'"helper"' in data else _ROWS
+            os.write(self.host_fd, b'{"type":"tool_result","id":%d,"value":%b}\n' % (self.last_id, value))
 
 
 def rehearse(settings: dict[str, Any]) -> None:
-    for script in ("1", _PLAIN if settings["lean"] else _WITH_ASYNCIO):
-        worker = Worker(CannedBridge(-1), settings)
-        worker.run({"id": 0, "script": script, "inputs": {}, "spin": False, "last": False})
+    ours, theirs = _socket.socketpair()
+    bridge = Understudy(ours.fileno())
+    bridge.host_fd = theirs.fileno()
+    for script in (_PLAIN, "1") if settings["lean"] else (_WITH_IMPORTS, _PLAIN):
+        run = {"type": "run", "id": 0, "script": script, "inputs": {}, "spin": True, "last": False}
+        theirs.send(encode(run) + b"\n")
+        worker = Worker(bridge, settings)
+        worker.serve_one()
         if worker.loop:
             worker.loop.close()
+    said = theirs.recv(2**16)
+    ours.close()
+    theirs.close()
+    if b'"error"' in said:
+        raise RuntimeError(f"a rehearsal failed: {said.decode()}")

@@ -54,17 +54,26 @@ class Worker:
         }
 
     def serve(self) -> NoReturn:
+        while self.serve_one():
+            pass
+        os._exit(0)
+
+    def serve_one(self) -> bool:
+        """Whether another run may follow."""
         bridge = self.bridge
-        while True:
-            bridge.wait(bridge.runs.__len__)
-            request = bridge.runs.pop()
-            self._limit_memory(request.get("address_space"), request.get("memory"))
-            done = self.run(request)
-            if bridge.fd < 0:  # a process that the script forked has run off its end
-                os._exit(0)
-            bridge.send(done)
-            if request["last"]:
-                bridge.spinner.is_on = False  # the host is about to kill us
+        bridge.wait(bridge.runs.__len__)
+        request = bridge.runs.pop()
+        self._limit_memory(request.get("address_space"), request.get("memory"))
+        done = self._run(request)
+        if bridge.fd < 0:  # a process that the script forked has run off its end
+            return False
+        bridge.send(done)
+        return not request["last"]
+
+    def open_loop(self) -> Any:
+        if not self.loop:
+            self.loop = self._caller.on_loops().asyncio.new_event_loop()
+        return self.loop
 
     def _limit_memory(self, address_space: int | None, memory: int | None) -> None:
         if address_space and memory and not self._address_space:
@@ -73,7 +82,7 @@ class Worker:
             # Stacks count in full, though they are barely touched.
             _thread.stack_size(min(8, max(1, memory // (128 * MIB))) * MIB)
 
-    def run(self, request: Message) -> bytes:
+    def _run(self, request: Message) -> bytes:
         """Runs a script, and gives the `done` message."""
         caller, bridge = self._caller, self.bridge
         bridge.is_open, bridge.spinner.is_on = True, request["spin"]
@@ -150,9 +159,7 @@ class Worker:
                     coroutine.send(None)
             except StopIteration as stop:
                 return stop.value
-        if not self.loop:
-            self.loop = self._caller.on_loops().asyncio.new_event_loop()
-        task = self.loop.create_task(coroutine)
+        task = self.open_loop().create_task(coroutine)
         task._log_traceback = False
         return self.loop.run_until_complete(task)
 

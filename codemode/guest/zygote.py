@@ -1,7 +1,8 @@
 """Forks one worker for each order from the host. It has one thread, and never sees a script.
 
-An order is three descriptors: the worker's socket, stdout and stderr. On that socket the zygote
-says `ready`, passing a pidfd, and says `exit` once it has reaped the worker.
+An order is three descriptors, the worker's socket, stdout and stderr, and one byte: the milliseconds that
+the worker waits for a script before it rehearses. On that socket the zygote says `ready`, passing a pidfd,
+and says `exit` once it has reaped the worker.
 """
 
 from __future__ import annotations
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 PR_SET_DUMPABLE, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 4, 22, 2
 SYS_PIDFD_OPEN = 434  # `os` lacks the call in builds for old systems, such as conda's
 WORKER_DESCRIPTORS = 64  # each can pin socket buffers, which no memory limit counts
-IDLE_MILLISECONDS = 2
 _ORDER_SPACE = _socket.CMSG_SPACE(3 * 4)
 _libc = ctypes.CDLL(None)
 
@@ -81,7 +81,7 @@ def serve(worker: Worker, settings: dict[str, Any]) -> NoReturn:
                     os.close(received)
                 continue
             if not pid:
-                _become_worker(worker, settings, seal, fds, highest)
+                _become_worker(worker, settings, seal, fds, highest, order[0])
             os.close(stdout)
             os.close(stderr)
             pidfd = _libc.syscall(SYS_PIDFD_OPEN, pid, 0)
@@ -108,7 +108,7 @@ def _tell(channel: _socket.socket, message: bytes, ancillary: list[Any]) -> None
 
 
 def _become_worker(
-    worker: Worker, settings: dict[str, Any], seal: Seal, fds: list[int], highest: int
+    worker: Worker, settings: dict[str, Any], seal: Seal, fds: list[int], highest: int, patience: int
 ) -> NoReturn:
     """Runs in the child. It never returns, so no socket object of the zygote's closes a reused number."""
     try:
@@ -121,7 +121,9 @@ def _become_worker(
         if "numpy.random" in sys.modules:  # `random` reseeds itself at a fork
             sys.modules["numpy.random"].seed()
         worker.bridge.attach(3)
-        if not worker.bridge.is_readable(IDLE_MILLISECONDS):
+        if not worker.bridge.is_readable(patience):
+            if not settings["lean"]:
+                worker.open_loop()
             rehearsal.rehearse(settings)
         worker.serve()
     except BaseException:

@@ -47,17 +47,19 @@ class Forker:
         self._launch = launch
         self._zygote = Zygote(launch)
 
-    def order(self) -> Worker:
+    def order(self, in_a_hurry: bool) -> Worker:
+        # Rehearsing makes a run quicker, but costs more than it saves, so a busy pool's spares do without.
+        patience = bytes([50 if in_a_hurry else 1])
         channel = Channel()
         try:
             try:
-                socket.send_fds(self._zygote.control, [b"\0"], channel.far_ends)
+                socket.send_fds(self._zygote.control, [patience], channel.far_ends)
             except ConnectionError:
                 dead, self._zygote = self._zygote, Zygote(self._launch)
                 dead.process.kill()
                 dead.last_words()
                 dead.close()
-                socket.send_fds(self._zygote.control, [b"\0"], channel.far_ends)
+                socket.send_fds(self._zygote.control, [patience], channel.far_ends)
         except BaseException:
             channel.close()
             raise
@@ -76,7 +78,7 @@ class ForkedWorker(Worker):
         self._zygote = zygote
         self._pidfd: int | None = None
 
-    def greet(self) -> bytes:
+    def _greet(self) -> bytes:
         with self._lock:
             data, self._pidfd = self.channel.receive_descriptor()
         if not data:
@@ -97,6 +99,9 @@ class ForkedWorker(Worker):
             self._zygote.sizes = memory.vms, memory.rss
         self.address_space, self.resident = self._zygote.sizes
         return data
+
+    def finish(self) -> None:
+        """It exits by itself. If it only pretends to, it can change nothing before the watchdog comes."""
 
     def why_unstarted(self) -> str:
         return (

@@ -21,7 +21,7 @@ class Starter:
         self._launch, self._threads = launch, threads
         self._living: set[Future[None]] = set()
 
-    def order(self) -> Worker:
+    def order(self, in_a_hurry: bool) -> Worker:
         worker = IsolatedWorker(Channel())
         self._living.add(worker.gone)
         worker.gone.add_done_callback(self._living.discard)
@@ -63,7 +63,7 @@ class IsolatedWorker(Worker):
             far_end.send(b'\n{"type":"exit","status":%d}\n' % status, socket.MSG_DONTWAIT)
         self.gone.set_result(None)
 
-    def greet(self) -> bytes:
+    def _greet(self) -> bytes:
         data = os.read(self.channel.fd, READ_BYTES)
         with self._lock:
             if self._process and not self._meter:

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -24,7 +25,7 @@ _LINGER_SECONDS = 0.3  # the watchdog stays awake this long after a run, so that
 
 
 class Source(Protocol):
-    def order(self) -> Worker: ...
+    def order(self, in_a_hurry: bool) -> Worker: ...
 
     def close(self) -> None: ...
 
@@ -36,9 +37,19 @@ class Shelf:
         self.source, self.size = source, size
         self.spares: deque[Worker] = deque()
 
-    def stock(self, count: int) -> None:
+    def stock(self, count: int, in_a_hurry: bool) -> None:
         while len(self.spares) < count:
-            self.spares.append(self.source.order())
+            self.spares.append(self.source.order(in_a_hurry))
+
+    def meet(self) -> None:
+        """Saves a run the reading of its worker's first message."""
+        for worker in [spare for spare in self.spares if not spare.is_ready]:
+            if any(fd == worker.channel.fd for fd, _ in worker.channel.poll(0)):
+                try:
+                    worker.meet()  # if it has died, the run that takes it finds out why
+                except OSError:
+                    self.spares.remove(worker)
+                    worker.close()
 
 
 class Pool:
@@ -79,11 +90,11 @@ class Pool:
             ):
                 # A fork costs in step with the zygote's size, so scripts that import nothing get a bare one.
                 for lean in (False, True):
-                    self._shelves.append(Shelf(Forker(partial(start_zygote, guest, lean)), 4))
+                    self._shelves.append(Shelf(Forker(partial(start_zygote, guest, lean)), 6))
             else:
                 self._shelves.append(Shelf(Starter(start_worker, self.threads), 2))
             for shelf in self._shelves:
-                shelf.stock(shelf.size)
+                shelf.stock(shelf.size, in_a_hurry=False)
             threading.Thread(target=self._watch, name="codemode-watchdog", daemon=True).start()
         except BaseException:
             self.close()
@@ -97,7 +108,7 @@ class Pool:
         with self._lock:
             if self.is_closed:
                 raise RuntimeError("this CodeMode is closed; make a new one")
-            worker = shelf.spares.popleft() if shelf.spares else shelf.source.order()
+            worker = shelf.spares.popleft() if shelf.spares else shelf.source.order(in_a_hurry=True)
             worker.deadline = time.monotonic() + START_SECONDS
             self._taken.add(worker)
             self.resume(worker)
@@ -114,8 +125,11 @@ class Pool:
         was_asleep, self._awake_until = now > self._awake_until, now + _LINGER_SECONDS
         if was_asleep:
             self._alarm.set()
-        if self._spent or not all(shelf.spares for shelf in self._shelves):
-            self._restock(leave=1)
+        for shelf in self._shelves:
+            if len(shelf.spares) < shelf.size // 2:
+                with self._lock, suppress(Exception):  # the run that finds no spare will meet it again
+                    self._clear_up()
+                    shelf.stock(0 if self.is_closed else shelf.size // 2, in_a_hurry=True)
 
     def park(self, worker: Worker) -> None:
         """Marks the end of a session's run."""
@@ -134,12 +148,12 @@ class Pool:
                     self.release(worker)
 
     def retire(self, worker: Worker) -> None:
-        """Kills a worker that has finished, and leaves the clearing up until its caller has the result."""
-        worker.kill("closed")
+        """Leaves the clearing up of a finished worker until its caller has the result."""
+        worker.finish()
         self._taken.discard(worker)
         self._spent.append(worker)
         if self.is_closed:
-            self._restock(leave=0)
+            self._clear_up()
 
     def release(self, worker: Worker, wait: float = 0) -> None:
         if os.getpid() != self.pid:  # it belongs to the process that we were forked from
@@ -147,15 +161,17 @@ class Pool:
         worker.close(wait)
         self._taken.discard(worker)
 
-    def _restock(self, leave: int) -> None:
+    def _clear_up(self) -> None:
         with self._lock:
             while self._spent:
                 self._spent.popleft().close()
-            try:
-                for shelf in () if self.is_closed else self._shelves:
-                    shelf.stock(shelf.size - leave)
-            except Exception:  # the watchdog must go on, and the run that finds no spare will meet it again
-                pass
+
+    def _restock(self, is_busy: bool) -> None:
+        with self._lock, suppress(Exception):  # the watchdog must go on
+            self._clear_up()
+            for shelf in () if self.is_closed else self._shelves:
+                shelf.meet()
+                shelf.stock(shelf.size - is_busy, is_busy)  # the last spare need not take a core from a run
 
     def _watch(self) -> None:
         while not self.is_closed:
@@ -174,7 +190,7 @@ class Pool:
                     worker.inspect()
                 except Exception:  # out of descriptors, say: a worker that cannot be watched must not run on
                     worker.kill("unwatched")
-            self._restock(leave=is_busy)  # starting the last spare would take a core from a run
+            self._restock(is_busy)
 
     def close(self) -> None:
         if os.getpid() != self.pid:
@@ -186,7 +202,7 @@ class Pool:
             for worker in self._taken.copy():
                 self.dismiss(worker)
         self._alarm.set()
-        self._restock(leave=0)
+        self._clear_up()
         self._load.close()
         for shelf in self._shelves:
             while shelf.spares:

@@ -27,10 +27,6 @@ class Message(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, gc=F
     pass
 
 
-class Ready(Message, tag="ready"):
-    """The worker can take a script. For a forked worker the zygote says so."""
-
-
 class ToolCall(Message, tag="tool_call"):
     id: Id
     tool: Name
@@ -88,7 +84,7 @@ class Exit(Message, tag="exit"):
     status: Annotated[int, msgspec.Meta(ge=-255, le=255)]
 
 
-_decode = msgspec.json.Decoder(Ready | ToolCall | Helper | Cancel | Position | Done | Exit).decode
+_decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Done | Exit).decode
 
 
 class Decoder:

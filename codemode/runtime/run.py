@@ -17,7 +17,6 @@ from codemode.runtime.protocol import (
     Message,
     Position,
     ProtocolError,
-    Ready,
     ToolCall,
     unpack,
 )
@@ -63,18 +62,20 @@ class Run:
         if worker.limits and worker.limits.memory != request.limits.memory:  # the kernel's is already set
             request.limits = replace(request.limits, memory=worker.limits.memory)
         self._has_begun, self._id_before = False, worker.last_id
-        self.record = Record(request, pool, worker, self.events)
-        self.scheduler = Scheduler(pool, worker, request.limits.concurrent_calls, self._has_loop)
+        try:
+            if worker.is_ready and not worker.verdict and not worker.channel.is_closed:
+                self._send_script()  # first, so that the worker wakes while we do the rest
+            self.record = Record(request, pool, worker, self.events)
+            self.scheduler = Scheduler(pool, worker, request.limits.concurrent_calls, self._has_loop)
+        except BaseException:
+            pool.release(worker)
+            raise
 
     def start(self) -> None:
-        """Sends the script, if the worker is there to take it."""
-        if not self.worker.is_ready:
-            self.turn()
-        elif self.worker.verdict or self.channel.is_closed:
+        """Does what can wait until the worker is busy."""
+        if self.worker.is_ready and not self._has_begun:
             self._end_of_file()
-        else:
-            self._send_script()
-        self._pool.tend()  # while the worker is busy
+        self._pool.tend()
 
     def _send_script(self) -> None:
         request, worker, limits = self._request, self.worker, self._request.limits
@@ -145,14 +146,17 @@ class Run:
 
     def _read_messages(self) -> None:
         worker = self.worker
+        if not worker.is_ready:
+            return self._send_script() if worker.meet() and not worker.verdict else self._end_of_file()
         try:
-            data = os.read(self.channel.fd, READ_BYTES) if worker.is_ready else worker.greet()
+            data = os.read(self.channel.fd, READ_BYTES)
         except ConnectionResetError:
             data, self.channel.is_broken = b"", True
         if not data:
-            self._end_of_file()
+            return self._end_of_file()
         for message in worker.decoder.feed(data):
             self._dispatch(message)
+        return None
 
     def _dispatch(self, message: Message) -> None:
         """The table of what a worker may say, and when."""
@@ -164,10 +168,7 @@ class Run:
             if type(message) is Position:
                 self.record.line = message.line
                 worker.kill(worker.verdict)
-        elif type(message) is Ready and not worker.is_ready:
-            worker.is_ready = True
-            self._send_script()
-        elif not self._has_begun or self.record.done or self.record.exit_status is not None:
+        elif self.record.done or self.record.exit_status is not None:
             raise ProtocolError("a message out of turn")
         elif type(message) is ToolCall or type(message) is Helper:
             if message.id <= worker.last_id:

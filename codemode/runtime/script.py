@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from codemode.runtime.limits import Limits
+from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#.-]*[ \t]*\n")
 _OPTIONS = re.compile(r"\s*(?:#|//)[ \t]*@options:(.*)")
@@ -16,6 +16,12 @@ _MAX_OPTIONS = 200
 class _Options(msgspec.Struct, forbid_unknown_fields=True):
     timeout_ms: Annotated[float, msgspec.Meta(ge=1, lt=2**53)] | None = None
     max_output_tokens: Annotated[int, msgspec.Meta(ge=1, lt=2**53)] | None = None
+
+
+def is_too_long(script: str) -> bool:
+    if len(script) > MAX_SCRIPT_BYTES or script.isascii():
+        return len(script) > MAX_SCRIPT_BYTES
+    return len(script.encode(errors="replace")) > MAX_SCRIPT_BYTES
 
 
 def clean(script: str) -> str:
@@ -35,7 +41,7 @@ def clean(script: str) -> str:
 
 def apply_options(script: str, limits: Limits) -> Limits:
     """`limits`, lowered by the script's options line. Raises ValueError for a bad one."""
-    if not (line := _OPTIONS.match(script)):
+    if "@options" not in script or not (line := _OPTIONS.match(script)):
         return limits
     try:
         options = msgspec.json.decode(line[1][:_MAX_OPTIONS], type=_Options)

@@ -53,7 +53,7 @@ class Worker(ABC):
         self._lock = threading.RLock()  # between the run and the watchdog
 
     @abstractmethod
-    def greet(self) -> bytes:
+    def _greet(self) -> bytes:
         """Reads the socket for the first time."""
 
     @abstractmethod
@@ -70,6 +70,15 @@ class Worker(ABC):
 
     def _scratch_is_full(self) -> bool:
         return False
+
+    def meet(self) -> bool:
+        """Reads its first message, which comes before any script. False if it ended without being ready."""
+        self.is_ready = self._greet().startswith(b'{"type":"ready"}\n')
+        return self.is_ready
+
+    def finish(self) -> None:
+        """After its one run."""
+        self.kill("closed")
 
     def begin(self, limits: Limits) -> None:
         with self._lock:

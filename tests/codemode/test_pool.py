@@ -25,7 +25,7 @@ class Family:
         tops = set(psutil.Process().children()) - self._before
         return [process for top in tops for process in (top, *top.children(recursive=True))]
 
-    def spares(self, count=8):
+    def spares(self, count=12):
         for _ in range(500):
             time.sleep(0.02)
             with suppress(psutil.NoSuchProcess):

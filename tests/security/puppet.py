@@ -55,7 +55,7 @@ class Puppet(Worker):
 
         self.channel.poll = speak_and_poll
 
-    def greet(self):
+    def _greet(self):
         return os.read(self.channel.fd, READ_BYTES)
 
     def why_unstarted(self):

@@ -57,7 +57,7 @@ def beside_honest_runs(mode, script, **limits):
         ("send(b'hello\\n')", "malformed"),
         ("""send(b'{"type":"run","id":1,"script":""}\\n')""", "malformed"),
         ("""send(b'{"type":"tool_result","id":1,"value":1}\\n')""", "malformed"),
-        ("""send(b'{"type":"ready"}\\n')""", "out of turn"),
+        ("""send(b'{"type":"ready"}\\n')""", "malformed"),
         ("""send(b'{"type":"done","id":2,"value":1}\\n')""", "out of turn"),
         ("""send(b'{"type":"done","id":1}\\n' + call(9, b"echo"))""", "out of turn"),
         ("send(call(9, b'echo') * 2)", "used before"),
