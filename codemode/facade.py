@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import sandbox
 from codemode.model_tool import ModelTool
 from codemode.runner import Finished, Runner
-from codemode.runtime import blocking, tracing
+from codemode.runtime import blocking
 from codemode.runtime.cores import cores
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.limits import Limits
@@ -67,7 +67,7 @@ class CodeMode(Runner):
         self.language = language
         self.workers = workers or max(32, 8 * cores())
         self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
-        self.witnesses: list[Summons] = [tracing.summon]
+        self.witnesses: list[Summons] = []
         if audit_log is not None:
             from codemode.runtime.audit import AuditLog
 
@@ -144,7 +144,7 @@ class CodeMode(Runner):
             try:
                 # One real run, so that a sandbox that cannot start is an error here and now.
                 request = Request(
-                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, lean=False
+                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, tier=0
                 )
                 if error := blocking.drive(request, pool).error:
                     raise sandbox.SandboxUnavailable(

@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from codemode.runtime import awaited, blocking
-from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, Limits
+from codemode.runtime import awaited, blocking, tracing
+from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.pool import Pool
+from codemode.runtime.preloads import tier_for
 from codemode.runtime.request import Request, Seat
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean, is_too_long
-from codemode.runtime.witness import Subject, Witnesses
+from codemode.runtime.witness import NOBODY, Subject, Witnesses
 from codemode.tools import encoding
 from codemode.tools.tool import ToolLike
 
@@ -54,7 +55,7 @@ class Runner(ABC):
         asked about this run's `ask` patterns, if the CodeMode has no approver of its own.
         """
         pool = self._mode._opened() or await self._mode._open_async()
-        request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
+        request = self._prepare(pool, script, inputs, tools, limits, resume, on_event, approve)
         with self._witnesses(script, request, pool) as witnesses:
             if isinstance(request, Result):
                 return witnesses.saw(request)
@@ -76,7 +77,7 @@ class Runner(ABC):
     ) -> Result:
         """Like `run`, but blocks. Async tools run on an event loop of our own."""
         pool = self._mode._opened() or self._mode._open()
-        request = self._prepare(script, inputs, tools, limits, resume, on_event, approve)
+        request = self._prepare(pool, script, inputs, tools, limits, resume, on_event, approve)
         with self._witnesses(script, request, pool) as witnesses:
             if isinstance(request, Result):
                 return witnesses.saw(request)
@@ -85,12 +86,16 @@ class Runner(ABC):
             return witnesses.saw(self._seat.turnstile.hold(blocking.drive, request, pool))
 
     def _witnesses(self, script: str, request: Request | Result, pool: Pool) -> Witnesses:
+        summonses = [tracing.Spans, *self._mode.witnesses] if tracing.is_on() else self._mode.witnesses
+        if not summonses:
+            return NOBODY
         accepted = request if isinstance(request, Request) else None
         subject = Subject(script, pool.language, pool.policy, pool.isolation, self._seat, accepted)
-        return Witnesses(self._mode.witnesses, subject)
+        return Witnesses(summonses, subject)
 
     def _prepare(
         self,
+        pool: Pool,
         script: str,
         inputs: Mapping[str, Any] | None,
         tools: Iterable[ToolLike],
@@ -104,6 +109,9 @@ class Runner(ABC):
         limits = mode.limits if limits is None else limits
         if not isinstance(script, str):
             raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
+        tier = 0
+        if not self._seat:
+            pool.nudge(tier := tier_for(script[:MAX_SCRIPT_BYTES]))
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
         if resume is not None and not isinstance(resume, Result):
@@ -121,9 +129,8 @@ class Runner(ABC):
             return self._refusal(
                 Result("error", mode.isolation, error=Failure("ValueError", str(error), 1)), resume
             )
-        lean = not self._seat and "import" not in script
         gate = mode.gate.asking(approve) if approve else mode.gate
-        return Request(script, encoded, catalogue, gate, limits, resume, on_event, self._seat, lean)
+        return Request(script, encoded, catalogue, gate, limits, resume, on_event, self._seat, tier)
 
     @staticmethod
     def _refusal(result: Result, resume: Result | None) -> Result:

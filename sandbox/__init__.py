@@ -6,12 +6,12 @@ from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
 from sandbox.futures import loop_inbox, resolved
-from sandbox.init.linux import pidfd_send_signal
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
 from sandbox.limits import Limits, parse_size
 from sandbox.meter import Meter, Sample
 from sandbox.needs import Needs, program
+from sandbox.pidfd import pidfd_send_signal
 from sandbox.policy import PROFILES, Policy
 from sandbox.process import Exit, Process, Usage
 from sandbox.seccomp import fork_seal

@@ -64,7 +64,7 @@ class Bridge:
         self.waiting: dict[int, Callable[[Message], object]] = {}
         self.runs: list[Message] = []
         self._outbox: list[bytes] = []
-        self._partial: list[bytes] = []
+        self._partial = bytearray()
         self._sleepers: list[LockType] = []
         self._reading = allocate_lock()
         self.sending = allocate_lock()
@@ -166,13 +166,18 @@ class Bridge:
         loop.add_reader(self.fd, self.receive)
 
     def dispatch(self, data: bytes) -> None:
-        *lines, rest = data.split(b"\n")
-        if lines and self._partial:
-            lines[0] = b"".join([*self._partial, lines[0]])
-            self._partial.clear()
-        if rest:
-            self._partial.append(rest)
+        if b"\n" not in data:
+            self._partial += data
+            return
+        lines: list[Any] = data.split(b"\n")
+        if self._partial:
+            self._partial += lines[0]
+            lines[0], self._partial = self._partial, bytearray()
+        self._partial += lines.pop()
         for line in lines:
+            if not line:  # a nudge: a script is about to come
+                self.spinner.is_on = True
+                continue
             message = decode(line.decode()) if len(line) < READ_BYTES else _decode_large(line)
             if message["type"] == "run":
                 self.runs.append(message)

@@ -23,24 +23,28 @@ class Script:
 
     def __init__(self, source: str, filename: str) -> None:
         self.source, self.filename = source, filename
+        self.prelude: CodeType | None = None  # to be run before `code`
         self.statements: list[Any] = []
         self.assigned: list[str] = []  # the names that a final assignment binds
-        self.code = self._as_expression() or self._as_module()
+        self.code = self._as_last_line() or self._as_module()
         self.awaits = bool(self.code.co_flags & CO_COROUTINE)
         self.is_async = self.awaits or ("async" in source and _uses_async(self.code))
 
     def _compile(self, source: Any, mode: str = "exec", flags: int = 0) -> Any:
         return compile(source, self.filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | flags, dont_inherit=True)
 
-    def _as_expression(self) -> CodeType | None:
-        """A lone expression needs no syntax tree, which costs more than compiling it."""
-        source = self.source.rstrip()
-        if "\n" in source or "=" in source or "tools" in source or "await" in source:
+    def _as_last_line(self) -> CodeType | None:
+        """Where the last line alone gives the value, there is no need for a syntax tree, which is slow."""
+        source = self.source
+        before, newline, last = source.rstrip().rpartition("\n")
+        if "tools" in source or "await" in source or "async" in source or last[:1].isspace() or " = " in last:
             return None
         try:
-            return self._compile(source, "eval")  # type: ignore[no-any-return]
+            code: CodeType = self._compile("\n" * before.count("\n") + newline + last, "eval")
+            self.prelude = self._compile(before) if before else None
         except SyntaxError:
             return None
+        return code
 
     def _as_module(self) -> CodeType:
         source = self.source

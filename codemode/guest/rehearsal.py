@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import os
+import sys
 
 from .bridge import Bridge
 from .wire import encode
@@ -62,7 +63,7 @@ def rehearse(settings: dict[str, Any]) -> None:
     ours, theirs = _socket.socketpair()
     bridge = Understudy(ours.fileno())
     bridge.host_fd = theirs.fileno()
-    for script in (_PLAIN, "1") if settings["lean"] else (_WITH_IMPORTS, _PLAIN):
+    for script in (_WITH_IMPORTS, _PLAIN) if "asyncio" in sys.modules else (_PLAIN, "1"):
         run = {"type": "run", "id": 0, "script": script, "inputs": {}, "spin": True, "last": False}
         theirs.send(encode(run) + b"\n")
         worker = Worker(bridge, settings)

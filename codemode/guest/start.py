@@ -17,23 +17,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-# What model-written scripts import most. Each makes a fork slower, and saves a script 1 to 50 ms.
-COMMON_MODULES = """
-    asyncio base64 bisect collections concurrent.futures.thread copy csv dataclasses datetime decimal
-    difflib enum fractions functools hashlib heapq html.parser io itertools json math operator pathlib
-    random re statistics string textwrap traceback typing unicodedata urllib.parse uuid zoneinfo
-    xml.etree.ElementTree _strptime
-""".split()  # noqa: SIM905
-
 
 def start(settings: dict[str, Any]) -> NoReturn:
     _imitate_a_plain_run(settings)
-    if not settings["lean"]:
-        for name in COMMON_MODULES:
-            try:
-                __import__(name)
-            except ImportError:  # some builds leave a module out
-                pass
+    for name in settings["modules"]:
+        try:
+            __import__(name)
+        except ImportError:  # some builds leave a module out
+            pass
     for name in settings["preload"]:
         __import__(name)
     _adapt_libraries(settings)
@@ -43,7 +34,7 @@ def start(settings: dict[str, Any]) -> NoReturn:
     if settings["seal"]:
         from . import zygote
 
-        for _ in range(10):  # so that the interpreter specialises our bytecode once, not in each fork
+        for _ in range(9):  # so that the interpreter specialises our bytecode once, not in each fork
             rehearsal.rehearse(settings)
         gc.collect()
         gc.freeze()
@@ -59,8 +50,8 @@ def start(settings: dict[str, Any]) -> NoReturn:
 
 def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     sys.argv = ["script"]
-    # bubblewrap and the interpreter add the first two, and libc has read the third by now.
-    for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX"):
+    # bubblewrap and the interpreter add the first two, and libc has read the others by now.
+    for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX", "LD_BIND_NOW"):
         os.environ.pop(name, None)
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # -S leaves these out
     for stream in (sys.stdout, sys.stderr):
@@ -82,7 +73,7 @@ def _adapt_libraries(settings: dict[str, Any]) -> None:
         # The newer default, forkserver, binds a unix socket.
         context: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
         context._default_context = multiprocessing.get_context("fork")
-    if not settings["writable"] and not settings["lean"]:
+    if not settings["writable"]:
         sys.meta_path.insert(0, SortInMemory())
 
 

@@ -31,7 +31,7 @@ _encode = _c_json.make_encoder(None, None, _json.encode_basestring, None, ":", "
 
 
 def decode(text: str) -> Any:
-    return (_scan_tagged if _TAG_KEY in text else _scan)(text, 0)[0]
+    return (_scan_tagged if "$" in text and _TAG_KEY in text else _scan)(text, 0)[0]
 
 
 def encode(packed: Any) -> bytes:

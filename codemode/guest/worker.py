@@ -39,7 +39,8 @@ class Worker:
         self.loop: Any = None
         self._caller = Caller(bridge)
         self._may_write = settings["writable"]
-        self._needs_loop = bool(settings["search_path"] or settings["locations"])  # a package might
+        # A package might need one. A zygote without asyncio is given no script that imports a package.
+        self._needs_loop = bool(settings["search_path"] or settings["locations"]) and "asyncio" in sys.modules
         self._main = type(sys)("__main__")
         self._sources: dict[str, str] = {}
         self._filename = ""
@@ -69,11 +70,6 @@ class Worker:
             return False
         bridge.send(done)
         return not request["last"]
-
-    def open_loop(self) -> Any:
-        if not self.loop:
-            self.loop = self._caller.on_loops().asyncio.new_event_loop()
-        return self.loop
 
     def _limit_memory(self, address_space: int | None, memory: int | None) -> None:
         if address_space and memory and not self._address_space:
@@ -109,6 +105,8 @@ class Worker:
     def _execute(self, request: Message, done: Message) -> None:
         script = self._compile(request["script"])
         namespace = vars(self._main)
+        if script.prelude:
+            exec(script.prelude, namespace)
         value = eval(script.code, namespace)
         if script.awaits:
             value = self._drive(value)
@@ -119,7 +117,7 @@ class Worker:
 
         if type(value).__name__ == "coroutine":
             value.close()
-            line = script.statements[-1].lineno if script.statements else 1
+            line = script.source.rstrip().count("\n") + 1
             raise Slip(
                 "RuntimeError", f"{value.__name__}() never ran: put `await` before it", self._filename, line
             )
@@ -159,7 +157,9 @@ class Worker:
                     coroutine.send(None)
             except StopIteration as stop:
                 return stop.value
-        task = self.open_loop().create_task(coroutine)
+        if not self.loop:
+            self.loop = self._caller.on_loops().asyncio.new_event_loop()
+        task = self.loop.create_task(coroutine)
         task._log_traceback = False
         return self.loop.run_until_complete(task)
 

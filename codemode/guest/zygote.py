@@ -122,8 +122,6 @@ def _become_worker(
             sys.modules["numpy.random"].seed()
         worker.bridge.attach(3)
         if not worker.bridge.is_readable(patience):
-            if not settings["lean"]:
-                worker.open_loop()
             rehearsal.rehearse(settings)
         worker.serve()
     except BaseException:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import codemode.guest
 import sandbox
+from codemode.runtime.preloads import FULL
 from codemode.tools import encoding
 
 _GUEST_FOLDER = os.path.dirname(os.path.realpath(codemode.guest.__file__))
@@ -32,7 +33,8 @@ class PythonGuest:
         self._python = sandbox.python(interpreter, packages, all_packages=policy.packages)
         self.needs = self._python.needs | sandbox.Needs(read=(_GUEST_FOLDER,))
         # An arena for each thread would use up the address space that the memory limit allows.
-        self.env = {"MALLOC_ARENA_MAX": "1"}
+        # Binding every symbol at the start saves each fork from looking up those that it uses first.
+        self.env = {"MALLOC_ARENA_MAX": "1", "LD_BIND_NOW": "1"}
         if packages or policy.packages:
             self.env |= {
                 **{f"{library}_NUM_THREADS": "1" for library in ("OPENBLAS", "OMP", "MKL", "NUMEXPR")},
@@ -40,13 +42,13 @@ class PythonGuest:
                 "MPLBACKEND": "module://_guest.matplotlib_backend",
             }
 
-    def command(self, socket: int, *, zygote: bool = False, lean: bool = False) -> list[str]:
+    def command(self, socket: int, *, zygote: bool = False, modules: tuple[str, ...] = FULL) -> list[str]:
         python = self._python
         settings = {
             "socket": socket,
             "seal": sandbox.fork_seal() if zygote else None,
-            "lean": lean,
-            "preload": () if lean else python.preload,
+            "modules": modules,
+            "preload": python.preload if modules is FULL else (),
             "search_path": python.search_path,
             "locations": python.locations,
             "processes": self._policy.processes,

@@ -14,6 +14,7 @@ from codemode.runtime.cores import Load
 from codemode.runtime.forked import Forker
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.isolated import Starter
+from codemode.runtime.preloads import TIERS
 from codemode.runtime.result import Isolation
 from codemode.runtime.threads import Threads
 from codemode.runtime.turnstile import Turnstile
@@ -62,6 +63,7 @@ class Pool:
         self.threads = Threads()
         self.background = Background()
         self.is_closed = False
+        self.had_free_core = False
         self._load = Load()
         self._spent: deque[Worker] = deque()
         self._taken: set[Worker] = set()
@@ -78,8 +80,10 @@ class Pool:
         def start_worker(socket: int, stdout: int, stderr: int) -> sandbox.Process:
             return spawn(guest.command(socket), pass_fds=[socket], stdout=stdout, stderr=stderr)
 
-        def start_zygote(python: PythonGuest, lean: bool, control: int, stderr: int) -> sandbox.Process:
-            command = python.command(control, zygote=True, lean=lean)
+        def start_zygote(
+            python: PythonGuest, modules: tuple[str, ...], control: int, stderr: int
+        ) -> sandbox.Process:
+            command = python.command(control, zygote=True, modules=modules)
             return spawn(command, pass_fds=[control], stderr=stderr, fork_server=True)
 
         try:
@@ -88,9 +92,8 @@ class Pool:
                 and backend.can_fork
                 and not (policy.processes or policy.writable)
             ):
-                # A fork costs in step with the zygote's size, so scripts that import nothing get a bare one.
-                for lean in (False, True):
-                    self._shelves.append(Shelf(Forker(partial(start_zygote, guest, lean)), 6))
+                for modules in TIERS:
+                    self._shelves.append(Shelf(Forker(partial(start_zygote, guest, modules)), 4))
             else:
                 self._shelves.append(Shelf(Starter(start_worker, self.threads), 2))
             for shelf in self._shelves:
@@ -100,11 +103,19 @@ class Pool:
             self.close()
             raise
 
-    def has_free_core(self) -> bool:
-        return self._load.leaves_a_core(self.turnstile.inside)
+    def look_for_free_core(self) -> bool:
+        self.had_free_core = self._load.leaves_a_core(self.turnstile.inside)
+        return self.had_free_core
 
-    def take(self, lean: bool) -> Worker:
-        shelf = self._shelves[-1 if lean else 0]
+    def nudge(self, tier: int) -> None:
+        """Waking an idle core takes as long as preparing a run, so the two may as well overlap."""
+        if self.had_free_core and not self._spent:
+            with self._lock:
+                if spares := self._shelves[min(tier, len(self._shelves) - 1)].spares:
+                    spares[0].nudge()
+
+    def take(self, tier: int) -> Worker:
+        shelf = self._shelves[min(tier, len(self._shelves) - 1)]
         with self._lock:
             if self.is_closed:
                 raise RuntimeError("this CodeMode is closed; make a new one")

@@ -56,6 +56,6 @@ class Request:
     resume: Result | None
     on_event: Callable[[Event], object] | None
     seat: Seat | None
-    lean: bool
-    """Whether a worker with nothing preloaded will do."""
+    tier: int
+    """Of `preloads.TIERS`. The first has everything."""
     witnesses: Sequence[Witness] = ()

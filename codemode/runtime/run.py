@@ -52,7 +52,7 @@ class Run:
 
     def _take(self) -> Worker:
         self._starts += 1
-        return self._pool.take(self._request.lean)
+        return self._pool.take(self._request.tier)
 
     def _attach(self, worker: Worker) -> None:
         request, pool = self._request, self._pool
@@ -80,19 +80,19 @@ class Run:
     def _send_script(self) -> None:
         request, worker, limits = self._request, self.worker, self._request.limits
         worker.begin(limits)
-        worker.spinner.is_on = self._pool.has_free_core()
         self._has_begun = True
         header = {
             "type": "run",
             "id": worker.runs,
             "script": request.script,
             "last": not request.seat,
-            "spin": worker.spinner.is_on,
+            "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
             "memory": limits.memory,
             "address_space": worker.address_space and limits.memory and worker.address_space + limits.memory,
         }
         self.channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
         self.channel.flush()
+        worker.spinner.is_on = self._pool.look_for_free_core()
 
     @property
     def has_work(self) -> bool:

@@ -22,10 +22,6 @@ def is_on() -> bool:
     return not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
 
 
-def summon(subject: Subject) -> Witness | None:
-    return _Spans(subject) if is_on() else None
-
-
 @contextmanager
 def joining(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
     """Makes the trace that `headers` name the current one. Only for when tracing is on."""
@@ -39,7 +35,7 @@ def joining(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
         context.detach(token)
 
 
-class _Spans(Witness):
+class Spans(Witness):
     def __init__(self, subject: Subject) -> None:
         from opentelemetry import context, trace
 

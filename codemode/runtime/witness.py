@@ -42,7 +42,7 @@ class Witness:
         pass
 
 
-Summons = Callable[[Subject], Witness | None]
+Summons = Callable[[Subject], Witness]
 
 
 def status_of(outcome: Result | BaseException) -> str:
@@ -55,12 +55,13 @@ def status_of(outcome: Result | BaseException) -> str:
 class Witnesses:
     """All that follow one run. However the `with` block is left, each hears of the end."""
 
-    def __init__(self, summonses: Iterable[Summons], subject: Subject) -> None:
+    def __init__(self, summonses: Iterable[Summons], subject: Subject | None) -> None:
         self._all: list[Witness] = []
+        if not subject:
+            return
         try:
             for summon in summonses:
-                if witness := summon(subject):
-                    self._all.append(witness)
+                self._all.append(summon(subject))
         except BaseException as error:
             self._end(error)
             raise
@@ -71,7 +72,8 @@ class Witnesses:
         return self
 
     def saw(self, result: Result) -> Result:
-        self._result = result
+        if self._all:
+            self._result = result
         return result
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -82,3 +84,6 @@ class Witnesses:
         with ExitStack() as stack:
             for witness in self._all:
                 stack.callback(witness.run_ended, outcome)
+
+
+NOBODY = Witnesses((), None)

@@ -76,6 +76,10 @@ class Worker(ABC):
         self.is_ready = self._greet().startswith(b'{"type":"ready"}\n')
         return self.is_ready
 
+    def nudge(self) -> None:
+        """Tells a spare that a script is about to come."""
+        return
+
     def finish(self) -> None:
         """After its one run."""
         self.kill("closed")

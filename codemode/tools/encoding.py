@@ -30,7 +30,7 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
     option = _ONLY_EXACT_TYPES | orjson.OPT_STRICT_INTEGER if doubles_only else _ONLY_EXACT_TYPES
     try:
         encoded = orjson.dumps(value, convert, option)
-        if _TAG_KEY not in encoded and not (
+        if not is_tagged(encoded) and not (
             b"null" in encoded and _NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=convert))
         ):
             return encoded
@@ -40,12 +40,12 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
 
 
 def is_tagged(encoded: bytes) -> bool:
-    return _TAG_KEY in encoded
+    return b"$" in encoded and _TAG_KEY in encoded  # one byte is found many times sooner
 
 
 def decode(encoded: bytes) -> Any:
     """Raises ValueError unless `encoded` is well formed. Its size and depth are already checked."""
-    if _TAG_KEY not in encoded:
+    if not is_tagged(encoded):
         return msgspec.json.decode(encoded)
     try:
         return json.loads(encoded, object_hook=untag)
@@ -80,6 +80,6 @@ def plain(value: Any) -> Any:
 
 def show(encoded: bytes) -> str:
     """Bridge data as plain JSON text."""
-    if _TAG_KEY in encoded:
+    if is_tagged(encoded):
         encoded = msgspec.json.encode(plain(decode(encoded)))
     return msgspec.json.format(encoded, indent=0).decode()

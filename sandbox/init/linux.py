@@ -35,7 +35,6 @@ def pidfd_open(pid: int) -> int:
 
 
 def pidfd_send_signal(pidfd: int, signal: int) -> None:
-    """As in the `signal` module, which lacks it in builds for old systems, such as conda's."""
     call("syscall", 424, pidfd, signal, None, 0)
 
 

@@ -22,7 +22,6 @@ MESSAGES = [
     b'{"type":"done","id":1,"assigned":{"a":1}}',
     b'{"type":"done","id":1,"error":{"type":"NameError","message":"name \'add\' is not defined","line":1}}',
     b'{"type":"exit","status":-9}',
-    b'{"type":"ready"}',
 ]
 
 

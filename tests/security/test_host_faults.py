@@ -138,7 +138,7 @@ def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing
         (tmp_path / "granted").rmdir()
         for process in guests(before):
             with suppress(psutil.Error):
-                if '"lean": true' in process.cmdline()[-1]:
+                if '"modules": []' in process.cmdline()[-1]:
                     process.kill()
         with suppress(sandbox.PolicyError):
             for _ in range(5):
