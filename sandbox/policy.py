@@ -110,11 +110,12 @@ def _extended(
 
 @cache
 def _built_in(name: str) -> Policy:
-    return replace(_from_file(os.path.join(os.path.dirname(__file__), "profiles", f"{name}.toml")), name=name)
+    path = os.path.join(os.path.dirname(__file__), "profiles", f"{name}.toml")
+    return replace(_from_file(path, is_ours=True), name=name)
 
 
-def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
-    table, folder = _read_table(path), os.path.dirname(path)
+def _from_file(path: str, extended_by: tuple[str, ...] = (), is_ours: bool = False) -> Policy:
+    table, folder = _read_table(path, is_ours), os.path.dirname(path)
     chain = (*extended_by, os.path.realpath(path))
     parent = table.pop("extends", None)
     if parent is None:
@@ -138,10 +139,8 @@ def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
     return replace(base, name=path, **table)
 
 
-def _read_table(path: str) -> dict[str, Any]:
+def _read_table(path: str, is_ours: bool) -> dict[str, Any]:
     import tomllib
-
-    import msgspec
 
     try:
         with open(path, encoding="utf-8-sig") as file:
@@ -159,10 +158,13 @@ def _read_table(path: str) -> dict[str, Any]:
         if key not in _KEYS:
             raise PolicyError(f"{path}: unknown key {key!r}; the keys are {', '.join(_KEYS)}")
         try:
-            msgspec.convert(value, _KEYS[key])
+            if not is_ours:  # the tests check those, which saves each `codemode exec` a slow import
+                import msgspec
+
+                msgspec.convert(value, _KEYS[key])
             if key == "scratch":
                 table[key] = parse_size(str(value))
-        except (msgspec.ValidationError, ValueError) as error:
+        except ValueError as error:
             choices = [
                 repr(choice) for choice in getattr(_KEYS[key], "__args__", ()) if isinstance(choice, str)
             ]

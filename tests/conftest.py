@@ -4,6 +4,16 @@ import pytest
 
 import sandbox
 
+# No framework may reach out, for telemetry or a version check.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PYDANTIC_AI_NO_VERSION_CHECK="1",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    FASTMCP_CHECK_FOR_UPDATES="off",
+)
 LINUX_BACKENDS = ("bwrap", "unshare", "landlock")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import select
 import signal
@@ -72,6 +73,7 @@ def main(args: argparse.Namespace) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    gc.freeze()  # or the interpreter would spend milliseconds collecting on its way out
     if done.limit:
         _say(f"stopped at the {done.limit} limit; {_flag(done.limit)} sets it")
         return _TIMEOUT if done.status == "timeout" else done.exit_code or 128 + signal.SIGKILL

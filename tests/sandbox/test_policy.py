@@ -1,5 +1,9 @@
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
+import sandbox
 from sandbox import Policy, PolicyError
 
 
@@ -59,3 +63,9 @@ def test_a_file_in_the_working_directory_cannot_stand_in_for_a_profile(tmp_path,
         (tmp_path / name).write_text('network = "allow"')
     assert Policy.load("workspace").network == "deny"
     assert Policy.load("./workspace").network == "allow"
+
+
+@pytest.mark.parametrize("name", sandbox.PROFILES)
+def test_a_built_in_profile_passes_the_checks_on_a_users_file(name):
+    from_file = sandbox.Policy.load(Path(sandbox.__file__).parent / "profiles" / f"{name}.toml")
+    assert replace(from_file, name=name) == sandbox.Policy.load(name)

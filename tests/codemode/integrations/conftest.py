@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -7,16 +6,6 @@ import pytest
 from codemode import CodeMode, Result
 from tests.corpus import shop_tools
 
-# No framework may reach out, for telemetry or a version check.
-os.environ.update(
-    DO_NOT_TRACK="1",
-    PYDANTIC_AI_NO_VERSION_CHECK="1",
-    LANGSMITH_TRACING="false",
-    LANGCHAIN_TRACING_V2="false",
-    HF_HUB_OFFLINE="1",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    FASTMCP_CHECK_FOR_UPDATES="off",
-)
 CORPUS = Path(shop_tools.__file__).parent
 
 

@@ -1,7 +1,7 @@
 import ast
 import json
-import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.declarations import declare
 from codemode.tools.tool import Tool
+from tests.conftest import require
 
 LANGUAGES = ["python", "javascript"]
 HOSTILE = 'a """ \\ */ ``` \r\n\u2028\x00\x1b[2J\ud800 import os"'
@@ -142,10 +143,8 @@ def test_awkward_python_stubs_compile_and_hold_nothing_but_declarations():
 
 
 def test_awkward_typescript_stubs_parse_and_hold_nothing_but_declarations():
-    node = shutil.which("node")
-    probe = "process.exit(require('module').stripTypeScriptTypes ? 0 : 1)"
-    if not node or subprocess.run([node, "-e", probe]).returncode:
-        pytest.skip("needs Node 22.13 or later, which parses TypeScript")
+    node = Path(__file__).parents[3] / ".venv/nodes/22/bin/node"
+    require(node.exists(), "Node 22, which parses TypeScript: run .ci/nodes")
     strip = """
         const stubs = JSON.parse(require('fs').readFileSync(0, 'utf8'));
         for (const stub of stubs) console.log(require('module').stripTypeScriptTypes(stub));
