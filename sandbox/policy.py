@@ -23,6 +23,7 @@ _KEYS: dict[str, Any] = {
     "processes": bool,
     "scratch": int | str,
     "packages": bool,
+    "locks": bool,
     "working_directory": Literal["none", "read", "write"],
 }
 
@@ -42,6 +43,8 @@ class Policy:
     """Bytes of private temporary space."""
     packages: bool = False
     """Whether scripts may read every installed Python package."""
+    locks: bool = False
+    """Whether it may use the file locks through which two sandboxes could signal each other."""
     working_directory: Literal["none", "read", "write"] = "none"
 
     @property

@@ -21,6 +21,7 @@ def features(policy: Policy, *extra: str, fork_server: bool = False) -> frozense
     switches = {
         "processes": policy.processes,
         "writable": policy.writable,
+        "locks": policy.locks,
         "network": policy.network == "allow",
         "fork_server": fork_server,
     }

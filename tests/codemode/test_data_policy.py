@@ -2,6 +2,7 @@
 
 import zipfile
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -24,6 +25,20 @@ subprocess.run(["sort", "copy"], check=True)
         for _ in range(2):
             result = cm.run_sync(script)
             assert (result.value, result.stdout) == (False, "a\nb\n"), result.text
+
+
+def test_sqlite_files_work_though_locks_that_other_runs_could_see_do_not(backend):
+    script = """
+import fcntl, os, sqlite3
+with sqlite3.connect("a.db") as db:
+    db.execute("create table t as select 7")
+print(sqlite3.connect("a.db").execute("select * from t").fetchall())
+fcntl.flock(os.open(os.__file__, os.O_RDONLY), fcntl.LOCK_SH)
+"""
+    for locks in (False, True):
+        with CodeMode(policy=replace(sandbox.Policy.load("data"), locks=locks), backend=backend) as cm:
+            result = cm.run_sync(script)
+        assert (result.stdout, result.ok) == ("[(7,)]\n", locks), result.text
 
 
 def test_multiprocessing_works_where_dev_shm_can_be_private(backend):
