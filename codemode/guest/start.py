@@ -11,6 +11,7 @@ import sys
 
 from . import rehearsal
 from .bridge import Bridge
+from .calls import Tools
 from .worker import Worker
 
 TYPE_CHECKING = False
@@ -53,12 +54,19 @@ def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     # bubblewrap and the interpreter add the first two, and libc has read the others by now.
     for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX", "LD_BIND_NOW"):
         os.environ.pop(name, None)
-    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # -S leaves these out
+    vars(builtins).update(exit=sys.exit, quit=sys.exit, help=_help)  # -S leaves these out
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable()
     if not settings["processes"]:
         os.system = _refuse_command  # type: ignore[assignment]
+
+
+def _help(subject: Any) -> None:
+    if isinstance(subject, Tools):
+        print(vars(builtins)["describe_tool"](subject) if subject.__name__ else "\n".join(dir(subject)))
+    else:
+        __import__("pydoc").help(subject)
 
 
 def _refuse_command(command: str) -> int:

@@ -40,7 +40,8 @@ def encode(packed: Any) -> bytes:
     if len(encoded) > MAX_MESSAGE_VALUES:
         if len(encoded) > MAX_MESSAGE_BYTES - 100:  # room for the envelope
             raise ValueError("more than 16 MiB cannot be sent at once; send less, or send it in parts")
-        if _count_values(packed) > MAX_MESSAGE_VALUES - 10:
+        most = MAX_MESSAGE_VALUES - 10
+        if sum(map(encoded.count, b",[{")) > most and _count_values(packed) > most:
             raise ValueError(
                 "more than 1,000,000 values cannot be sent at once; send less, or send it in parts"
             )

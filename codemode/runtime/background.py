@@ -6,12 +6,14 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from concurrent.futures import Future
 from contextvars import Context
+from functools import lru_cache
 from typing import Any
 
 import anyio
 import anyio.lowlevel
 
 import sandbox
+from codemode.tools.tool import underlying
 
 Outcome = tuple[Any, BaseException | None]
 
@@ -65,7 +67,7 @@ class Background:
         self, written: Any, context: Context, function: Callable[..., Any], args: Any
     ) -> Future[Outcome]:
         """Runs `function(*args)` on the loop that the function `written` is for. Cancelling stops it."""
-        kind = _loop_kind(written)
+        kind = _loop_kind(underlying(written))
         with self._lock:
             if kind not in self._loops:
                 self._loops[kind] = _Loop(kind)
@@ -118,11 +120,9 @@ class _Loop:
         self._post(self._stopped.set)
 
 
+@lru_cache(1024)
 def _loop_kind(function: Any) -> str:
     """trio for a function that uses only trio or, if it uses neither, whose module does. Else asyncio."""
-    from codemode.tools.functions import underlying
-
-    function = underlying(function)
     namespace = getattr(function, "__globals__", {})
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     kinds = {"trio", "asyncio"} & {*names, *_packages(namespace.get(name) for name in names)}

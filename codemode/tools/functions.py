@@ -11,15 +11,9 @@ from pydantic.fields import FieldInfo
 
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments, Parameters
+from codemode.tools.tool import underlying
 
 _Parameter = inspect.Parameter
-
-
-def underlying(function: Any) -> Any:
-    """The plain function beneath partials, decorators and callable objects."""
-    while isinstance(function := inspect.unwrap(function), functools.partial):
-        function = function.func
-    return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
 
 
 class FunctionParameters(Parameters):

@@ -23,6 +23,13 @@ class OutcomeUnknown(ConnectionError):
     """Raised by a tool that cannot tell whether its call took effect, so that resuming does not repeat it."""
 
 
+def underlying(function: Any) -> Any:
+    """The plain function beneath partials, decorators and callable objects."""
+    while isinstance(function := inspect.unwrap(function), functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) or inspect.isclass(function) else type(function).__call__
+
+
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 

@@ -23,6 +23,8 @@ def test_tools_can_be_listed_found_and_described(cm):
     assert "echo" in names
     assert found[0] == {"name": "send", "declaration": described}
     assert "to: str" in described
+    assert cm.run_sync("help(tools.send)").stdout == f"{described}\n"
+    assert "Return the number of items" in cm.run_sync("help(len)").stdout
 
 
 def test_the_store_is_kept_only_by_a_sessions_successful_runs(cm):
