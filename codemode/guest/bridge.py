@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
 
 READ_BYTES = 2**16
+_HEAD_BYTES = 64
 BATCH = 64  # calls to a write, so that the host starts on them while the script makes more
 
 _BUILT_IN: tuple[Any, ...] = (ValueError, KeyError, LookupError, TypeError, RuntimeError, OSError)
@@ -47,6 +48,8 @@ def outcome(reply: Message) -> Any:
     if "error" not in reply:
         return reply["value"]
     name = reply["error"]["type"]
+    if name == "MemoryError":  # ours, not the tool's
+        raise MemoryError(reply["error"]["message"])
     if name in _BASES and name not in _error_classes:
         _error_classes[name] = type(name, (_BASES[name], ToolError), {"__module__": "builtins"})
     error = _error_classes.get(name, ToolError)(reply["error"]["message"])
@@ -65,6 +68,7 @@ class Bridge:
         self.runs: list[Message] = []
         self._outbox: list[bytes] = []
         self._partial = bytearray()
+        self._is_cut = False
         self._sleepers: list[LockType] = []
         self._reading = allocate_lock()
         self.sending = allocate_lock()
@@ -167,29 +171,43 @@ class Bridge:
 
     def dispatch(self, data: bytes) -> None:
         if b"\n" not in data:
-            self._partial += data
-            return
+            return self._collect(data)
         lines: list[Any] = data.split(b"\n")
+        rest = lines.pop()
         if self._partial:
-            self._partial += lines[0]
+            self._collect(lines[0])
             lines[0], self._partial = self._partial, bytearray()
-        self._partial += lines.pop()
         for line in lines:
             if not line:  # a nudge: a script is about to come
                 self.spinner.is_on = True
                 continue
-            message = decode(line.decode()) if len(line) < READ_BYTES else _decode_large(line)
+            is_small = len(line) < READ_BYTES and not self._is_cut
+            message = decode(line.decode()) if is_small else self._decode_large(line)
             if message["type"] == "run":
                 self.runs.append(message)
             elif on_reply := self.waiting.pop(message["id"], None):
                 on_reply(message)
+        return self._collect(rest)
 
+    def _collect(self, part: bytes) -> None:
+        try:
+            if not self._is_cut:
+                self._partial += part
+        except MemoryError:  # the rest of the line must still be read past
+            self._is_cut = True
+            del self._partial[_HEAD_BYTES:]
 
-def _decode_large(line: bytes) -> Any:
-    was_collecting = gc.isenabled()
-    gc.disable()  # fresh JSON has no cycles, yet would set off one collection after another
-    try:
-        return decode(line.decode())
-    finally:
-        if was_collecting:
-            gc.enable()
+    def _decode_large(self, line: bytearray) -> Any:
+        is_cut, self._is_cut = self._is_cut, False
+        was_collecting = gc.isenabled()
+        gc.disable()  # fresh JSON has no cycles, yet would set off one collection after another
+        try:
+            if not is_cut:
+                return decode(line.decode())
+        except MemoryError:
+            pass
+        finally:
+            if was_collecting:
+                gc.enable()
+        head = decode(b",".join(line[:_HEAD_BYTES].split(b",")[:2]).decode() + "}")  # its type and id
+        return head | {"error": {"type": "MemoryError", "message": "there is no room for this data"}}

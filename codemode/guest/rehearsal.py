@@ -64,7 +64,15 @@ def rehearse(settings: dict[str, Any]) -> None:
     bridge = Understudy(ours.fileno())
     bridge.host_fd = theirs.fileno()
     for script in (_WITH_IMPORTS, _PLAIN) if "asyncio" in sys.modules else (_PLAIN, "1"):
-        run = {"type": "run", "id": 0, "script": script, "inputs": {}, "spin": True, "last": False}
+        run = {
+            "type": "run",
+            "id": 0,
+            "script": script,
+            "inputs": {},
+            "tools": ["echo"],
+            "spin": True,
+            "last": False,
+        }
         theirs.send(encode(run) + b"\n")
         worker = Worker(bridge, settings)
         worker.serve_one()

@@ -17,6 +17,8 @@ from .calls import Caller, Tools
 from .compiler import HELPERS, SETTLE, VALUE, Script
 from .failures import Slip
 from .helpers import Helpers, settle, show_figures
+from .position import current_line
+from .sketch import sketch
 from .values import pack
 from .wire import encode
 
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
 MIB = 2**20
 MEMORY_RESERVE = 16 * MIB  # kept back from the script, to report a MemoryError with
 GRACE_SECONDS = 0.5  # for calls under way when the script fails, so that their outcome is known
-SKETCH_VALUES = 2000
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -64,6 +65,10 @@ class Worker:
         bridge = self.bridge
         bridge.wait(bridge.runs.__len__)
         request = bridge.runs.pop()
+        if "error" in request:  # a session has no room for this run's inputs
+            error = request["error"] | {"limit": "memory"}
+            bridge.send(encode({"type": "done", "id": request["id"], "error": error}) + b"\n")
+            return True
         self._limit_memory(request.get("address_space"), request.get("memory"))
         done = self._run(request)
         if bridge.fd < 0:  # a process that the script forked has run off its end
@@ -82,7 +87,7 @@ class Worker:
         """Runs a script, and gives the `done` message."""
         caller, bridge = self._caller, self.bridge
         bridge.is_open, bridge.spinner.is_on = True, request["spin"]
-        caller.known.clear()
+        caller.known = set(request["tools"])
         caller.unsent.clear()
         vars(builtins).update(self._builtins)
         sys.modules["__main__"] = self._main
@@ -124,11 +129,7 @@ class Worker:
         if value is not None:
             done["value"] = pack(value, True)
         elif script.assigned:
-            budget = [SKETCH_VALUES]
-            sketches = {
-                name: _sketch(namespace[name], budget) for name in script.assigned if name in namespace
-            }
-            done["assigned"] = pack(sketches, True)
+            done["assigned"] = pack(sketch(script.assigned, namespace), True)
 
     def _compile(self, source: str) -> Script:
         filename = self._filename = f"<script {len(self._sources) + 1}>" if self._sources else "<script>"
@@ -218,55 +219,10 @@ class Worker:
 
     def report_position(self, _signal: int, frame: Any) -> None:
         """Tells the host, which is about to kill us, which line the script is on."""
-        frames = []
-        while frame:
-            frames.append(frame)
-            frame = frame.f_back
-        tasks = sys.modules.get("asyncio.tasks")
-        if tasks and (loop := sys.modules["asyncio.events"]._get_running_loop()):
-            frames += [
-                frame for task in tasks.all_tasks(loop) for frame in reversed(_awaiting(task.get_coro()))
-            ]
-        line = next((frame.f_lineno for frame in frames if frame.f_code.co_filename == self._filename), None)
+        line = current_line(frame, self._filename)
         try:
             sys.stdout.flush()
         except Exception:
             pass
         if not self.bridge.sending.locked():
             self.bridge.send(encode({"type": "position", "line": line}) + b"\n")
-
-
-def _awaiting(coroutine: Any) -> list[Any]:
-    frames = []
-    while frame := getattr(coroutine, "cr_frame", None):
-        frames.append(frame)
-        coroutine = coroutine.cr_await
-    return frames
-
-
-def _sketch(value: Any, budget: list[int], depth: int = 0) -> Any:
-    """The start of `value`. It may be far too large to send, and nobody asked for it."""
-    budget[0] -= 1
-    if isinstance(value, (str, bytes)) and len(value) > 100:
-        kept = value[: max(100, budget[0] * 10)]
-        budget[0] -= len(kept) // 10
-        return value if len(kept) == len(value) else f"{kept!s}... ({len(value) - len(kept)} more)"
-    if not isinstance(value, (dict, list, tuple, set, frozenset)):
-        return (
-            value if value is None or isinstance(value, (str, bytes, int, float)) else _brief(value, budget)
-        )
-    items = []
-    for item in value:
-        if budget[0] <= 0 or depth > 20:
-            break
-        items.append((item, _sketch(value[item] if isinstance(value, dict) else item, budget, depth + 1)))
-    if len(items) < len(value):
-        items.append(("...", f"... ({len(value) - len(items)} more)"))
-    return dict(items) if isinstance(value, dict) else [sketch for _, sketch in items]
-
-
-def _brief(value: Any, budget: list[int]) -> Any:
-    try:
-        return _sketch(repr(value), budget)
-    except Exception:
-        return object.__repr__(value)

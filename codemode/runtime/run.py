@@ -24,6 +24,7 @@ from codemode.runtime.record import Record
 from codemode.runtime.request import Request
 from codemode.runtime.result import Event
 from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
+from codemode.runtime.script import mentioned_tools
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
@@ -85,6 +86,7 @@ class Run:
             "type": "run",
             "id": worker.runs,
             "script": request.script,
+            "tools": [*filter(request.catalogue.get, mentioned_tools(request.script))],  # saves it asking
             "last": not request.seat,
             "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
             "memory": limits.memory,

@@ -10,6 +10,7 @@ from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#.-]*[ \t]*\n")
 _OPTIONS = re.compile(r"\s*(?:#|//)[ \t]*@options:(.*)")
 _FIRST_INDENT = re.compile(r"^([ \t]*+)[^\s#]", re.MULTILINE)
+_MENTION = re.compile(r"tools\.(\w+)")
 _MAX_OPTIONS = 200
 
 
@@ -37,6 +38,11 @@ def clean(script: str) -> str:
     if (first := _FIRST_INDENT.search(script)) and first[1]:
         script = "\n".join(line.removeprefix(first[1]) for line in script.split("\n"))
     return script
+
+
+def mentioned_tools(script: str) -> set[str]:
+    """What follows `tools.` anywhere in the text, comments and strings included."""
+    return set(_MENTION.findall(script)) if "tools." in script else set()
 
 
 def apply_options(script: str, limits: Limits) -> Limits:

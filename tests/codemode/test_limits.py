@@ -89,6 +89,21 @@ def test_a_script_may_catch_a_refusal_of_memory(cm):
     assert cm.run_sync("x = []\nwhile True: x.append([0])", limits=Limits(memory=32 * MIB)).limit == "memory"
 
 
+@pytest.mark.parametrize("size", [17 * MIB, 80 * MIB])
+@pytest.mark.parametrize("call", ["tools.big()", "await asyncio.gather(tools.big(), tools.get())"])
+def test_a_result_with_no_room_in_the_worker_ends_the_run_at_its_memory_limit(cm, call, size):
+    def big():
+        return "x" * size
+
+    limits = Limits(memory=32 * MIB, timeout=30)
+    with cm.session() as session:
+        session.run_sync("import asyncio", limits=limits)
+        assert session.run_sync(f"r = {call}", tools=[big], limits=limits).limit == "memory"
+        if size < limits.memory:  # past that, the watchdog may come before the kernel's refusal
+            assert session.run_sync("x", inputs={"x": big()}, limits=limits).limit == "memory"
+            assert session.run_sync("tools.get()", limits=limits).value == {"a": 1}
+
+
 def test_as_many_threads_start_as_the_default_limit_allows(cm):
     assert cm.run_sync(THREADS.format(63)).ok
 
