@@ -1,11 +1,13 @@
 """LangChain and LangGraph: many tools in, one tool out."""
 
 # ruff: noqa: E402
+import asyncio
 import copy
 import hashlib
 import inspect
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
@@ -50,6 +52,7 @@ def codemode_tool(
     originals = ToolNode(list(tools)).tools_by_name.values()
     watched, specs = [*map(_watched, originals)], [*map(_spec, originals)]
     guards = [_for_each_call(one) for one in middleware or ()]
+    under_way: dict[object, set[asyncio.Event]] = {}
 
     def start(script: str, runtime: Runtime | None) -> "_Script":
         if runtime and middleware is None and _agent_has_guards(runtime):
@@ -66,7 +69,8 @@ def codemode_tool(
 
     async def run_async(script: str, runtime: Runtime = None) -> Any:  # type: ignore[assignment]
         job = start(script, runtime)
-        return _reply(await job.graph.ainvoke({"journal": []}, _own_checkpoints(runtime)))
+        async with _pausing_together(under_way):
+            return _reply(await job.graph.ainvoke({"journal": []}, _own_checkpoints(runtime)))
 
     description = journal.describe(owner, specs)
     return StructuredTool.from_function(
@@ -156,6 +160,26 @@ class _Script:
             raise RuntimeError(message.text)
         # What middleware has rewritten, perhaps to hide something, must not arrive in its first form.
         return seen["_run"] if "_run" in seen and seen["run"] == message.content else message.content
+
+
+@asynccontextmanager
+async def _pausing_together(under_way: dict[object, set[asyncio.Event]]) -> AsyncIterator[None]:
+    """Holds an interrupt back until the node's other scripts have their checkpoints, or they would rerun."""
+    node, ended = ensure_config()["configurable"].get("checkpoint_ns") or object(), asyncio.Event()
+    scripts = under_way.setdefault(node, set())
+    scripts.add(ended)
+    try:
+        yield
+    except GraphBubbleUp:
+        ended.set()
+        for other in list(scripts):
+            await other.wait()
+        raise
+    finally:
+        ended.set()
+        scripts.remove(ended)
+        if not scripts:
+            del under_way[node]
 
 
 def _own_checkpoints(runtime: Runtime | None) -> RunnableConfig:

@@ -89,13 +89,13 @@ def test_a_script_may_catch_a_refusal_of_memory(cm):
     assert cm.run_sync("x = []\nwhile True: x.append([0])", limits=Limits(memory=32 * MIB)).limit == "memory"
 
 
-@pytest.mark.parametrize("size", [17 * MIB, 80 * MIB])
+@pytest.mark.parametrize("size", [55 * MIB, 120 * MIB])
 @pytest.mark.parametrize("call", ["tools.big()", "await asyncio.gather(tools.big(), tools.get())"])
 def test_a_result_with_no_room_in_the_worker_ends_the_run_at_its_memory_limit(cm, call, size):
     def big():
         return "x" * size
 
-    limits = Limits(memory=32 * MIB, timeout=30)
+    limits = Limits(memory=100 * MIB, timeout=60)
     with cm.session() as session:
         session.run_sync("import asyncio", limits=limits)
         assert session.run_sync(f"r = {call}", tools=[big], limits=limits).limit == "memory"

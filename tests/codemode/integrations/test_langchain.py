@@ -132,7 +132,8 @@ def test_one_plain_answer_does_not_approve_the_next_call_too(mode, bank, made, i
 def test_a_script_beside_a_paused_one_is_not_run_again(mode, bank, made, invoke):
     graph = StateGraph(MessagesState).add_node("tools", ToolNode([codemode_tool(bank, mode)]))
     graph = graph.add_edge(START, "tools").compile(InMemorySaver())
-    invoke(graph, {"messages": [calling("tools.note('a')", "tools.note('b'); tools.pay(1)")]}, THREAD)
+    slower = "import time; noted = tools.note('a'); time.sleep(0.5); noted"
+    invoke(graph, {"messages": [calling(slower, "tools.note('b'); tools.pay(1)")]}, THREAD)
     state = invoke(graph, Command(resume=True), THREAD)
     assert [message.content for message in state["messages"][1:]] == ["a", '{"paid": 1}']
     assert sorted(map(str, made)) == ["1", "a", "b"]
