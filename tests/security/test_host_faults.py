@@ -39,7 +39,10 @@ def idle():
     with ExitStack() as stack:
         (thread := threading.Thread(target=trio.run, args=(open_all,))).start()
         thread.join()
-        yield sessions, time.monotonic()
+        since, seen = time.monotonic(), None
+        while seen != (seen := descendants()):  # spares that are still starting would look like leaks
+            time.sleep(1.5)
+        yield sessions, since
 
 
 @contextmanager
@@ -138,7 +141,7 @@ def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing
         (tmp_path / "granted").rmdir()
         for process in guests(before):
             with suppress(psutil.Error):
-                if '"modules": []' in process.cmdline()[-1]:
+                if '"modules": []' in "".join(process.cmdline()):  # a zombie has none
                     process.kill()
         with suppress(sandbox.PolicyError):
             for _ in range(5):
@@ -148,7 +151,7 @@ def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing
     before = descendants()
     with CodeMode([sabotage], policy=sandbox.Policy.load("strict").grant(read=tmp_path / "granted")) as mode:
         result = mode.run_sync("import time; tools.sabotage(); time.sleep(5)", limits=Limits(timeout=1))
-    assert result.status == "timeout"
+    assert result.status == "timeout", result.text
 
 
 def test_a_pool_left_idle_keeps_its_workers(idle):
