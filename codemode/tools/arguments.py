@@ -1,6 +1,5 @@
 """Binds a call's arguments to a tool's parameters, and checks them before the tool sees them."""
 
-import difflib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,8 @@ Arguments = dict[str, Any]
 
 def suggestion(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` was most likely meant to be."""
+    import difflib  # only a mistake needs it
+
     by_letters = {choice.lower().replace("_", "").replace("-", ""): choice for choice in choices}
     close = difflib.get_close_matches(word[:100].lower().replace("_", "").replace("-", ""), by_letters, n=1)
     return by_letters[close[0]] if close else None

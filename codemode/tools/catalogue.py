@@ -3,7 +3,6 @@
 import json
 import keyword
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
@@ -95,7 +94,10 @@ def _as_attributes(name: str) -> str:
 
 
 def _as_identifier(part: str) -> str:
-    part = unicodedata.normalize("NFKC", part)  # as Python does to the names in a script
+    if not part.isascii():
+        import unicodedata
+
+        part = unicodedata.normalize("NFKC", part)  # as Python does to the names in a script
     if not part.isidentifier():
         part = "".join(letter if f"_{letter}".isidentifier() else "_" for letter in part)
     if part.startswith("__") or not part.isidentifier():
