@@ -1,15 +1,15 @@
-"""The one tool that a model is given, and its shapes in the Anthropic and OpenAI APIs."""
+"""The one tool that a model is given."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import sandbox
+from codemode.model_tool.history import History
+from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.request import SessionLost
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.tools.catalogue import Catalogue
-from codemode.tools.images import Image
 from codemode.tools.tool import ToolLike, as_tool
 
 if TYPE_CHECKING:
@@ -17,32 +17,21 @@ if TYPE_CHECKING:
     from codemode.session import Session
     from codemode.tools.description import Mode
 
-RESUMABLE_RUNS = 8
-_TRIES_BEFORE_A_WORD = 3
+__all__ = ["History", "ModelTool"]
 
 Arguments = Mapping[str, Any] | str
 """As the model gave them: an object, or its JSON text."""
 
 
-@dataclass
-class History:
-    """What a session's model tools remember between scripts."""
-
-    resumable: dict[str, Result] = field(default_factory=dict)
-    ids_given: int = 0
-    failing_script: str = ""
-    failures: int = 0
-
-
-@dataclass
 class _Turn:
-    script: str
-    resume_id: str | None = None
-    resumed: Result | None = None
-    was_reset: bool = False
+    """One script from the model, on its way."""
+
+    def __init__(self, script: str, resume_id: str | None = None, resumed: Result | None = None) -> None:
+        self.script, self.resume_id, self.resumed = script, resume_id, resumed
+        self.was_reset = False
 
 
-class ModelTool:
+class ModelTool(ProviderShapes):
     """Made by `CodeMode.tool()`, and then it keeps nothing, or by `Session.tool()`."""
 
     name = "codemode"
@@ -132,55 +121,6 @@ class ModelTool:
                 if not self._reset(turn):
                     raise
 
-    def anthropic(self) -> dict[str, Any]:
-        """For `tools` in the Messages API."""
-        return {"name": self.name, "description": self.description, "input_schema": self.input_schema}
-
-    def openai(self) -> dict[str, Any]:
-        """For `tools` in the Chat Completions API."""
-        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return {"type": "function", "function": function}
-
-    def openai_responses(self) -> dict[str, Any]:
-        """For `tools` in the Responses API. Strict mode has no optional parameters."""
-        return {"type": "function", **self.openai()["function"], "strict": not self._session}
-
-    @staticmethod
-    def anthropic_result(tool_use_id: str, result: Result) -> dict[str, Any]:
-        """A block for the next user message."""
-        images = [
-            {
-                "type": "image",
-                "source": {"type": "base64", "media_type": image.mime_type, "data": image.base64},
-            }
-            for image in result.images
-        ]
-        content = [{"type": "text", "text": result.text}, *images]
-        return {
-            "type": "tool_result",
-            "tool_use_id": tool_use_id,
-            "content": content,
-            "is_error": not result.ok,
-        }
-
-    @staticmethod
-    def openai_messages(results: Mapping[str, Result]) -> list[dict[str, Any]]:
-        """The replies to one turn's calls, by call id. Images follow, in a user message."""
-        messages: list[dict[str, Any]] = [
-            {"role": "tool", "tool_call_id": call_id, "content": result.text}
-            for call_id, result in results.items()
-        ]
-        images = [image for result in results.values() for image in result.images]
-        parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
-        return [*messages, {"role": "user", "content": parts}] if parts else messages
-
-    @staticmethod
-    def openai_responses_result(call_id: str, result: Result) -> dict[str, Any]:
-        """An item for the next request's `input`."""
-        images = [{"type": "input_image", "image_url": _data_url(image)} for image in result.images]
-        output = [{"type": "input_text", "text": result.text}, *images]
-        return {"type": "function_call_output", "call_id": call_id, "output": output}
-
     def _describe(self, catalogue: Catalogue) -> str:
         from codemode.tools.description import Setting, describe
 
@@ -218,8 +158,7 @@ class ModelTool:
             raise ValueError(f"There is no parameter {key!r:.50}; put everything in `script`.")
         if (resume_id := arguments.get("resume")) in (None, ""):
             return _Turn(arguments["script"])
-        # Taken out while in use: if this run is cancelled, the record no longer tells all that was done.
-        if self._session and (resumed := self._session._history.resumable.pop(str(resume_id), None)):
+        if self._session and (resumed := self._session._history.take(str(resume_id))):
             return _Turn(arguments["script"], resume_id, resumed)
         raise ValueError(
             f"There is no run to resume with the id {resume_id!r:.50}. Without `resume`, every call in the "
@@ -237,41 +176,15 @@ class ModelTool:
     def _finish(self, turn: _Turn, result: Result) -> Result:
         if self._session is None:
             return result
-        history, notes = self._session._history, result.notes
+        notes = result.notes
         if turn.was_reset:
             notes.append(
                 "The session was reset before this script: earlier variables are gone, the store is kept."
             )
         if self._session._seat.lost:
             notes.append("This ended the sandbox, so the session will be reset and its variables are gone.")
-
-        if turn.resume_id or not (result.ok or all(map(_left_no_trace, result.calls))):
-            # One id follows a run through its repairs, so an old id cannot repeat a later attempt's calls.
-            if not turn.resume_id:
-                history.ids_given += 1
-            resume_id = turn.resume_id or f"r{history.ids_given}"
-            history.resumable[resume_id] = result
-            if len(history.resumable) > RESUMABLE_RUNS:
-                del history.resumable[next(iter(history.resumable))]
-            if not result.ok:
-                notes.append(
-                    f'To avoid repeating these calls, send the fixed script with "resume": "{resume_id}".'
-                )
-
-        script = "" if result.ok else turn.script.strip()
-        history.failures = history.failures + 1 if script and script == history.failing_script else 1
-        history.failing_script = script
-        if history.failures >= _TRIES_BEFORE_A_WORD:
-            notes.append(f"This same script has now failed {history.failures} times in a row. Change it.")
+        self._session._history.add(turn.script, turn.resume_id, result)
         return result
-
-
-def _left_no_trace(call: Call) -> bool:
-    return not call.took_effect and call.status != "unknown"
-
-
-def _data_url(image: Image) -> str:
-    return f"data:{image.mime_type};base64,{image.base64}"
 
 
 def _isolation(policy: sandbox.Policy, backend: str) -> str:

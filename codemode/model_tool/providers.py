@@ -1,0 +1,75 @@
+"""A tool and its results, in the shapes of the Anthropic and OpenAI APIs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from codemode.runtime.result import Result
+from codemode.tools.images import Image
+
+
+class ProviderShapes(ABC):
+    name: str
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def input_schema(self) -> dict[str, Any]: ...
+
+    def anthropic(self) -> dict[str, Any]:
+        """For `tools` in the Messages API."""
+        return {"name": self.name, "description": self.description, "input_schema": self.input_schema}
+
+    def openai(self) -> dict[str, Any]:
+        """For `tools` in the Chat Completions API."""
+        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
+        return {"type": "function", "function": function}
+
+    def openai_responses(self) -> dict[str, Any]:
+        """For `tools` in the Responses API. Strict mode has no optional parameters."""
+        schema = self.input_schema
+        is_strict = schema["required"] == list(schema["properties"])
+        return {"type": "function", **self.openai()["function"], "strict": is_strict}
+
+    @staticmethod
+    def anthropic_result(tool_use_id: str, result: Result) -> dict[str, Any]:
+        """A block for the next user message."""
+        images = [
+            {
+                "type": "image",
+                "source": {"type": "base64", "media_type": image.mime_type, "data": image.base64},
+            }
+            for image in result.images
+        ]
+        content = [{"type": "text", "text": result.text}, *images]
+        return {
+            "type": "tool_result",
+            "tool_use_id": tool_use_id,
+            "content": content,
+            "is_error": not result.ok,
+        }
+
+    @staticmethod
+    def openai_messages(results: Mapping[str, Result]) -> list[dict[str, Any]]:
+        """The replies to one turn's calls, by call id. Images follow, in a user message."""
+        messages: list[dict[str, Any]] = [
+            {"role": "tool", "tool_call_id": call_id, "content": result.text}
+            for call_id, result in results.items()
+        ]
+        images = [image for result in results.values() for image in result.images]
+        parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
+        return [*messages, {"role": "user", "content": parts}] if parts else messages
+
+    @staticmethod
+    def openai_responses_result(call_id: str, result: Result) -> dict[str, Any]:
+        """An item for the next request's `input`."""
+        images = [{"type": "input_image", "image_url": _data_url(image)} for image in result.images]
+        output = [{"type": "input_text", "text": result.text}, *images]
+        return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+
+def _data_url(image: Image) -> str:
+    return f"data:{image.mime_type};base64,{image.base64}"
