@@ -15,7 +15,7 @@ from sandbox.pidfd import pidfd_send_signal
 from sandbox.policy import PROFILES, Policy
 from sandbox.process import Exit, Process, Usage
 from sandbox.seccomp import fork_seal
-from sandbox.selection import Detection, detect, select
+from sandbox.selection import Detection, detect, select, selecting
 
 __all__ = [
     "DEVNULL",
@@ -48,5 +48,6 @@ __all__ = [
     "run",
     "run_sync",
     "select",
+    "selecting",
     "spawn",
 ]

@@ -49,9 +49,12 @@ def _program(path: str, _changed: int) -> Needs:
     return Needs(read=(path, *libraries(path), *_RUNTIME_DATA, *extra))
 
 
-def standard_library(executable: str, stdlib: str) -> Needs:
-    """A Python executable with the standard library in `stdlib`, less the packages installed there."""
-    modules = glob.glob(f"{glob.escape(stdlib)}/lib-dynload/*.so")
+def standard_library(executable: str, stdlib: str, extensions: str = "*") -> Needs:
+    """A Python executable with the standard library in `stdlib`, less the packages installed there.
+
+    Only the extension modules whose names match `extensions` get their shared libraries.
+    """
+    modules = glob.glob(f"{glob.escape(stdlib)}/lib-dynload/{extensions}.so")
     prefix = os.path.dirname(os.path.dirname(stdlib))
     beside = (f"{prefix}/share/zoneinfo", os.path.normpath(f"{executable}/../../pyvenv.cfg"))
     own = (stdlib, *(path for path in beside if not os.path.islink(path)))  # a link could lead anywhere

@@ -1,9 +1,13 @@
 """One file for each mechanism of confinement."""
 
+import sys
+
 from sandbox.backends.base import Backend
 
-LINUX = ("bwrap", "unshare", "landlock")
-NAMES = (*LINUX, "sandbox-exec", "unsafe-none")
+_BY_PLATFORM = {"linux": ("bwrap", "unshare", "landlock"), "darwin": ("sandbox-exec",)}
+CONFINING = tuple(name for names in _BY_PLATFORM.values() for name in names)
+NATIVE = _BY_PLATFORM.get(sys.platform, ())
+"""Those of this platform, in the order that `auto` tries them."""
 
 
 def create(name: str) -> Backend:
@@ -29,4 +33,4 @@ def create(name: str) -> Backend:
             from sandbox.backends.unconfined import Unconfined
 
             return Unconfined()
-    raise ValueError(f"unknown backend {name!r}: use auto, {', '.join(NAMES)}")
+    raise ValueError(f"unknown backend {name!r}: use auto, {', '.join(CONFINING)}, unsafe-none")

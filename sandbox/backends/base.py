@@ -4,7 +4,7 @@ import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from sandbox.errors import SandboxUnavailable
@@ -22,10 +22,10 @@ class Job:
     command: Sequence[str]
     policy: Policy
     layout: Layout
-    env: Mapping[str, str]
-    streams: tuple[int, int, int]
-    pass_fds: tuple[int, ...]
-    fork_server: bool
+    env: Mapping[str, str] = field(default_factory=dict)
+    streams: tuple[int, int, int] = (subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE)
+    pass_fds: tuple[int, ...] = ()
+    fork_server: bool = False
 
     def environment(self, scratch: str | None) -> dict[str, str]:
         private = {"HOME": f"{scratch}/{HOME}", "TMPDIR": scratch} if scratch else {}

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import sandbox
-from sandbox import selection
+from sandbox import trial
 from sandbox.backends import bwrap
 
 HERE = Path(__file__).parent
@@ -106,12 +106,11 @@ def bubblewrap_without(tmp_path, monkeypatch):
         )
         path.chmod(0o755)
         monkeypatch.setattr(bwrap, "helper", lambda *_: str(path))
-        selection._probe.cache_clear()
+        monkeypatch.setattr(trial, "_verdicts", {})
 
     if not shutil.which("bwrap"):
         pytest.skip("needs bubblewrap")
-    yield install
-    selection._probe.cache_clear()
+    return install
 
 
 def test_an_old_bubblewrap_serves_scripts_and_is_passed_over_for_scratch(bubblewrap_without):
@@ -124,6 +123,15 @@ def test_an_old_bubblewrap_serves_scripts_and_is_passed_over_for_scratch(bubblew
 def test_where_proc_cannot_be_mounted_it_is_left_out(bubblewrap_without, sh):
     bubblewrap_without("--proc", "Can't mount proc on /newroot/proc: Operation not permitted")
     assert sh("bwrap", "test -e /proc || echo none").stdout == b"none\n"
+
+
+def test_a_trial_made_ahead_is_the_one_that_select_goes_by(bubblewrap_without):
+    bubblewrap_without("--unshare-user", "No permissions to create a new namespace")
+    with sandbox.selecting("bwrap"):
+        pass
+    os.unlink(bwrap.helper())  # so no later trial could learn what it says
+    with pytest.raises(sandbox.SandboxUnavailable, match="namespaces are refused"):
+        sandbox.select("bwrap")
 
 
 def test_on_windows_the_package_imports_and_points_to_wsl2():

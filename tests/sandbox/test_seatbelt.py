@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import sandbox
-from sandbox import selection
+from sandbox import trial
 from sandbox.backends.seatbelt import Seatbelt
 
 
@@ -65,7 +65,8 @@ def test_the_denial_for_git_comes_after_the_workspaces_grant(launch, project):
 
 def test_the_trial_run_rejects_a_launcher_that_confines_nothing(tmp_path):
     idle = stand_in(tmp_path, "command = sys.argv[sys.argv.index('--') + 1 :]; os.execv(command[0], command)")
-    assert "did not deny reading" in selection._probe(idle, sandbox.Policy())
+    with pytest.raises(sandbox.SandboxUnavailable, match="did not deny reading"):
+        trial.proven(idle, sandbox.Policy())
 
 
 def test_there_is_no_fork_server(tmp_path):

@@ -1,0 +1,120 @@
+"""A backend's trial run: a real sandbox, which must be seen to deny what its policy does."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from sandbox.backends.base import Backend, Job
+from sandbox.errors import SandboxUnavailable
+from sandbox.layout import resolve
+from sandbox.limits import Limits
+from sandbox.needs import standard_library
+from sandbox.policy import Policy
+from sandbox.process import Process
+
+_SECONDS = 30
+# Runs inside. Our own source file stands for every file outside, and a pipe is the control.
+_PROGRAM = """
+import posix, sys, _socket
+def denied(attempt):
+    try:
+        attempt()
+    except OSError:
+        return True
+posix.pipe()
+print(*[name for name, attempt in {
+    "reading": lambda: open(sys.argv[1], "rb"),
+    "writing": lambda: posix.open(sys.argv[1], posix.O_WRONLY),
+    "network": lambda: _socket.socket().bind(("127.0.0.1", 0)),
+    "processes": lambda: posix.fork() or posix._exit(0),
+}.items() if denied(attempt)])
+"""
+
+_RESTRICTED = (
+    "user namespaces are restricted, as on Ubuntu 23.10 and later: use the landlock backend, "
+    "or install bubblewrap and load its bwrap-userns-restrict AppArmor profile"
+)
+_OLD_HELPER = "too old: install bubblewrap 0.7, or util-linux 2.35, or later"
+_OLD_KERNEL = "the kernel is too old: it takes Linux 5.12 or later"
+_REFUSED = (
+    "namespaces are refused, as under Docker's default profile or on WSL1: use the landlock backend, "
+    "or allow unprivileged user namespaces"
+)
+# Each remedy, and what a launcher says when it applies. The first that fits is given.
+_REMEDIES = {
+    _RESTRICTED: "RTM_NEWADDR|uid map|uid_map|setgroups",
+    _OLD_HELPER: "Unknown option|unrecognized option",
+    _OLD_KERNEL: "syscall: Function not implemented",
+    _REFUSED: "ermissions to creat|slave|pivot_root|unshare failed|new namespace|propagation|mount",
+}
+
+_verdicts: dict[tuple[Backend, Policy], Backend | str] = {}
+"""The backend if it passed, else a variant of it to try, else why it failed."""
+
+
+def proven(backend: Backend, policy: Policy) -> Backend:
+    """`backend`, or the variant of it that works here. Raises SandboxUnavailable with the remedy."""
+    key = backend, _traits(policy)
+    if key not in _verdicts:
+        with under_way(*key):
+            pass
+    verdict = _verdicts.get(key, f"its trial run did not finish in {_SECONDS} s")
+    if isinstance(verdict, str):
+        raise SandboxUnavailable(verdict)
+    return verdict if verdict == backend else proven(verdict, policy)
+
+
+@contextmanager
+def under_way(backend: Backend, policy: Policy) -> Iterator[None]:
+    """Starts the trial, and judges it when the block ends."""
+    policy = _traits(policy)
+    try:
+        process = Process(backend, _job(policy), Limits(timeout=_SECONDS))
+    except SandboxUnavailable as error:
+        _verdicts[backend, policy] = str(error)
+        raise
+    with process:
+        yield
+        if process.exited.result().status != "timeout":  # a busy machine, perhaps, so not remembered
+            _verdicts[backend, policy] = _judge(process, policy)
+
+
+def _traits(policy: Policy) -> Policy:
+    """Only these change how a sandbox is built, so policies that share them share a trial."""
+    scratch = 1 << 20 if policy.writable else 0
+    return Policy(network=policy.network, processes=policy.processes, scratch=scratch)
+
+
+def _job(policy: Policy) -> Job:
+    # Each library is a mount, and the other modules have dozens.
+    needs = standard_library(sys.executable, os.path.dirname(os.__file__), extensions="_socket*")
+    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, os.path.realpath(__file__)]
+    return Job(command, policy, resolve(policy, needs, None))
+
+
+def _judge(process: Process, policy: Policy) -> Backend | str:
+    if (exit := process.exited.result()).exit_code:
+        complaint = _available(process.stderr).strip().rpartition("\n")[2]
+        failure = complaint or exit.error or f"exit code {exit.exit_code}"
+        remedies = [remedy for remedy, signs in _REMEDIES.items() if re.search(signs, failure)]
+        return process.backend.fallback(failure) or "; ".join([failure, *remedies[:1]])
+    due = {
+        "reading": True,
+        "writing": True,
+        "network": policy.network == "deny",
+        "processes": not policy.processes,
+    }
+    denied = _available(process.stdout).split()
+    if breaches := [name for name, is_due in due.items() if is_due and name not in denied]:
+        return f"it started, but did not deny {', '.join(breaches)}: use another backend"
+    return process.backend
+
+
+def _available(pipe: IO[bytes] | None) -> str:
+    """Without waiting for end of file, since a fork of this program may hold the pipe open."""
+    assert pipe
+    os.set_blocking(pipe.fileno(), False)
+    return (pipe.read(1 << 16) or b"").decode(errors="replace")
