@@ -1,15 +1,18 @@
 """`codemode batch`: a file of scripts in, a file of results out."""
 
+from __future__ import annotations
+
 import argparse
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
 
-from codemode import Tool
 from codemode.cli import SCRIPT_FAILED, options
 from codemode.cli.terminal import printable
-from codemode.service.batch import BadLine, Summary, run_batch
+
+if TYPE_CHECKING:
+    from codemode.service.batch import BadLine, Summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,22 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_options(parser)
 
 
-class ToolFiles:
-    """Goes to another process as paths, and is loaded there."""
-
-    def __init__(self, paths: list[str]) -> None:
-        self._paths = [os.path.abspath(path) for path in paths]
-
-    def __iter__(self) -> Iterator[Tool]:
-        return (tool for path in self._paths for tool in options.load_tools(path))
-
-
 def main(args: argparse.Namespace) -> int:
-    tool_files, args.tools = args.tools, []
     settings = options.settings(args)
     settings.pop("mode", None)
-    if tool_files:
-        settings["tools"] = ToolFiles(tool_files)
+    with options.importing(settings):
+        from codemode.service.batch import run_batch
 
     def report(bad: BadLine) -> None:
         print(printable(f"{args.source}, line {bad.number}: {bad.problem}"), file=sys.stderr)

@@ -1,20 +1,15 @@
 """The flags of every command that runs scripts, and the `CodeMode` that they describe."""
 
 import argparse
-import inspect
-import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
+import codemode
 import sandbox
-from codemode import CodeMode, Limits, Tool
-from codemode.facade import LANGUAGES
-from codemode.tools.tool import as_tool
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +29,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--package", "--packages", action="append", default=[], metavar="NAME", help="let scripts import this"
     )
     add("--backend", help="bwrap, unshare, landlock or sandbox-exec (default: the first that works)")
-    add("--language", choices=LANGUAGES)
+    add("--language", choices=("python", "javascript"))
     add("--interpreter", metavar="PATH")
     add("--workers", type=int, metavar="N", help="runs at once")
     add("--timeout", type=float, metavar="SECONDS")
@@ -51,44 +46,31 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     for name in ("policy", "backend", "language", "interpreter", "workers", "audit_log"):
         if (value := getattr(args, name)) is not None:
             found[name] = value
-    if args.read or args.write:
-        found["policy"] = sandbox.Policy.load(found.get("policy", "strict")).grant(
-            read=args.read, write=args.write
-        )
+    found["policy"] = sandbox.Policy.load(found.get("policy", "strict")).grant(
+        read=args.read, write=args.write
+    )
     if args.timeout is not None:
-        found["limits"] = replace(found.get("limits", Limits()), timeout=args.timeout)
+        found["limits"] = replace(found.get("limits", codemode.Limits()), timeout=args.timeout)
     found["packages"] = [*found.get("packages", ()), *(n for names in args.package for n in names.split(","))]
-    found["tools"] = [tool for path in args.tools for tool in load_tools(path)]
+    if args.tools:
+        from codemode.cli.tool_files import ToolFiles
+
+        found["tools"] = ToolFiles(args.tools)
     return found
 
 
-def build(found: dict[str, Any]) -> CodeMode:
-    return CodeMode(**{name: value for name, value in found.items() if name != "mode"})
-
-
-def load_tools(path: str) -> list[Tool]:
-    """Runs the file, which is the caller's own. Our loop is trio, so its async tools get one of theirs."""
-    file = Path(path).resolve(strict=True)
-    loader = SourceFileLoader(f"codemode_tools_{file.stem}", str(file))
-    spec = spec_from_loader(loader.name, loader)
-    assert spec
-    module = sys.modules[loader.name] = module_from_spec(spec)
-    sys.path.insert(0, str(file.parent))  # as for a program, so that it can import its neighbours
+@contextmanager
+def importing(found: dict[str, Any]) -> Iterator[None]:
+    """For a command to import the runtime in, while another core makes the sandbox's trial run."""
+    gc.disable()  # modules last until the exit, so no collection need go through them
     try:
-        with redirect_stdout(sys.stderr):
-            loader.exec_module(module)
-        tools = getattr(module, "TOOLS", None)
-        loaded = [as_tool(tool).detached() for tool in (_public(module) if tools is None else tools)]
-    except Exception as error:
-        raise ValueError(f"{path} failed to load: {type(error).__name__}: {error}") from error
-    if not loaded:
-        raise ValueError(f"{path} has no tools: define public functions in it, or a list named TOOLS")
-    return loaded
+        with sandbox.selecting(found.get("backend", "auto"), found["policy"]):
+            import_module("codemode.facade")
+            yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
-def _public(module: Any) -> Iterable[Any]:
-    named = [value for name, value in vars(module).items() if not name.startswith("_")]
-    tools = [value for value in named if isinstance(value, Tool)]
-    wrapped = [tool.function for tool in tools]
-    own = (f for f in named if inspect.isfunction(inspect.unwrap(f)) and f.__module__ == module.__name__)
-    return dict.fromkeys([*tools, *(function for function in own if function not in wrapped)])
+def build(found: dict[str, Any]) -> "codemode.CodeMode":
+    return codemode.CodeMode(**{name: value for name, value in found.items() if name != "mode"})

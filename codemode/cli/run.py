@@ -4,14 +4,10 @@ import argparse
 import json
 import sys
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import replace
-from typing import Any, TextIO
+from typing import Any
 
-from codemode import Event, Output, Result
 from codemode.cli import SCRIPT_FAILED, TIMED_OUT, options
-from codemode.cli.terminal import printable
 from codemode.runtime.limits import MAX_SCRIPT_BYTES
-from codemode.runtime.rendering import report_of, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,40 +22,18 @@ def main(args: argparse.Namespace) -> int:
     settings = options.settings(args)
     if args.script.lower().endswith((".js", ".mjs", ".ts", ".mts")):
         settings.setdefault("language", "javascript")
-    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-    last_line_is_open = False
+    with options.importing(settings):
+        from codemode.cli.display import Display
 
-    def echo(event: Event) -> None:
-        nonlocal last_line_is_open
-        if isinstance(event, Output):
-            _write(streams[event.stream], event.text)
-            if event.stream == "stdout":
-                last_line_is_open = not event.text.endswith("\n")
-
+    display = Display(sys.stdout, sys.stderr)
     # What a tool prints must not mix with what the script does.
     with redirect_stdout(sys.stderr), options.build(settings) as mode:
-        result = mode.run_sync(script, inputs=inputs, on_event=None if args.json else echo)
+        result = mode.run_sync(script, inputs=inputs, on_event=None if args.json else display.echo)
     if args.json:
         print(json.dumps(result.to_dict()))
     else:
-        _summarise(result, last_line_is_open)
+        display.conclude(result)
     return 0 if result.ok else TIMED_OUT if result.status == "timeout" else SCRIPT_FAILED
-
-
-def _summarise(result: Result, last_line_is_open: bool) -> None:
-    if result.value is not None:
-        _write(sys.stdout, "\n" * last_line_is_open + show(result.value) + "\n")
-    elif result.ok and not result.stdout and not result.stderr:
-        _write(sys.stderr, replace(result, calls=[]).text + "\n")
-    if result.images:
-        _write(sys.stderr, f"The script made {len(result.images)} image(s); --json has them.\n")
-    if report := report_of(result):
-        _write(sys.stderr, report + "\n")
-
-
-def _write(stream: TextIO, text: str) -> None:
-    stream.buffer.write((printable(text) if stream.isatty() else text).encode())
-    stream.buffer.flush()
 
 
 def _read(path: str) -> str:

@@ -1,0 +1,36 @@
+"""Shows a run to a person: its output as it comes, and then its value or what went wrong."""
+
+from dataclasses import replace
+from typing import TextIO
+
+from codemode import Event, Output, Result
+from codemode.cli.terminal import printable
+from codemode.runtime.rendering import report_of, show
+
+
+class Display:
+    def __init__(self, stdout: TextIO, stderr: TextIO) -> None:
+        self._stdout, self._stderr = stdout, stderr
+        self._last_line_is_open = False
+
+    def echo(self, event: Event) -> None:
+        if isinstance(event, Output) and event.stream == "stdout":
+            _write(self._stdout, event.text)
+            self._last_line_is_open = not event.text.endswith("\n")
+        elif isinstance(event, Output):
+            _write(self._stderr, event.text)
+
+    def conclude(self, result: Result) -> None:
+        if result.value is not None:
+            _write(self._stdout, "\n" * self._last_line_is_open + show(result.value) + "\n")
+        elif result.ok and not result.stdout and not result.stderr:
+            _write(self._stderr, replace(result, calls=[]).text + "\n")
+        if result.images:
+            _write(self._stderr, f"The script made {len(result.images)} image(s); --json has them.\n")
+        if report := report_of(result):
+            _write(self._stderr, report + "\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.buffer.write((printable(text) if stream.isatty() else text).encode())
+    stream.buffer.flush()
