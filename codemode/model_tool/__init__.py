@@ -10,7 +10,7 @@ from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.request import SessionLost
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.tools.catalogue import Catalogue
-from codemode.tools.tool import ToolLike, as_tool
+from codemode.tools.tool import ToolLike, name_of
 
 if TYPE_CHECKING:
     from codemode.facade import CodeMode
@@ -138,7 +138,7 @@ class ModelTool(ProviderShapes):
 
     def _others(self, tools: Iterable[ToolLike]) -> list[ToolLike]:
         """A framework may pass all its tools, and a script must not start scripts."""
-        return [tool for tool in map(as_tool, tools) if tool.name != self.name]
+        return [tool for tool in tools if name_of(tool) != self.name]
 
     def _begin(self, arguments: Arguments) -> _Turn | Result:
         try:

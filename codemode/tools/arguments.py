@@ -1,7 +1,6 @@
 """Binds a call's arguments to a tool's parameters, and checks them before the tool sees them."""
 
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterable
 from typing import Any
 
 Arguments = dict[str, Any]
@@ -81,82 +80,3 @@ class Parameters:
 
     def _listing(self) -> str:
         return f"Its parameters are: {', '.join(self.names)}" if self.names else "It takes no arguments"
-
-
-class SchemaParameters(Parameters):
-    """Parameters that a JSON Schema describes."""
-
-    def __init__(self, tool: str, schema: dict[str, Any]) -> None:
-        self._schema = schema
-        parts = list(_parts(schema, schema, set()))
-        listed = [part["properties"] for part in parts if isinstance(part.get("properties"), dict)]
-        required = schema["required"] if isinstance(schema.get("required"), list) else []
-        # A schema that lists its keys and is silent on others would let a misspelt one be ignored.
-        takes_others = not listed or any(
-            part.get(keyword, False) is not False
-            for part in parts
-            for keyword in ("additionalProperties", "unevaluatedProperties", "patternProperties")
-        )
-        names = [name for group in (*listed, required) for name in group if isinstance(name, str)]
-        super().__init__(tool, names, required, takes_others)
-
-    @cached_property
-    def _validator(self) -> Any:
-        import jsonschema_rs
-
-        try:
-            return jsonschema_rs.validator_for(self._schema, retriever=_refuse_reference)
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            return str(error).partition("\n")[0]
-
-    def fault(self) -> str | None:
-        return self._validator if isinstance(self._validator, str) else None
-
-    def check(self, arguments: Arguments) -> Arguments:
-        if fault := self.fault():
-            raise self.refusal(f"cannot be called, because its input schema is broken: {fault}")
-        self.check_names(arguments)
-        if not (errors := self._errors(arguments)):
-            return arguments
-        left_out = {
-            name
-            for error in errors
-            for name in error.instance_path[:1]
-            if arguments[name] is None and name not in self.required
-        }
-        if left_out:
-            return self.check({name: value for name, value in arguments.items() if name not in left_out})
-        where = ".".join(map(str, errors[0].instance_path))
-        problem = errors[0].message if len(errors[0].message) < 400 else f"...{errors[0].message[-400:]}"
-        raise self.refusal(f"got a bad argument{f' {where!r:.200}' if where else ''}: {problem}")
-
-    def _errors(self, arguments: Arguments) -> list[Any]:
-        try:
-            if self._validator.is_valid(arguments):
-                return []
-            return list(self._validator.iter_errors(arguments))
-        except (ValueError, TypeError) as error:
-            raise self.refusal(f"takes JSON data only: {error}") from None
-
-
-def _refuse_reference(uri: str) -> Any:
-    raise ValueError("references outside the schema are never fetched")
-
-
-def _parts(schema: Any, root: dict[str, Any], seen: set[int]) -> Iterator[dict[str, Any]]:
-    """`schema`, and each schema that it applies to the same object."""
-    if not isinstance(schema, dict) or id(schema) in seen:
-        return
-    seen.add(id(schema))
-    yield schema
-    if str(schema.get("$ref")).startswith("#/"):
-        target: Any = root
-        for step in schema["$ref"].split("/")[1:]:
-            target = (
-                target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            )
-        yield from _parts(target, root, seen)
-    for keyword in ("allOf", "anyOf", "oneOf", "then", "else"):
-        branches = schema.get(keyword)
-        for branch in branches if isinstance(branches, list) else [branches]:
-            yield from _parts(branch, root, seen)

@@ -2,38 +2,37 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
 
 import pydantic
 from pydantic.fields import FieldInfo
 
-from codemode.tools import encoding
+from codemode.tools import typed
 from codemode.tools.arguments import Arguments, Parameters
 from codemode.tools.tool import underlying
 
 _Parameter = inspect.Parameter
+_REMEDY = "Give it a JSON type, a dataclass or a model, or fix it with functools.partial"
 
 
 class FunctionParameters(Parameters):
     def __init__(self, tool: str, function: Callable[..., Any]) -> None:
         self._function = function
         signature = inspect.signature(function)
-        # Keywords that a partial has fixed are the host's, not the script's to override.
-        fixed = function.keywords if isinstance(function, functools.partial) else {}
-        every = [p for p in signature.parameters.values() if p.name not in fixed]
+        self._fixed = _fixed_keywords(function)
+        every = [p for p in signature.parameters.values() if p.name not in self._fixed]
         named = [p for p in every if p.kind not in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)]
         others = next((p for p in every if p.kind is _Parameter.VAR_KEYWORD), None)
 
         self.tool = tool
-        self._fixed = fixed.keys()
         self._returns = signature.return_annotation
         self._positional_only = [p for p in named if p.kind is _Parameter.POSITIONAL_ONLY]
         self._fields = {p.name: self._field(p) for p in named}
         self._validators = {name: self._validator(name, field) for name, field in self._fields.items()}
         self._other_validator = others and self._validator(others.name, self._field(others))
-        required = {name for name, field in self._fields.items() if field.is_required()}
+        required = [name for name, field in self._fields.items() if field.is_required()]
         # Python would pass the Field itself as the default, so these are filled in here.
         self._field_defaults = [
             p.name
@@ -45,10 +44,11 @@ class FunctionParameters(Parameters):
     def _resolve(self, annotation: Any) -> Any:
         if annotation is _Parameter.empty:
             return Any
-        if not isinstance(annotation, str):
-            return annotation
         source = underlying(self._function)
-        return eval(annotation, getattr(source, "__globals__", None) or vars(sys.modules[source.__module__]))
+        names = getattr(source, "__globals__", None) or getattr(inspect.getmodule(source), "__dict__", {})
+        # One at a time, so that a type which is unknown spoils no other.
+        holder = SimpleNamespace(__annotations__={"type": annotation})
+        return get_type_hints(holder, names, {}, include_extras=True)["type"]
 
     def _field(self, parameter: inspect.Parameter) -> FieldInfo:
         try:
@@ -63,43 +63,45 @@ class FunctionParameters(Parameters):
         return FieldInfo.from_annotated_attribute(annotation, parameter.default)
 
     def _validator(self, name: str, field: FieldInfo) -> Any:
-        annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-        if annotation is Any or annotation is object:
-            return None
         try:
-            return pydantic.TypeAdapter(annotation).validator
+            return typed.validator_for(field.annotation, field.metadata)
         except pydantic.PydanticUserError as error:
             raise self.refusal(
-                f"cannot be a tool: no script could supply {name!r}, of type {field.annotation}. "
-                "Give it a JSON type, a dataclass or a model, or fix it with functools.partial"
+                f"cannot be a tool: no script could supply {name!r}, of type {field.annotation}. {_REMEDY}"
             ) from error
 
     def check(self, arguments: Arguments) -> Arguments:
         checked = {}
         for name, value in arguments.items():
-            if name in self._validators:
-                validator = self._validators[name]
-            elif name in self._fixed:
-                raise self.refusal(f"has no parameter {name!r}")
-            else:
-                self.check_names([name])
-                validator = self._other_validator
+            validator = self._validators[name] if name in self._validators else self._for_other(name)
             try:
-                checked[name] = value if validator is None else _validate(validator, value)
+                checked[name] = value if validator is None else typed.validate(validator, value)
             except pydantic.ValidationError as error:
-                if value is None and name not in self.required:
-                    continue
-                first = error.errors()[0]
-                where = ".".join(map(str, (name, *first["loc"])))
-                got = type(first["input"]).__name__
-                raise self.refusal(f"got a bad argument {where!r:.200}: {first['msg']} (got {got})") from None
+                if value is not None or name in self.required:
+                    raise self._bad_argument(name, error) from None
+        if self.takes_others or len(checked) < len(self.names):
+            self._complete(checked)
+        return checked
+
+    def _for_other(self, name: str) -> Any:
+        if name in self._fixed:
+            raise self.refusal(f"has no parameter {name!r}")
+        self.check_names([name])
+        return self._other_validator
+
+    def _bad_argument(self, name: str, error: pydantic.ValidationError) -> TypeError:
+        first = error.errors(include_url=False)[0]
+        where = ".".join(map(str, (name, *first["loc"])))
+        got = type(first["input"]).__name__
+        return self.refusal(f"got a bad argument {where!r:.200}: {first['msg']} (got {got})")
+
+    def _complete(self, checked: Arguments) -> None:
         for name in self.required:
             if name not in checked:
                 raise self.refusal(f"is missing its required argument {name!r}")
         for name in self._field_defaults:
             if name not in checked:
                 checked[name] = self._fields[name].get_default(call_default_factory=True)
-        return checked
 
     def call(self, arguments: Arguments) -> Any:
         if not self._positional_only:
@@ -114,9 +116,13 @@ class FunctionParameters(Parameters):
             for number, (name, field) in enumerate(self._fields.items())
         }
         config = pydantic.ConfigDict(extra="allow" if self.takes_others else "forbid")
-        schema: dict[str, Any] = pydantic.create_model(
-            self.tool, __config__=config, **fields
-        ).model_json_schema()
+        try:
+            model = pydantic.create_model(self.tool, __config__=config, **fields)
+            schema: dict[str, Any] = model.model_json_schema()
+        except pydantic.PydanticUserError as error:
+            raise self.refusal(
+                f"cannot be a tool: no script could supply one of its parameters ({error.message}). {_REMEDY}"
+            ) from error
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
         return schema
@@ -129,16 +135,9 @@ class FunctionParameters(Parameters):
             return None
 
 
-def _validate(validator: Any, value: Any) -> Any:
-    """Accepts the type itself or its JSON form (a date as text, a model as a dict), but not "5" for 5."""
-    try:
-        return validator.validate_python(value, strict=True)
-    except pydantic.ValidationError:
-        if isinstance(value, bytes):
-            raise
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-            value = int(value)  # as in JSON Schema, 5.0 is an integer
-        encoded = encoding.encode(value)
-        if encoding.is_tagged(encoded):  # it has no JSON form
-            return validator.validate_python(value)
-        return validator.validate_json(encoded, strict=True)
+def _fixed_keywords(function: Any) -> set[str]:
+    """What partials have fixed, at any depth, is the host's and not the script's to override."""
+    function = inspect.unwrap(function, stop=lambda one: isinstance(one, functools.partial))
+    if not isinstance(function, functools.partial):
+        return set()
+    return function.keywords.keys() | _fixed_keywords(function.func)

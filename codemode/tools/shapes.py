@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+
+from codemode.tools.references import target_of
 
 MAX_DEPTH = 16
 SCALARS = ("string", "integer", "number", "boolean", "null")
@@ -128,7 +129,7 @@ class _Reader:
         if not isinstance(schema, Mapping) or depth > MAX_DEPTH:
             return ANY
         if "$ref" in schema and "properties" not in schema:
-            target = self._target(schema["$ref"])
+            target = target_of(schema["$ref"], self._root)
             return ANY if target is None else Alias(self._aliases.name(schema["$ref"], target, self))
         if parts := _list(schema, "allOf"):
             if len(parts) == 1 and "properties" not in schema:
@@ -182,24 +183,12 @@ class _Reader:
         for part in parts:
             if isinstance(part, Mapping) and id(part) not in seen:
                 seen.add(id(part))
-                parts += [self._target(part.get("$ref")), *_list(part, "allOf")]
+                parts += [target_of(part.get("$ref"), self._root), *_list(part, "allOf")]
                 merged = {**part, **merged}
                 required += _list(part, "required")
                 for name, member in _mapping(part.get("properties")).items():
                     properties.setdefault(name, member)
         return {**merged, "properties": properties, "required": required} if properties else merged
-
-    def _target(self, reference: object) -> object:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return target
 
 
 def _union(shapes: list[Shape]) -> Shape:

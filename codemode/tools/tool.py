@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
-from codemode.tools.arguments import Arguments, Parameters, SchemaParameters
+from codemode.tools.arguments import Arguments, Parameters
 
 
 class Place(enum.Enum):
@@ -75,14 +75,13 @@ class Tool:
         """A tool whose parameters, types and description are those of `function`."""
         from codemode.tools.functions import FunctionParameters
 
-        named = function.func if isinstance(function, functools.partial) else function
-        name = name or getattr(named, "__name__", type(named).__name__)
+        name = name or name_of(function)
         if name == "<lambda>":
             raise ValueError("a lambda has no name to call it by; use Tool.from_function(f, name=...)")
         parameters = FunctionParameters(name, function)
         tool = cls(
             name,
-            (inspect.getdoc(named) or "") if description is None else description,
+            (inspect.getdoc(_without_partial(function)) or "") if description is None else description,
             parameters.input_schema(),
             parameters.call,
             parameters.output_schema(),
@@ -94,6 +93,8 @@ class Tool:
 
     @cached_property
     def parameters(self) -> Parameters:
+        from codemode.tools.schemas import SchemaParameters
+
         return SchemaParameters(self.name, self.input_schema)
 
     @cached_property
@@ -116,6 +117,20 @@ class Tool:
 
 
 ToolLike = Tool | Callable[..., Any]
+
+
+def name_of(tool: ToolLike) -> str:
+    """The name that `as_tool` would give it, without the cost of reading its signature."""
+    if isinstance(tool, Tool):
+        return tool.name
+    function = _without_partial(tool)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
 
 
 def as_tool(tool: ToolLike) -> Tool:

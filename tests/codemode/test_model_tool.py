@@ -214,3 +214,16 @@ def test_among_two_thousand_tools_a_script_finds_reads_and_calls_one():
         script = "[found] = search_tools('\u5929\u6c14'); found, call_tool(found['name'], {'city': 'Oslo'})"
         found, value = cm.tool().call_sync({"script": script}).value
     assert "maxLength 40" in found["declaration"] and value == {"city": "Oslo"}
+
+
+def test_a_function_added_to_call_after_call_is_read_once(cm, monkeypatch):
+    def extra():
+        return "reached"
+
+    def codemode(): ...
+
+    read, from_function = [], Tool.from_function
+    monkeypatch.setattr(Tool, "from_function", lambda f: read.append(f) or from_function(f))
+    for _ in range(2):
+        assert cm.tool().call_sync({"script": "tools.extra()"}, tools=[extra, codemode]).value == "reached"
+    assert read == [extra]
