@@ -1,5 +1,6 @@
 """The rules on which calls go through. Patterns are shell-style, and match a tool's real name."""
 
+import copy
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -18,8 +19,8 @@ class Gate:
     def __init__(
         self,
         *,
-        deny: Iterable[str] = (),
-        ask: Iterable[str] = (),
+        deny: Iterable[str | Tool] = (),
+        ask: Iterable[str | Tool] = (),
         approve: Hook | None = None,
         before: Hook | None = None,
         after: Hook | None = None,
@@ -27,7 +28,8 @@ class Gate:
         for name, hook in (("approve", approve), ("before", before), ("after", after)):
             if hook is not None and not callable(hook):
                 raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
-        self.deny, self.ask = _patterns(deny), _patterns(ask)
+        self._unproven: list[tuple[str, str]] = []
+        self.deny, self.ask = self._read("deny", deny), self._read("ask", ask)
         self.approve, self.before, self.after = approve, before, after
         self.is_open = not (self.deny or self.ask or approve or before)
 
@@ -35,30 +37,51 @@ class Gate:
         """This gate, with `approve` to ask about the `ask` patterns if it has nobody."""
         if self.approve or not self.ask:
             return self
-        return Gate(deny=self.deny, ask=self.ask, approve=approve, before=self.before, after=self.after)
+        gate = copy.copy(self)
+        gate.approve = approve
+        return gate
+
+    def names(self, name: str) -> bool:
+        return _matches(name, self.deny + self.ask)
 
     def denies(self, tool: Tool) -> bool:
-        return any(_matches(tool, pattern) for pattern in self.deny)
+        return _matches(tool.name, self.deny)
 
     def asks(self, tool: Tool) -> bool:
         if self.ask:
-            return any(_matches(tool, pattern) for pattern in self.ask)
+            return _matches(tool.name, self.ask)
         return self.approve is not None and not tool.read_only
 
     def check_patterns(self, tools: Iterable[Tool]) -> None:
-        """A pattern that matches nothing is most likely a slip that leaves some tool unguarded."""
-        tools = list(tools)
-        for option, patterns in (("deny", self.deny), ("ask", self.ask)):
-            for pattern in patterns:
-                if not any(_matches(tool, pattern) for tool in tools):
-                    close = suggestion(pattern, (tool.name for tool in tools))
-                    remedy = f"Did you mean {close!r}?" if close else "Correct it or remove it."
-                    raise ValueError(f"the {option} pattern {pattern!r} matches no tool. {remedy}")
+        """A pattern that matches nothing is most likely a slip that leaves some tool unguarded.
+
+        Once all have matched, none is a slip, so later sets of tools may lack some.
+        """
+        names = [tool.name for tool in tools]
+        for option, pattern in self._unproven:
+            if not any(_matches(name, [pattern]) for name in names):
+                close = suggestion(pattern, names)
+                remedy = f"Did you mean {close!r}?" if close else "Correct it or remove it."
+                raise ValueError(
+                    f"the {option} pattern {pattern!r} matches no tool. {remedy} "
+                    "To name a tool that only some runs add, give its Tool in place of a pattern"
+                )
+        self._unproven = []
+
+    def _read(self, option: str, rules: Iterable[str | Tool]) -> tuple[str, ...]:
+        patterns = []
+        for rule in [rules] if isinstance(rules, str | Tool) else rules:
+            if isinstance(rule, Tool):  # it cannot be mistyped, so it need not be there yet
+                patterns.append(rule.name)
+            elif isinstance(rule, str):
+                patterns.append(rule)
+                self._unproven.append((option, rule))
+            else:
+                raise TypeError(
+                    f"{option} takes patterns and Tools, not {type(rule).__name__}; give its name"
+                )
+        return tuple(patterns)
 
 
-def _patterns(patterns: Iterable[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
-
-
-def _matches(tool: Tool, pattern: str) -> bool:
-    return tool.name == pattern or fnmatchcase(tool.name, pattern)
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

@@ -88,3 +88,15 @@ def test_a_failing_after_hook_withholds_the_result(desk):
     with CodeMode([desk.send], after=lambda call, result: 1 / 0) as cm:
         result = cm.run_sync("print(tools.send('a'))")
     assert (result.stdout, result.calls[0].status, result.calls[0].result) == ("", "denied", None)
+
+
+def test_a_tool_in_place_of_a_pattern_guards_it_in_the_runs_that_add_it(desk):
+    send, boom = Tool.from_function(desk.send), Tool.from_function(desk.boom)
+    with CodeMode([desk.get], deny=[boom], ask=[send]) as cm:
+        assert cm.run_sync("tools.get()").ok
+        for script in ("tools.boom()", "tools.send('a')"):
+            assert cm.run_sync(script, tools=[send, boom]).calls[0].status == "denied"
+        assert cm.run_sync("tools.send('b')", tools=[send], approve=lambda call: True).ok
+    assert desk.sent == ["b"]
+    with pytest.raises(TypeError, match="deny takes patterns and Tools"):
+        CodeMode(desk.tools, deny=[desk.send])
