@@ -1,1 +1,1 @@
-"""Agent frameworks, one module each. Each needs the extra of its name."""
+"""Agent frameworks. Each needs the extra of its name; `specs` and `journal` are what they share."""

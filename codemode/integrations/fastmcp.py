@@ -45,6 +45,11 @@ class CodeModeSandbox:
 
     def __init__(self, mode: CodeMode | None = None) -> None:
         self._mode = mode or CodeMode()
+        if self._mode.gate.deny or self._mode.gate.ask:
+            raise ValueError(
+                "deny and ask patterns cannot name FastMCP's tools, which scripts reach through call_tool. "
+                "Guard them with the server's own visibility rules or middleware"
+            )
 
     async def run(
         self,

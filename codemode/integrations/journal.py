@@ -4,52 +4,40 @@ The script is killed, and later run again with its earlier calls answered from a
 from `resume=`, which repairs a script: here a failure is replayed too, so the same path is taken.
 """
 
+import base64
 import builtins
 import math
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import anyio
 
 from codemode.facade import CodeMode
+from codemode.integrations.specs import Spec
 from codemode.runtime.result import Event, Result
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
-from codemode.tools.tool import Tool
+from codemode.tools.images import Image
 
 Entry = dict[str, str]
 """A call's `tool` and `arguments`, then its `value` or `error` once made. Plain, to suit checkpoints."""
 
-ADVICE = (
-    "\n\nIf a person denies a call, the script ends there. The calls before it were made: do not repeat them."
-)
 _REORDERING_SECONDS = 1
+_POLL_SECONDS = 0.005
 _STOPPING = "the script is being stopped"
+_ERRORS = {  # those that take just a message
+    kind.__name__: kind
+    for kind in vars(builtins).values()
+    if isinstance(kind, type)
+    and issubclass(kind, BaseException)
+    and not issubclass(kind, UnicodeError | BaseExceptionGroup)
+}
 
 
-class Spec(NamedTuple):
-    name: str
-    description: str
-    input_schema: dict[str, Any]
-    output_schema: dict[str, Any] | None = None
-
-    def tool(self, call: Callable[[str, Arguments], Any]) -> Tool:
-        return Tool(
-            self.name, self.description, self.input_schema, partial(call, self.name), self.output_schema
-        )
-
-
-def checked(mode: CodeMode | None) -> CodeMode:
-    mode = mode or CodeMode()
-    if mode.catalogue.everything:
-        raise ValueError("give the tools to the framework, not to this CodeMode, or it could not guard them")
-    return mode
-
-
-def describe(mode: CodeMode, specs: Iterable[Spec]) -> str:
-    return mode.tool().description_with(spec.tool(lambda *_: None) for spec in specs) + ADVICE
+class Diverged(Exception):
+    """A script did not repeat itself. The message is for the model."""
 
 
 def arguments_of(entry: Entry) -> Arguments:
@@ -57,9 +45,7 @@ def arguments_of(entry: Entry) -> Arguments:
 
 
 def built_in_kind(error: BaseException) -> type[BaseException]:
-    """The nearest built-in class that takes just a message."""
-    kinds = (k for k in type(error).__mro__ if k.__module__ == "builtins" and issubclass(k, BaseException))
-    return next(kind for kind in kinds if not issubclass(kind, UnicodeError | BaseExceptionGroup))
+    return next(kind for kind in type(error).__mro__ if kind in _ERRORS.values())
 
 
 def settled(entry: Entry, outcome: Any) -> Entry:
@@ -68,6 +54,8 @@ def settled(entry: Entry, outcome: Any) -> Entry:
     if isinstance(outcome, Exception):
         message = outcome.args[0] if isinstance(outcome, KeyError) and outcome.args else outcome
         return call | {"error": built_in_kind(outcome).__name__, "message": encoding.plain(str(message))}
+    if isinstance(outcome, Image):  # so that the model still gets it as one
+        call["image"] = outcome.mime_type
     try:
         return call | {"value": encoding.encode(outcome).decode()}
     except (TypeError, ValueError) as error:
@@ -78,7 +66,7 @@ class Attempt:
     """One run of a script. A call that raises one of `stops` ends it, and `run` raises that exception."""
 
     def __init__(self, mode: CodeMode, journal: Iterable[Entry], stops: tuple[type[Exception], ...]) -> None:
-        self.journal = [dict(entry) for entry in journal]
+        self.journal = list(journal)
         self.stopped_at = -1
         """The place in the journal of the call that stopped the script."""
         self._mode, self._stops = mode, stops
@@ -97,20 +85,15 @@ class Attempt:
             entry = _entry(name, arguments)
             with anyio.move_on_after(_REORDERING_SECONDS):  # replies come at once now, so calls may overtake
                 while self._differs(entry):
-                    await anyio.sleep(0.005)
+                    await anyio.sleep(_POLL_SECONDS)
             place = self._claim(entry)
             if self._is_made(place):
                 return self._replay(place)
             if not self._stop:
-                self._begin(place)
-                try:
-                    return self._end(place, await call(name, arguments))
-                except Exception as error:
-                    self._fail(place, error)
-                finally:
-                    self._under_way -= 1
+                with self._making(place):
+                    return self._record(place, await call(name, arguments))
             while self._under_way:  # their outcomes belong in the journal
-                await anyio.sleep(0.005)
+                await anyio.sleep(_POLL_SECONDS)
             raise RuntimeError(_STOPPING)
 
         tools = [spec.tool(handle) for spec in specs]
@@ -122,17 +105,16 @@ class Attempt:
             if self._is_made(place):
                 return self._replay(place)
             if not self._stop:
-                self._begin(place)
-                try:
-                    return self._end(place, call(name, arguments))
-                except Exception as error:
-                    self._fail(place, error)
-                finally:
-                    self._under_way -= 1
+                with self._making(place):
+                    return self._record(place, call(name, arguments))
             raise RuntimeError(_STOPPING)
 
         tools = [spec.tool(handle) for spec in specs]
         return self._unless_stopped(self._mode.run_sync(script, tools=tools, on_event=self._watch))
+
+    @property
+    def stopping_call(self) -> Entry:
+        return self.journal[self.stopped_at]
 
     def _differs(self, entry: Entry) -> bool:
         """Whether this is a new call to a tool whose earlier calls have not all come again."""
@@ -163,29 +145,35 @@ class Attempt:
     def _replay(self, place: int) -> Any:
         entry = self.journal[place]
         if "error" in entry:
-            raise getattr(builtins, entry["error"])(entry["message"])
-        return encoding.decode(entry["value"].encode())
+            raise _ERRORS[entry["error"]](entry["message"])
+        value = encoding.decode(entry["value"].encode())
+        return Image(base64.b64decode(value["data"]), entry["image"]) if "image" in entry else value
 
-    def _begin(self, place: int) -> None:
+    @contextmanager
+    def _making(self, place: int) -> Iterator[None]:
+        """Records a call's error. One that stops the script is held back, and leaves the call unmade."""
+        unmade = self.journal[place]
+        self.journal[place] = settled(unmade, RuntimeError("this call may or may not have been made"))
         self._under_way += 1
-        self.journal[place] |= {"error": "RuntimeError", "message": "this call may or may not have been made"}
+        try:
+            yield
+        except self._stops as stop:
+            self.journal[place] = unmade
+            if not self._stop:
+                self._stop, self.stopped_at = stop, place
+        except Exception as error:
+            self.journal[place] = settled(unmade, error)
+            raise
+        finally:
+            self._under_way -= 1
 
-    def _end(self, place: int, value: Any) -> Any:
+    def _record(self, place: int, value: Any) -> Any:
         entry = settled(self.journal[place], value)
         self._room -= len(entry.get("value", ""))
         if self._room < 0:
             entry = settled(entry, RuntimeError("this call completed earlier, but its result was not kept"))
         self.journal[place] = entry
         return value
-
-    def _fail(self, place: int, error: Exception) -> None:
-        entry = self.journal[place]
-        if not isinstance(error, self._stops):
-            self.journal[place] = settled(entry, error)
-            raise error
-        del entry["error"], entry["message"]
-        if not self._stop:
-            self._stop, self.stopped_at = error, place
 
     def _watch(self, _: Event) -> None:
         """Raising here kills the script, which could catch an error from the call itself."""
@@ -196,10 +184,6 @@ class Attempt:
         if self._stop:
             raise self._stop
         return result
-
-
-class Diverged(Exception):
-    """A script did not repeat itself. The message is for the model."""
 
 
 def _entry(tool: str, arguments: Arguments) -> Entry:

@@ -12,7 +12,8 @@ from pydantic_core import SchemaValidator, core_schema
 
 from codemode.facade import CodeMode
 from codemode.integrations import journal
-from codemode.integrations.journal import Attempt, Diverged, Entry, Spec
+from codemode.integrations.journal import Attempt, Diverged, Entry
+from codemode.integrations.specs import Spec, describe, refuse_own_tools
 from codemode.model_tool import ModelTool
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
@@ -38,11 +39,23 @@ _FORGOTTEN = (
     "This process has no record of where the script was paused, so nothing more was run. The calls before "
     "the one that needed approval were made. Go on from that one, and do not repeat them."
 )
-Paused = OrderedDict[object, tuple[list[Entry], int | None]]
-"""For each script that waits: its journal, and the place in it of the call that needs approval."""
 _VALIDATOR = SchemaValidator(
     core_schema.typed_dict_schema({"script": core_schema.typed_dict_field(core_schema.str_schema())})
 )
+
+
+@dataclass
+class _Progress:
+    """How far a script has come."""
+
+    journal: list[Entry] = field(default_factory=list)
+    waiting: int | None = None
+    """The place in the journal of the call that needs approval."""
+    content: list[messages.UserContent] = field(default_factory=list)
+    """What its tools have sent to the model, beside their results."""
+
+
+Paused = OrderedDict[object, _Progress]
 
 
 @dataclass(kw_only=True)
@@ -58,7 +71,7 @@ class CodeModeToolset(WrapperToolset[Any]):
     paused: Paused = field(default_factory=OrderedDict, repr=False)
 
     def __post_init__(self) -> None:
-        journal.checked(self.mode)
+        refuse_own_tools(self.mode)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await self.wrapped.get_tools(ctx)
@@ -67,7 +80,7 @@ class CodeModeToolset(WrapperToolset[Any]):
         inner = {name: tool for name, tool in tools.items() if _suits_scripts(tool.tool_def)}
         definition = ToolDefinition(
             name=ModelTool.name,
-            description=journal.describe(self.mode, _specs(inner)),
+            description=describe(self.mode, _specs(inner)),
             parameters_json_schema=self.mode.tool().input_schema,
             sequential=any(tool.tool_def.sequential for tool in inner.values()),
         )
@@ -79,17 +92,20 @@ class CodeModeToolset(WrapperToolset[Any]):
             args_validator_func=self._note_arrival,
             inner=inner,
         )
-        # A direct call's approval needs no journal, and so outlasts this process.
-        direct = {name: tool for name, tool in tools.items() if name not in inner or tool.tool_def.defer}
+        # A direct call's approval needs no journal, and so outlasts this process. But it skips our gate.
+        also = {
+            name for name, tool in inner.items() if tool.tool_def.defer and not self.mode.gate.names(name)
+        }
+        direct = {name: tool for name, tool in tools.items() if name not in inner or name in also}
         return {**direct, ModelTool.name: script_tool}
 
     def _note_arrival(self, ctx: RunContext[Any], script: str) -> None:
         """Tells a script that is approved as a whole, before it starts, from one whose journal is lost."""
         if not ctx.tool_call_approved:
-            self._keep(_identity(ctx, script), [], None)
+            self._keep(_identity(ctx, script), _Progress())
 
-    def _keep(self, identity: object, entries: list[Entry], place: int | None) -> None:
-        self.paused[identity] = entries, place
+    def _keep(self, identity: object, progress: _Progress) -> None:
+        self.paused[identity] = progress
         if len(self.paused) > MAX_PAUSED:
             self.paused.popitem(last=False)
 
@@ -98,30 +114,30 @@ class CodeModeToolset(WrapperToolset[Any]):
     ) -> Any:
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        script, calls = tool_args["script"], _Calls(self.wrapped, tool, ctx)
+        script = tool_args["script"]
         identity = _identity(ctx, script)
         if ctx.tool_call_approved and identity not in self.paused:
             raise ToolFailed(_FORGOTTEN)
-        entries, place = self.paused.pop(identity, ([], None))
-        if place is not None and ctx.tool_call_approved:
-            entries[place] = await calls.make_approved(entries[place])
-        attempt = Attempt(self.mode, entries, _STOPS)
+        progress = self.paused.pop(identity, _Progress())
+        calls = _Calls(self.wrapped, tool, ctx, progress.content)
+        if progress.waiting is not None and ctx.tool_call_approved:
+            progress.journal[progress.waiting] = await calls.make_approved(progress.journal[progress.waiting])
+        attempt = Attempt(self.mode, progress.journal, _STOPS)
         try:
             result = await attempt.run(script, _specs(tool.inner), calls.make)
         except ApprovalRequired as request:
-            self._keep(identity, attempt.journal, attempt.stopped_at)
-            entry = attempt.journal[attempt.stopped_at]
+            self._keep(identity, _Progress(attempt.journal, attempt.stopped_at, progress.content))
+            entry = attempt.stopping_call
             asked = {"tool": entry["tool"], "arguments": journal.arguments_of(entry)}
             raise ApprovalRequired({**(request.metadata or {}), **asked}) from None
         except CallDeferred:
-            deferred = attempt.journal[attempt.stopped_at]["tool"]
-            raise UserError(f"a script cannot wait for {deferred}; keep that tool out of code mode") from None
+            raise _cannot_wait(attempt.stopping_call) from None
         except Diverged as error:
             raise ToolFailed(str(error)) from None
         if not result.ok:
             raise ToolFailed(result.text)
         images = [BinaryContent(image.data, media_type=image.mime_type) for image in result.images]
-        return ToolReturn(result.text, content=[*calls.content, *images] or None)
+        return ToolReturn(result.text, content=[*progress.content, *images] or None)
 
 
 @dataclass
@@ -141,10 +157,15 @@ class CodeModeCapability(AbstractCapability[Any]):
 class _Calls:
     """Makes one script's calls as the agent would: with its validation, hooks, context and limits."""
 
-    def __init__(self, toolset: AbstractToolset[Any], tool: _ScriptTool, ctx: RunContext[Any]) -> None:
+    def __init__(
+        self,
+        toolset: AbstractToolset[Any],
+        tool: _ScriptTool,
+        ctx: RunContext[Any],
+        content: list[messages.UserContent],
+    ) -> None:
         assert ctx.tool_manager
-        self.content: list[messages.UserContent] = []
-        self._ctx, self._under_way = ctx, 0
+        self._ctx, self._content, self._under_way = ctx, content, 0
         self._manager = replace(ctx.tool_manager, toolset=toolset, tools=tool.inner)
         in_turn = tool.tool_def.sequential or self._manager.get_parallel_execution_mode() == "sequential"
         self._turn = anyio.Lock() if in_turn else nullcontext()
@@ -168,7 +189,7 @@ class _Calls:
         if isinstance(result, ToolDenied):
             raise PermissionError(result.message)
         if isinstance(result, ToolReturn):
-            self.content += [result.content] if isinstance(result.content, str) else result.content or ()
+            self._content += [result.content] if isinstance(result.content, str) else result.content or ()
             result = result.return_value
         if isinstance(result, BinaryContent) and result.is_image:
             return Image(result.data, result.media_type)
@@ -181,12 +202,16 @@ class _Calls:
         except ApprovalRequired:  # it wants another, and will say so when the script reaches it
             return entry
         except CallDeferred:
-            raise UserError(f"a script cannot wait for {entry['tool']}; keep it out of code mode") from None
+            raise _cannot_wait(entry) from None
         except _STOPS:
             raise
         except Exception as error:
             outcome = error
         return journal.settled(entry, outcome)
+
+
+def _cannot_wait(call: Entry) -> UserError:
+    return UserError(f"a script cannot wait for {call['tool']}; keep that tool out of code mode")
 
 
 def _suits_scripts(tool: ToolDefinition) -> bool:

@@ -1,9 +1,11 @@
 import asyncio
 import json
 
+import pytest
 from fastmcp import Client, Context, FastMCP
 from fastmcp.experimental.transforms.code_mode import CodeMode
 
+import codemode
 from codemode.integrations.fastmcp import CodeModeSandbox
 from tests.corpus import shop_tools
 
@@ -71,3 +73,9 @@ def test_the_servers_own_guards_hold(mode):
         server, "for _ in range(5):\n  try: await tools.send()\n  except Exception as e: print(repr(e))"
     )
     assert calls == [1, 1] and "private" not in shown and "ValueError" not in shown
+
+
+@pytest.mark.parametrize("option", ["deny", "ask"])
+def test_patterns_that_could_not_see_the_servers_tools_are_refused(option):
+    with pytest.raises(ValueError, match="server's own visibility rules"):
+        CodeModeSandbox(codemode.CodeMode(shop_tools.TOOLS, **{option: ["*"]}))

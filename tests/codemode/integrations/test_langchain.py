@@ -81,6 +81,12 @@ def test_it_works_outside_a_graph_and_values_keep_their_types(mode, bank, invoke
     assert failed.status == "error" and "ZeroDivisionError" in failed.content
 
 
+def test_a_script_cannot_start_scripts(mode, bank):
+    one_tool = codemode_tool([*bank, codemode_tool(bank, mode)], mode)
+    assert one_tool.invoke({"script": "tools.note('a')"}) == "a"
+    assert "no tool named" in one_tool.invoke({"script": "tools.codemode('1')"})
+
+
 def test_tools_get_the_agents_state_and_context_and_a_script_cannot_forge_them(mode, invoke):
     @tool
     def who(

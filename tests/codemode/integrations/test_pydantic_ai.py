@@ -11,6 +11,7 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     Tool,
+    ToolReturn,
     UsageLimitExceeded,
     UsageLimits,
     UserError,
@@ -191,6 +192,19 @@ def test_a_tools_image_reaches_the_model(mode):
 
     result = run(agent_with(tools=[photo], capabilities=[CodeModeCapability(mode)]), "tools.photo(); 1")
     assert result.all_messages()[2].parts[-1].content[-1].data == PNG
+
+
+def test_what_tools_show_the_model_outlasts_a_pause(mode, bank):
+    def chart() -> ToolReturn:
+        return ToolReturn(1, content="a chart")
+
+    def photo() -> BinaryContent:
+        return BinaryContent(PNG, media_type="image/png")
+
+    agent = agent_with(tools=[*bank, chart, photo], capabilities=[CodeModeCapability(mode)])
+    result = answer(agent, run(agent, "tools.chart(); tools.photo(); tools.pay(50)"))
+    chart_shown, photo_shown = result.all_messages()[2].parts[-1].content[-2:]
+    assert (chart_shown, photo_shown.data) == ("a chart", PNG)
 
 
 def test_tools_that_the_agent_could_not_guard_are_refused():

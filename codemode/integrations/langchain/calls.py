@@ -1,0 +1,117 @@
+"""Makes a script's calls as the agent would: through a ToolNode, with its state and middleware."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+from uuid import uuid4
+
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool
+from langgraph.prebuilt import ToolNode
+
+from codemode.integrations.langchain.internals import Runtime
+from codemode.tools.arguments import Arguments
+
+Middleware = AgentMiddleware[Any, Any, Any]
+_seen: ContextVar[dict[str, Any]] = ContextVar("seen")
+"""The `value` that the tool being called returned, and the `content` of the message that was made of it."""
+
+
+class UnsuitableTool(TypeError):
+    """It needs something of the graph that it cannot have inside a script."""
+
+
+class Calls:
+    """`tools` come from `watched`, and `guards` from `guards_among`."""
+
+    def __init__(self, tools: list[BaseTool], guards: list[Middleware], runtime: Runtime | None) -> None:
+        self._guards, self._runtime = guards, runtime
+        self._node = ToolNode(
+            tools,
+            handle_tool_errors=False,
+            wrap_tool_call=partial(self._guard, "wrap_tool_call"),
+            awrap_tool_call=partial(self._guard, "awrap_tool_call"),
+        )
+
+    def make(self, name: str, arguments: Arguments) -> Any:
+        return _value(name, self._node.invoke(_request(name, arguments)))
+
+    async def make_async(self, name: str, arguments: Arguments) -> Any:
+        return _value(name, await self._node.ainvoke(_request(name, arguments)))
+
+    def _guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
+        if outer := self._runtime:  # tools expect the agent's state, not the script's subgraph's
+            runtime = replace(outer, config=request.runtime.config, tool_call_id=request.runtime.tool_call_id)
+            request = replace(request, state=outer.state, runtime=runtime)
+        for guard in reversed(self._guards):
+            handler = partial(
+                lambda wrap, inner, request: wrap(request, inner), getattr(guard, hook), handler
+            )
+        return handler(request)
+
+
+def _request(name: str, arguments: Arguments) -> list[Any]:
+    _seen.set({})  # each call has a context of its own
+    return [{"type": "tool_call", "name": name, "args": arguments, "id": uuid4().hex}]
+
+
+def _value(name: str, output: Any) -> Any:
+    if not isinstance(output, dict):
+        raise UnsuitableTool(f"{name} returns a Command; give it to the agent, not to codemode_tool")
+    message, seen = output["messages"][-1], _seen.get()
+    if message.status == "error":
+        raise RuntimeError(message.text)
+    # What middleware has rewritten, perhaps to hide something, must not arrive in its first form.
+    return seen["value"] if "value" in seen and seen["content"] == message.content else message.content
+
+
+def watched(tool: BaseTool) -> BaseTool:
+    """A copy that tells what it returned, since its message holds only text."""
+
+    def note(key: str, output: Any) -> Any:
+        is_pair = key == "value" and tool.response_format == "content_and_artifact"
+        value = output[0] if is_pair and isinstance(output, tuple) else output
+        _seen.get()[key] = copy.deepcopy(value.content) if isinstance(value, ToolMessage) else value
+        return output
+
+    def watch(key: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            return note(key, await method(*args, **kwargs))
+
+        def called(*args: Any, **kwargs: Any) -> Any:
+            return note(key, method(*args, **kwargs))
+
+        return wraps(method)(awaited if inspect.iscoroutinefunction(method) else called)
+
+    methods = {"run": "content", "arun": "content", "_run": "value", "_arun": "value"}
+    twin = tool.model_copy()
+    for name, key in methods.items():
+        object.__setattr__(twin, name, watch(key, getattr(twin if key == "content" else tool, name)))
+    return twin
+
+
+def guards_among(middleware: Iterable[Middleware]) -> list[Middleware]:
+    """Those that wrap tool calls. Raises ValueError for one whose guard a script would slip past."""
+    adapted = map(_for_each_call, middleware)
+    return [one for one in adapted if _overrides(one, "wrap_tool_call", "awrap_tool_call")]
+
+
+def _for_each_call(middleware: Middleware) -> Middleware:
+    if isinstance(middleware, HumanInTheLoopMiddleware):
+        middleware = copy.copy(middleware)
+        middleware.interrupt_mode = "per_call"
+    elif _overrides(middleware, "after_model", "aafter_model"):
+        raise ValueError(
+            f"{middleware.name} acts on the model's messages, so it cannot guard a script's calls. "
+            "Give it, and any tools that it guards, to the agent alone"
+        )
+    return middleware
+
+
+def _overrides(middleware: Middleware, *hooks: str) -> bool:
+    return any(getattr(type(middleware), hook) is not getattr(AgentMiddleware, hook) for hook in hooks)
