@@ -1,8 +1,8 @@
 """A host: a warm pool that takes lines and gives outcomes. Other processes and Ray actors each wrap one."""
 
-import time
-from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty, SimpleQueue
+import threading
+from collections import deque
+from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 from codemode.facade import CodeMode
@@ -43,12 +43,16 @@ def shares(cores: int, workers: int | None, hosts: int | None) -> list[Share]:
 
 
 class LocalHost:
+    """A thread for each run at once. The caller of `exchange` sleeps until they are short of lines."""
+
     def __init__(self, options: dict[str, Any], workers: int) -> None:
         self.workers = workers
         self._mode = CodeMode(**options, workers=workers)
-        self._threads = ThreadPoolExecutor(workers, "codemode-batch")
-        self._ended: SimpleQueue[Future[Outcome]] = SimpleQueue()
-        self._held = 0
+        self._waiting: SimpleQueue[Line | None] = SimpleQueue()
+        self._ended: deque[Outcome] = deque()
+        self._failure: BaseException | None = None
+        self._wants_caller = threading.Event()
+        self._threads = 0
 
     def is_ready(self) -> bool:
         self._mode.__enter__()
@@ -56,19 +60,30 @@ class LocalHost:
 
     def exchange(self, lines: list[Line]) -> list[Outcome]:
         for line in lines:
-            self._threads.submit(run_line, self._mode, line).add_done_callback(self._ended.put)
-        self._held += len(lines)
-        outcomes: list[Outcome] = []
-        until = time.monotonic() + PATIENCE_SECONDS
-        # Comes back early for more, before a worker has to idle.
-        while not outcomes or self._held >= 2 * self.workers or not self._ended.empty():
-            try:
-                outcomes.append(self._ended.get(timeout=max(0, until - time.monotonic())).result())
-            except Empty:
-                break
-            self._held -= 1
-        return outcomes
+            self._waiting.put(line)
+            if self._threads < self.workers:
+                self._threads += 1
+                threading.Thread(target=self._work, name="codemode-batch", daemon=True).start()
+        self._wants_caller.clear()
+        if not (self._ended and self._is_short()):
+            self._wants_caller.wait(PATIENCE_SECONDS)
+        if self._failure and not self._ended:
+            raise self._failure
+        return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def _is_short(self) -> bool:
+        return self._waiting.qsize() < self.workers
+
+    def _work(self) -> None:
+        try:
+            while (line := self._waiting.get()) and not self._failure:
+                self._ended.append(run_line(self._mode, line))
+                if self._is_short():
+                    self._wants_caller.set()
+        except BaseException as error:  # such as the one for a run that starts after `close`
+            self._failure = self._failure or error
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         self._mode.close()
+        for _ in range(self._threads):
+            self._waiting.put(None)
