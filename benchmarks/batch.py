@@ -25,6 +25,8 @@ import psutil
 from codemode.runtime.cores import cores
 from codemode.service.batch import run_batch
 
+SAMPLES = 10  # as for pass@10
+
 
 def program(problem: dict[str, str], body: str) -> str:
     return f"{problem['prompt']}{body}\n{problem['test']}\ncheck({problem['entry_point']})\n"
@@ -60,26 +62,43 @@ def bare(scripts: list[str], *flags: str) -> None:
         list(threads.map(lambda s: subprocess.run([sys.executable, *flags, "-c", s], check=True), scripts))
 
 
-def compare(folder: Path, scripts: list[str], rounds: int) -> None:
-    source = write(folder / "timed.jsonl", scripts)
-    samples = write(folder / "samples.jsonl", scripts * 10)  # as for pass@10
-    contestants: dict[str, tuple[int, Callable[[], object]]] = {
-        "bare python": (1, lambda: bare(scripts)),
-        "bare python -I -S": (1, lambda: bare(scripts, "-I", "-S")),
-        "run_batch": (1, lambda: run_batch(source, fresh_output(source))),
-        "codemode batch": (1, lambda: batch(source)),
-        "codemode batch, 10 of each": (10, lambda: batch(samples)),
-    }
-    rates: dict[str, list[float]] = {name: [] for name in contestants}
+def median_seconds(rounds: int, actions: dict[str, Callable[[], object]]) -> dict[str, float]:
+    seconds: dict[str, list[float]] = {name: [] for name in actions}
     for _ in range(rounds):  # in turns, so that a change of load falls on all alike
-        for name, (copies, action) in contestants.items():
+        for name, action in actions.items():
             started = time.perf_counter()
             action()
-            rates[name].append(copies * len(scripts) / (time.perf_counter() - started))
-    print(f"{len(scripts):,} programs on {cores()} cores, with start-up")
-    for name, rate in rates.items():
-        ratio = statistics.median(rate) / statistics.median(rates["bare python"])
-        print(f"  {name:<28}{statistics.median(rate):8.0f} a second  {ratio:5.2f}x")
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(taken) for name, taken in seconds.items()}
+
+
+def compare(folder: Path, scripts: list[str], rounds: int) -> None:
+    once, samples = write(folder / "once.jsonl", scripts), write(folder / "samples.jsonl", scripts * SAMPLES)
+    lone = write(folder / "lone.jsonl", ["1"])
+    seconds = median_seconds(
+        rounds,
+        {
+            "bare python": lambda: bare(scripts),
+            "bare python -I -S": lambda: bare(scripts, "-I", "-S"),
+            "codemode batch": lambda: batch(once),
+            "run_batch, already imported": lambda: run_batch(once, fresh_output(once)),
+            "samples": lambda: batch(samples),
+            "lone": lambda: batch(lone),
+        },
+    )
+    all_samples, fixed_cost = seconds.pop("samples"), seconds.pop("lone")
+
+    def row(name: str, seconds_a_pass: float) -> None:
+        ratio = seconds["bare python"] / seconds_a_pass
+        print(f"  {name:<32}{len(scripts) / seconds_a_pass:6.0f} a second  {ratio:5.2f}x")
+
+    print(f"{len(scripts):,} programs on {cores()} cores, from start to exit")
+    for name, taken in seconds.items():
+        row(name, taken)
+    row(f"codemode batch, {SAMPLES} of each", all_samples / SAMPLES)
+    print(f"Steady, without start and exit: the time that {SAMPLES - 1} more of each add")
+    row("codemode batch", (all_samples - seconds["codemode batch"]) / (SAMPLES - 1))
+    print(f"Start and exit, as a batch of one line: {fixed_cost * 1000:.0f} ms")
 
 
 def grow(folder: Path, lines: int) -> None:
