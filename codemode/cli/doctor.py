@@ -6,9 +6,8 @@ import sys
 from dataclasses import asdict, dataclass
 
 import sandbox
+from codemode.cli import NO_SANDBOX
 from codemode.runtime.node import find_node
-
-_NO_SANDBOX = 125
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
         print("Interpreters")
         for each in interpreters:
             _row(each.name, each.usable, each.reason or f"{each.version} at {each.path}; {each.isolation}")
-    return 0 if chosen else _NO_SANDBOX
+    return 0 if chosen else NO_SANDBOX
 
 
 def _row(name: str, usable: bool, text: str) -> None:

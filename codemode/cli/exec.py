@@ -10,8 +10,9 @@ import sys
 from dataclasses import replace
 
 import sandbox
+from codemode.cli import TIMED_OUT
 
-_TIMEOUT, _CANNOT_EXECUTE, _NOT_FOUND = 124, 126, 127
+_CANNOT_EXECUTE, _NOT_FOUND = 126, 127
 _LIMIT_FLAGS = {
     "timeout": (float, "SECONDS", "wall time"),
     "cpu_time": (float, "SECONDS", "CPU time of all processes"),
@@ -69,14 +70,10 @@ def main(args: argparse.Namespace) -> int:
     except sandbox.StartError as error:
         _say(error.strerror or str(error))
         return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
     gc.freeze()  # or the interpreter would spend milliseconds collecting on its way out
     if done.limit:
         _say(f"stopped at the {done.limit} limit; {_flag(done.limit)} sets it")
-        return _TIMEOUT if done.status == "timeout" else done.exit_code or 128 + signal.SIGKILL
+        return TIMED_OUT if done.status == "timeout" else done.exit_code or 128 + signal.SIGKILL
     if done.hint:
         _say(f"{done.hint}. Grant more with --read, --write or --network.")
     return done.exit_code
