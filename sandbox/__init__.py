@@ -12,8 +12,9 @@ from sandbox.limits import Limits, parse_size
 from sandbox.meter import Meter, Sample
 from sandbox.needs import Needs, program
 from sandbox.pidfd import pidfd_send_signal
-from sandbox.policy import PROFILES, Policy
+from sandbox.policy import Policy
 from sandbox.process import Exit, Process, Usage
+from sandbox.profile_file import PROFILES
 from sandbox.seccomp import fork_seal
 from sandbox.selection import Detection, detect, select, selecting
 

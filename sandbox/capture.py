@@ -1,14 +1,18 @@
 """Moves a command's input and output, all three streams together, in bounded memory."""
 
+import io
 import os
 import select
+import stat
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Literal
+from subprocess import DEVNULL
+from typing import IO, Any, Literal
 
 from sandbox.process import Process
 
+Stdin = bytes | str | int | IO[Any] | None
 Stream = Literal["stdout", "stderr"]
 _CHUNK = 1 << 16
 
@@ -42,6 +46,30 @@ class HeadAndTail:
             return b"".join([self._head, tail])
         notice = b"\n[... %d bytes cut ...]\n" % self.cut
         return b"".join([self._head, notice, tail[len(tail) - (self._size - len(self._head)) :]])
+
+
+def source_of(stdin: Stdin) -> bytes | int:
+    if stdin is None or stdin == DEVNULL:
+        return b""
+    if isinstance(stdin, str):
+        return stdin.encode()
+    if isinstance(stdin, bytes | bytearray | memoryview):
+        return bytes(stdin)
+    if isinstance(stdin, io.BytesIO | io.StringIO):
+        return source_of(stdin.read())
+    if not isinstance(stdin, int) and not hasattr(stdin, "fileno"):
+        raise TypeError(f"stdin must be bytes, text, an open file or a descriptor, not {stdin!r}")
+    fd = stdin if isinstance(stdin, int) else stdin.fileno()
+    if fd < 0:
+        raise ValueError("to write to a running command, use `spawn(..., stdin=PIPE)`")
+    if not isinstance(stdin, int) and stdin.seekable():  # its buffer may have read ahead
+        os.lseek(fd, stdin.tell(), os.SEEK_SET)
+    return fd
+
+
+def is_anonymous_pipe(fd: int) -> bool:
+    """Only such a descriptor is handed over as it is. Through any other, a command could reach its file."""
+    return stat.S_ISFIFO(os.fstat(fd).st_mode) and "/pipe:[" in os.path.realpath(f"/proc/self/fd/{fd}")
 
 
 def pump(process: Process, source: bytes | int, deliver: Callable[[Stream, bytes], None]) -> None:

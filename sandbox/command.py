@@ -1,21 +1,19 @@
 """Runs a command to its end, awaited or blocking."""
 
 import contextvars
-import io
 import os
 import re
 import shlex
-import stat
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from subprocess import DEVNULL, PIPE
-from typing import IO, Any, TypedDict, Unpack
+from subprocess import PIPE
+from typing import IO, TypedDict, Unpack
 
 from sandbox.backends.base import Backend
-from sandbox.capture import HeadAndTail, Stream, pump
+from sandbox.capture import HeadAndTail, Stdin, Stream, is_anonymous_pipe, pump, source_of
 from sandbox.errors import StartError
 from sandbox.futures import resolved
 from sandbox.launcher import checked_arguments, spawn
@@ -47,7 +45,7 @@ class Options(TypedDict, total=False):
     backend: str | Backend
     cwd: StrPath | None
     env: Mapping[str, str] | None
-    stdin: bytes | str | int | IO[Any] | None
+    stdin: Stdin
     """Data, or an open file or descriptor."""
     timeout: float | None
     """Short for `limits=Limits(timeout=...)`."""
@@ -96,7 +94,7 @@ class _Run:
     backend: str | Backend = "auto"
     cwd: StrPath | None = None
     env: Mapping[str, str] | None = None
-    stdin: bytes | str | int | IO[Any] | None = None
+    stdin: Stdin = None
     timeout: float | None = None
     limits: Limits = field(default_factory=Limits)
     keep: int = 8 << 20
@@ -126,7 +124,7 @@ class _Run:
         with ExitStack() as stack:
             stack.callback(self.gone.set_result, None)
             arguments, policy = checked_arguments(self.command), Policy.load(self.policy)
-            source = _source(self.stdin)
+            source = source_of(self.stdin)
             log = stack.enter_context(_open_log(self.log, arguments)) if self.log else None
             self._process = process = stack.enter_context(
                 spawn(
@@ -135,7 +133,7 @@ class _Run:
                     backend=self.backend,
                     cwd=self.cwd,
                     env=self.env,
-                    stdin=source if isinstance(source, int) and _is_anonymous_pipe(source) else PIPE,
+                    stdin=source if isinstance(source, int) and is_anonymous_pipe(source) else PIPE,
                     limits=self.limits,
                 )
             )
@@ -173,30 +171,6 @@ class _Run:
 
     def _overflowed(self) -> bool:
         return self.limits.output is not None and self._printed > self.limits.output
-
-
-def _source(stdin: bytes | str | int | IO[Any] | None) -> bytes | int:
-    if stdin is None or stdin == DEVNULL:
-        return b""
-    if isinstance(stdin, str):
-        return stdin.encode()
-    if isinstance(stdin, bytes | bytearray | memoryview):
-        return bytes(stdin)
-    if isinstance(stdin, io.BytesIO | io.StringIO):
-        return _source(stdin.read())
-    if not isinstance(stdin, int) and not hasattr(stdin, "fileno"):
-        raise TypeError(f"stdin must be bytes, text, an open file or a descriptor, not {stdin!r}")
-    fd = stdin if isinstance(stdin, int) else stdin.fileno()
-    if fd < 0:
-        raise ValueError("to write to a running command, use `spawn(..., stdin=PIPE)`")
-    if not isinstance(stdin, int) and stdin.seekable():  # its buffer may have read ahead
-        os.lseek(fd, stdin.tell(), os.SEEK_SET)
-    return fd
-
-
-def _is_anonymous_pipe(fd: int) -> bool:
-    """Only such a descriptor is handed over as it is. Through any other, a command could reach its file."""
-    return stat.S_ISFIFO(os.fstat(fd).st_mode) and "/pipe:[" in os.path.realpath(f"/proc/self/fd/{fd}")
 
 
 def _open_log(path: StrPath, arguments: list[str]) -> IO[bytes]:

@@ -7,24 +7,19 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
+from sandbox import git
 from sandbox.errors import PolicyError
 from sandbox.needs import Needs
-from sandbox.paths import ancestors, follow, within
+from sandbox.paths import follow, within
 from sandbox.policy import Policy
 
 Access = Literal["read", "write", "hide"]
 
 # Name resolution and trust roots.
 _NETWORK_FILES = (
-    *("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols"),
-    *(
-        "/etc/ssl/certs",
-        "/etc/ssl/cert.pem",
-        "/etc/pki/tls/certs",
-        "/etc/pki/ca-trust",
-        "/etc/ca-certificates",
-    ),
-)
+    "/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols",
+    "/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
     start = None
     if policy.working_directory != "none":
         start = _working_directory(policy, cwd or os.getcwd(), read + write, links)
-        read += _shared_repository(start)
+        read += git.shared_repository(start)
         (write if policy.working_directory == "write" else read).append(start)
     read += present(_matches(policy.system) + (_NETWORK_FILES if policy.network == "allow" else ()))
     needed = present(needs.read)
@@ -88,7 +83,7 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
         if inherited not in (wanted[path], "write"):
             paths[path] = wanted[path]
     for root in write:
-        paths.update(_protect_git(root, write))
+        paths.update(git.protections(root, write))
     paths.update({path: "write" for path in write if _nearest(path, paths) != "write"})  # named inside .git
     if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
         start = real
@@ -137,52 +132,3 @@ def _working_directory(policy: Policy, cwd: str, granted: list[str], links: dict
             f"or grant it by name with {'write' if writes else 'read'}=[{real!r}]"
         )
     return real
-
-
-def _pointer(file: str, prefix: str = "") -> str | None:
-    """The real path that one of git's one-line pointer files names."""
-    if not os.path.isfile(file) or not os.access(file, os.R_OK):
-        return None
-    with open(file, "rb") as opened:
-        line = os.fsdecode(opened.readline(4096)).rstrip("\r\n")
-    if not line.startswith(prefix) or "\0" in line:
-        return None
-    return os.path.join(os.path.dirname(file), line.removeprefix(prefix))
-
-
-def _shared_repository(root: str) -> list[str]:
-    """The repository of a linked worktree. It must point back, since anyone can write a `.git` file."""
-    target = _pointer(f"{root}/.git", "gitdir: ")
-    if target is None:
-        return []
-    target = os.path.realpath(target)
-    back = _pointer(f"{target}/gitdir")
-    worktrees = os.path.dirname(target)
-    if back and os.path.realpath(back) == f"{root}/.git" and not within(target, [root]):
-        return [os.path.dirname(worktrees)] if os.path.basename(worktrees) == "worktrees" else []
-    return []
-
-
-def _protect_git(root: str, write: list[str]) -> dict[str, Access]:
-    """Entries that keep a writable folder's repository read-only, unless it is granted by name."""
-    entries: dict[str, Access] = {}
-    git = f"{root}/.git"
-    if git in write:
-        return entries
-    target = _pointer(git, "gitdir: ")
-    for path in filter(None, (git, target, target and _pointer(f"{target}/commondir"))):
-        if not os.path.lexists(path):
-            continue
-        real, hops = follow(path) if os.path.exists(path) else (path, {path: ""})
-        if real in write:
-            continue
-        if any(within(link, write) for link in hops):
-            raise PolicyError(
-                f"{path!r} goes through a symbolic link that the command could replace; "
-                "use a `gitdir:` file with the real path, or grant write access to the repository"
-            )
-        if within(real, write):
-            # A mount point cannot be renamed, so each folder on the way becomes one.
-            entries.update({up: "write" for up in ancestors(real) if within(up, write) and up not in entries})
-            entries[real] = "read"
-    return entries

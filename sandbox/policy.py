@@ -1,31 +1,16 @@
-"""What a sandbox allows, and how that is read from a TOML profile."""
+"""What a sandbox allows, and how a profile builds on the one that it extends."""
 
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 from sandbox.errors import PolicyError
-from sandbox.limits import format_size, parse_size
+from sandbox.limits import format_size
+from sandbox.profile_file import PROFILES, Network, read_table
 
 StrPath = str | os.PathLike[str]
-Network = Literal["deny", "allow"]
-
-PROFILES = ("strict", "data", "read-only", "workspace")
-_MAX_FILE = 1 << 20
-_KEYS: dict[str, Any] = {
-    "extends": str,
-    "read": list[str],
-    "write": list[str],
-    "system": list[str],
-    "network": Network,
-    "processes": bool,
-    "scratch": int | str,
-    "packages": bool,
-    "locks": bool,
-    "working_directory": Literal["none", "read", "write"],
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +103,7 @@ def _built_in(name: str) -> Policy:
 
 
 def _from_file(path: str, extended_by: tuple[str, ...] = (), is_ours: bool = False) -> Policy:
-    table, folder = _read_table(path, is_ours), os.path.dirname(path)
+    table, folder = read_table(path, is_ours), os.path.dirname(path)
     chain = (*extended_by, os.path.realpath(path))
     parent = table.pop("extends", None)
     if parent is None:
@@ -140,37 +125,3 @@ def _from_file(path: str, extended_by: tuple[str, ...] = (), is_ours: bool = Fal
         raise PolicyError(f"{path}: system: each pattern must be an absolute path")
     table["system"] = (*base.system, *table.get("system", ()))
     return replace(base, name=path, **table)
-
-
-def _read_table(path: str, is_ours: bool) -> dict[str, Any]:
-    import tomllib
-
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_MAX_FILE + 1)
-        if len(text) > _MAX_FILE:
-            raise ValueError(f"it is over {format_size(_MAX_FILE)}")
-        table = tomllib.loads(text)
-    except OSError as error:
-        raise PolicyError(
-            f"{path}: {error.strerror}; name a TOML file or one of {', '.join(PROFILES)}"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise PolicyError(f"{path}: not a profile in UTF-8 TOML: {error}") from None
-    for key, value in table.items():
-        if key not in _KEYS:
-            raise PolicyError(f"{path}: unknown key {key!r}; the keys are {', '.join(_KEYS)}")
-        try:
-            if not is_ours:  # the tests check those, which saves each `codemode exec` a slow import
-                import msgspec
-
-                msgspec.convert(value, _KEYS[key])
-            if key == "scratch":
-                table[key] = parse_size(str(value))
-        except ValueError as error:
-            choices = [
-                repr(choice) for choice in getattr(_KEYS[key], "__args__", ()) if isinstance(choice, str)
-            ]
-            advice = f"; use {' or '.join(choices)}" if choices else ""
-            raise PolicyError(f"{path}: {key}: {error}{advice}") from None
-    return table

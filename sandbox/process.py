@@ -52,9 +52,8 @@ class Process:
         self.exited.set_running_or_notify_cancel()
         self._program = job.command[0]
         self._owner = os.getpid()
-        self._lock = (
-            threading.RLock()
-        )  # keeps `_tree` from being closed under a kill; signal handlers re-enter
+        # Keeps `_tree` from being closed under a kill. Signal handlers re-enter.
+        self._lock = threading.RLock()
         self._tree: Tree | None = None
         self._killed = False
         self._limit: str | None = None

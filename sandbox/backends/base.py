@@ -1,5 +1,7 @@
 """What the launcher asks of a backend."""
 
+import select
+import shutil
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +15,6 @@ from sandbox.policy import Policy
 
 HOME = ".home"
 """The private home folder's name inside scratch space."""
-MAX_SCRATCH_FILES = 200_000
 _MAX_DESCRIPTORS = 1024  # each can hold a pipe or socket buffer that no memory figure counts
 
 
@@ -52,25 +53,37 @@ class Job:
         )
 
 
+class Scratch(ABC):
+    path: str | None
+    """None if the policy gives no scratch space."""
+
+    @abstractmethod
+    def is_full(self, top: int) -> bool:
+        """`top` is the pid of the sandbox's outermost process."""
+
+
 class Tree(ABC):
     """A launched sandbox. Only `kill` and `send_signal` are called from other threads."""
 
     top: "subprocess.Popen[bytes]"
     launchers: int
     """Generations of our own processes above the command."""
+    exit_fd: int
+    """Becomes readable when the top process exits."""
+    scratch: Scratch
 
-    @abstractmethod
     def wait(self, timeout: float | None) -> bool:
         """Whether the top process has exited, waiting up to `timeout` seconds for it."""
+        return readable(self.exit_fd, timeout=timeout)
+
+    def scratch_is_full(self) -> bool:
+        return self.scratch.is_full(self.top.pid)
 
     @abstractmethod
     def kill(self) -> None: ...
 
     @abstractmethod
     def send_signal(self, signal: int) -> None: ...
-
-    @abstractmethod
-    def scratch_is_full(self) -> bool: ...
 
     @abstractmethod
     def finish(self) -> int | str:
@@ -100,6 +113,14 @@ class Backend(ABC):
         return None
 
 
+def readable(*fds: int, timeout: float | None = None) -> bool:
+    """Waits for any of `fds`. A pidfd is readable once its process has exited."""
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return bool(poll.poll(None if timeout is None else timeout * 1000))
+
+
 def rlimits() -> list[tuple[int, int]]:
     import resource
 
@@ -109,8 +130,6 @@ def rlimits() -> list[tuple[int, int]]:
 
 def helper(name: str, package: str) -> str:
     """The path of a launcher. PATH is not searched, since a sandboxed command may be able to write to it."""
-    import shutil
-
     folders = "/usr/bin:/bin:/usr/local/bin:/run/wrappers/bin:/run/current-system/sw/bin"
     if found := shutil.which(name, path=folders):
         return found

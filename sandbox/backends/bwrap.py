@@ -3,14 +3,14 @@
 import json
 import os
 import resource
-import select
 import signal
 import subprocess
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from sandbox.backends.base import Job, Tree, helper, rlimits
-from sandbox.backends.mounts import NamespaceBackend, ScratchGauge, Step, scratch_path
+from sandbox.backends.base import Job, Tree, helper, readable, rlimits
+from sandbox.backends.mounts import NamespaceBackend, Step
+from sandbox.backends.scratch import Tmpfs, tmpfs_path
 from sandbox.errors import SandboxUnavailable
 from sandbox.init import linux
 from sandbox.meter import children
@@ -26,7 +26,7 @@ class Bubblewrap(NamespaceBackend):
     caveats = ("an exit code from 129 to 192 is reported as the signal that it stands for",)
 
     def options(self, job: Job) -> list[str]:
-        scratch = scratch_path(job)
+        scratch = tmpfs_path(job)
         options = ["--unshare-user", *(f"--unshare-{name}" for name in self.namespaces(job))]
         options += ["--hostname", "sandbox"] if "--unshare-uts" in options else []
         options += ["--cap-drop", "ALL", "--new-session", "--die-with-parent"]
@@ -80,8 +80,7 @@ class _BubblewrapTree(Tree):
     launchers = 2  # the monitor outside, and PID 1 inside
 
     def __init__(self, job: Job, options: list[str], program: bytes, cleanup: ExitStack) -> None:
-        self._gauge = ScratchGauge(scratch_path(job))
-        cleanup.callback(self._gauge.close)
+        self.scratch = Tmpfs(job, cleanup)
         self._init: int | None = None
         self._reports = b""
         with ExitStack() as passed:
@@ -120,15 +119,11 @@ class _BubblewrapTree(Tree):
 
     def _watch(self, cleanup: ExitStack) -> None:
         """Takes hold of PID 1 while it waits at the gate, before there is a command."""
-        cleanup.callback(os.close, top := linux.pidfd_open(self.top.pid))
-        self._exit = select.poll()
-        self._exit.register(top, select.POLLIN)
-        either = select.poll()
-        either.register(top, select.POLLIN)
-        either.register(self._status, select.POLLIN)
+        self.exit_fd = linux.pidfd_open(self.top.pid)
+        cleanup.callback(os.close, self.exit_fd)
         os.set_blocking(self._status, False)
         while b"\n" not in self._reports:
-            either.poll()
+            readable(self.exit_fd, self._status)
             if not self._read_reports():
                 return
         self._init_pid = json.loads(self._reports.partition(b"\n")[0])["child-pid"]
@@ -145,31 +140,25 @@ class _BubblewrapTree(Tree):
             return False
         return bool(data)
 
-    def wait(self, timeout: float | None) -> bool:
-        return bool(self._exit.poll(None if timeout is None else timeout * 1000))
-
     def kill(self) -> None:
         if self._init is not None:
             with suppress(ProcessLookupError):
                 linux.pidfd_send_signal(self._init, signal.SIGKILL)
 
     def send_signal(self, signal: int) -> None:
-        while self._init is not None and not _has_exited(self._init, 0):
+        while self._init is not None and not readable(self._init, timeout=0):
             if command := children(self._init_pid)[:1]:
                 with suppress(ProcessLookupError):
                     os.kill(command[0], signal)
                 return
-            _has_exited(self._init, 1)  # it is still mounting
-
-    def scratch_is_full(self) -> bool:
-        return self._gauge.is_full(self.top.pid)
+            readable(self._init, timeout=0.001)  # it is still mounting
 
     def finish(self) -> int | str:
         code = self.top.wait()
         if self._init is not None:
             # The monitor leaves with the command, and PID 1 only after the last process in its namespace.
             self.kill()
-            _has_exited(self._init, None)
+            readable(self._init)
             with suppress(OSError):  # it is ours to reap only if we are PID 1 or a subreaper
                 os.waitid(3, self._init, os.WEXITED | os.WNOHANG)  # P_PIDFD
         self._read_reports()
@@ -179,9 +168,3 @@ class _BubblewrapTree(Tree):
         elif 0 <= code <= 128:
             return "bubblewrap could not start it"
         return 128 - code if 128 < code <= 128 + signal.SIGRTMAX else code
-
-
-def _has_exited(pidfd: int, milliseconds: int | None) -> bool:
-    poll = select.poll()
-    poll.register(pidfd, select.POLLIN)
-    return bool(poll.poll(milliseconds))

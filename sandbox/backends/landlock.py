@@ -8,7 +8,8 @@ from typing import Any
 
 from sandbox import seccomp
 from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree, scratch_folder
+from sandbox.backends.planned import PlannedTree
+from sandbox.backends.scratch import Folder
 from sandbox.errors import SandboxUnavailable
 from sandbox.init import ruleset
 from sandbox.layout import Layout
@@ -61,11 +62,11 @@ class Landlock(Backend):
             )
 
     def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        scratch = scratch_folder(job, cleanup)
+        scratch = Folder(job, cleanup)
         for file, variables in _SETTINGS.items():
             if not job.layout.shows(os.path.realpath(file)) and _reads_settings(job, file):
                 job = replace(job, env={**variables, **job.env})
-        return PlannedTree(job, self.plan(job, scratch), scratch, cleanup)
+        return PlannedTree(job, self.plan(job, scratch.path), scratch, cleanup)
 
     def plan(self, job: Job, scratch: str | None) -> dict[str, Any]:
         since = {"truncation": ruleset.TRUNCATION_ABI, "signal_scope": ruleset.SCOPE_ABI}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from sandbox import seccomp
-from sandbox.backends.base import HOME, MAX_SCRATCH_FILES, Backend, Job
-from sandbox.meter import children
+from sandbox.backends.base import HOME, Backend, Job
+from sandbox.backends.scratch import tmpfs_path
 from sandbox.paths import within
 from sandbox.policy import Policy
 
@@ -44,7 +44,7 @@ class NamespaceBackend(Backend):
 
     def mounts(self, job: Job) -> list[Step]:
         """Parents come before children. A `seal` makes a mount read-only once it has been filled."""
-        layout, scratch = job.layout, scratch_path(job)
+        layout, scratch = job.layout, tmpfs_path(job)
         covers = [path for path in ("/dev", "/proc") if layout.shows(path)] + layout.having("hide")
         steps = [Step("tmpfs", path) for path in covers]
         steps += [
@@ -71,38 +71,3 @@ class NamespaceBackend(Backend):
             covers.append("/")
         by_path = {step.path: step for step in steps}  # ours replace a grant of the same path
         return [*map(by_path.__getitem__, sorted(by_path)), *(Step("seal", p) for p in dict.fromkeys(covers))]
-
-
-def scratch_path(job: Job) -> str | None:
-    if not job.policy.scratch:
-        return None
-    return "/dev/shm" if job.layout.shows("/tmp") else "/tmp"
-
-
-class ScratchGauge:
-    """Watches a sandbox's tmpfs from outside. The kernel caps its bytes, but not its files."""
-
-    def __init__(self, path: str | None) -> None:
-        self._path = path
-        self._fd: int | None = None
-
-    def is_full(self, top: int) -> bool:
-        if self._path and self._fd is None:
-            for command in (pid for init in children(top) for pid in children(init)):
-                self.attach(command)
-        if self._fd is None:
-            return False
-        usage = os.fstatvfs(self._fd)
-        return usage.f_bavail == 0 or usage.f_files - usage.f_ffree > MAX_SCRATCH_FILES
-
-    def attach(self, pid: int) -> None:
-        """Takes hold of the tmpfs through a process that has entered the sandbox's root."""
-        try:
-            if self._path and self._fd is None:
-                self._fd = os.open(f"/proc/{pid}/root{self._path}", os.O_PATH)
-        except (FileNotFoundError, ProcessLookupError, PermissionError):  # gone, or not yet past exec
-            pass
-
-    def close(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)

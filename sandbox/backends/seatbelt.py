@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import psutil
 
 from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree, scratch_folder
+from sandbox.backends.planned import PlannedTree
+from sandbox.backends.scratch import Folder
 from sandbox.errors import SandboxUnavailable
 from sandbox.paths import ancestors
 from sandbox.policy import Policy
@@ -50,8 +51,8 @@ class Seatbelt(Backend):
             raise ValueError("forking without exec is unsafe on macOS: start a sandbox for each worker")
         if not os.access(self.executable, os.X_OK):
             raise SandboxUnavailable(f"{self.executable} is missing: it is part of macOS")
-        scratch = scratch_folder(job, cleanup)
-        text, parameters = profile(job, scratch)
+        scratch = Folder(job, cleanup)
+        text, parameters = profile(job, scratch.path)
         definitions = [f"-D{name}={path}" for name, path in parameters.items()]
         command = [self.executable, "-p", text, *definitions, "--", *job.command]
         return _SeatbeltTree(replace(job, command=command), {}, scratch, cleanup)

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree, scratch_folder
+from sandbox.backends.planned import PlannedTree
+from sandbox.backends.scratch import Folder
 from sandbox.init import linux
 from sandbox.policy import Policy
 
@@ -19,8 +20,7 @@ class Unconfined(Backend):
         return ()
 
     def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        if (
-            job.fork_server
-        ):  # an ordinary user's workers need it to load their seal; it is set on this thread only
+        if job.fork_server:
+            # An ordinary user's workers need this to load their seal. It is set on this thread only.
             linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-        return PlannedTree(job, {}, scratch_folder(job, cleanup), cleanup)
+        return PlannedTree(job, {}, Folder(job, cleanup), cleanup)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from sandbox import seccomp
 from sandbox.backends.base import Job, Tree, helper
-from sandbox.backends.mounts import NamespaceBackend, scratch_path
+from sandbox.backends.mounts import NamespaceBackend
 from sandbox.backends.planned import PlannedTree
+from sandbox.backends.scratch import Tmpfs
 
 
 @dataclass(frozen=True)
@@ -21,4 +22,4 @@ class Unshare(NamespaceBackend):
             "filter": self.filter(job),
             "calls": {"seccomp": seccomp.call_number("seccomp")},
         }
-        return PlannedTree(job, plan, scratch_path(job), cleanup, wrapper)
+        return PlannedTree(job, plan, Tmpfs(job, cleanup), cleanup, wrapper)

@@ -86,12 +86,8 @@ def _run(plan: "dict[str, Any]", channel: int) -> int:
     os.close(failure)
     if message := os.read(failures, 4096):
         raise OSError(os.fsdecode(message))
-    for fd in (
-        0,
-        1,
-        2,
-        *plan["pass_fds"],
-    ):  # the other ends must see end of file when the command closes these
+    # The other ends must see end of file when the command closes these.
+    for fd in (0, 1, 2, *plan["pass_fds"]):
         os.close(fd)
     try:
         return _attend(command, channel, wakeups, plan["host"], supervisor)

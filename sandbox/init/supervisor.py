@@ -78,9 +78,8 @@ class Supervisor:
         target = _open(caller, folder, path, follow=not flags & _AT_SYMLINK_NOFOLLOW)
         try:
             times = _memory(caller, given["times"], 32).ljust(32, b"\xff") if given.get("times") else None
-            linux.call(
-                "ioctl", self._listener, _STILL_WAITING, linux.pack(ticket)
-            )  # the pid was the caller's
+            # If the call still waits, the pid that we have just used was the caller's.
+            linux.call("ioctl", self._listener, _STILL_WAITING, linux.pack(ticket))
             self._change(f"/proc/self/fd/{target}", given, times)
         finally:
             os.close(target)
