@@ -60,6 +60,7 @@ def _python(executable: str, packages: tuple[str, ...], all_packages: bool) -> I
         if name.endswith(".so")
     ]
     read += libraries(executable, modules) if modules else []
+    read += filter(os.path.isabs, facts["time_zones"])  # `zoneinfo` passes over the others
     if all_packages:
         read += folders
         if os.path.isdir(f"{facts['prefix']}/conda-meta"):  # conda's packages share their libraries

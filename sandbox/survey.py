@@ -9,6 +9,7 @@ import os
 import re
 import site
 import sys
+import sysconfig
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -143,6 +144,7 @@ def survey(packages: list[str], all_packages: bool) -> dict[str, Any]:
         "version": sys.version_info[:3],
         "stdlib": os.path.dirname(os.__file__),
         "prefix": sys.base_prefix,
+        "time_zones": (sysconfig.get_config_var("TZPATH") or "").split(os.pathsep),
         "search_path": folders,
         "read": sorted(read),
         "locations": locations,

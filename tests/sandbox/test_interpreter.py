@@ -56,6 +56,19 @@ def test_all_packages_exposes_an_editable_package_but_not_its_checkout(environme
     assert ".env'" in output(interpreter, script).splitlines()[-1]
 
 
+def test_time_zones_are_readable_wherever_the_interpreter_was_built_to_look(backend, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    for folder in ("zones", "other"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "UTC").write_text("TZif")
+    (next(tmp_path.glob("venv/lib/*/site-packages")) / "built.pth").write_text(
+        f"import sysconfig; sysconfig.get_config_vars()['TZPATH'] = '/absent::{tmp_path}/zones'"
+    )
+    interpreter = sandbox.python(tmp_path / "venv/bin/python")
+    assert output(interpreter, f"print(open('{tmp_path}/zones/UTC').read())", backend) == "TZif\n"
+    assert "Error" in output(interpreter, f"open('{tmp_path}/other/UTC')", backend)
+
+
 def test_compiled_packages_find_their_libraries(backend):
     script = (
         "import numpy, sqlite3, ssl, zoneinfo; zoneinfo.ZoneInfo('Asia/Tokyo'); print(numpy.ones(3).sum())"
