@@ -52,12 +52,13 @@ class Layout:
 
 def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
     links: dict[str, str] = {}
+    plain: set[str] = set()
 
     def present(paths: Iterable[str]) -> list[str]:
         found = []
         for path in paths:
             try:
-                real, hops = follow(path)
+                real, hops = follow(path, plain)
             except OSError:
                 continue
             found.append(real)

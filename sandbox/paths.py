@@ -21,8 +21,12 @@ def ancestors(path: str) -> list[str]:
     return found
 
 
-def follow(path: str) -> tuple[str, dict[str, str]]:
-    """The real path of `path`, and each link on the way with its text. Raises OSError if missing."""
+def follow(path: str, plain: set[str] | None = None) -> tuple[str, dict[str, str]]:
+    """The real path of `path`, and each link on the way with its text. Raises OSError if missing.
+
+    `plain` gathers the paths that are no links, so that several calls look at a shared folder once.
+    """
+    plain = set() if plain is None else plain
     real, links, hops = "", {}, 0
     pending = path.split("/")[::-1]
     while pending:
@@ -31,15 +35,21 @@ def follow(path: str) -> tuple[str, dict[str, str]]:
             real = real.rpartition("/")[0]
         elif part not in ("", "."):
             here = f"{real}/{part}"
-            try:
-                links[here] = target = os.readlink(here)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                real = here
+            if here in plain or (target := _link_text(here)) is None:
+                plain.add(real := here)
                 continue
+            links[here] = target
             if (hops := hops + 1) > _MAX_HOPS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
             real = "" if target.startswith("/") else real
             pending += target.split("/")[::-1]
     return real or "/", links
+
+
+def _link_text(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return None
