@@ -57,11 +57,9 @@ _verdicts: dict[tuple[Backend, Policy], Backend | str] = {}
 
 def proven(backend: Backend, policy: Policy) -> Backend:
     """`backend`, or the variant of it that works here. Raises SandboxUnavailable with the remedy."""
-    key = backend, _traits(policy)
-    if key not in _verdicts:
-        with under_way(*key):
-            pass
-    verdict = _verdicts.get(key, f"its trial run did not finish in {_SECONDS} s")
+    with under_way(backend, policy):
+        pass
+    verdict = _verdicts.get((backend, _traits(policy)), f"its trial run did not finish in {_SECONDS} s")
     if isinstance(verdict, str):
         raise SandboxUnavailable(verdict)
     return verdict if verdict == backend else proven(verdict, policy)
@@ -69,8 +67,11 @@ def proven(backend: Backend, policy: Policy) -> Backend:
 
 @contextmanager
 def under_way(backend: Backend, policy: Policy) -> Iterator[None]:
-    """Starts the trial, and judges it when the block ends."""
+    """Starts the trial unless it has been made, and judges it when the block ends."""
     policy = _traits(policy)
+    if (backend, policy) in _verdicts:
+        yield
+        return
     try:
         process = Process(backend, _job(policy), Limits(timeout=_SECONDS))
     except SandboxUnavailable as error:

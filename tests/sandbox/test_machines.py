@@ -130,6 +130,8 @@ def test_a_trial_made_ahead_is_the_one_that_select_goes_by(bubblewrap_without):
     with sandbox.selecting("bwrap"):
         pass
     os.unlink(bwrap.helper())  # so no later trial could learn what it says
+    with sandbox.selecting("bwrap"):
+        pass
     with pytest.raises(sandbox.SandboxUnavailable, match="namespaces are refused"):
         sandbox.select("bwrap")
 
