@@ -98,7 +98,7 @@ def test_a_file_never_starts_codemode_on_itself(saved, monkeypatch):
         ("c.toml", "[limits]\nmemory = '1 GB'", "limits: the memory limit"),
         ("c.toml", "[mcp_servers.git]\nargs = []", "MCP server 'git'"),
         ("c.toml", "[mcp_servers.git]\ncommand = 'a'\ndeny = ['x']", "MCP server 'git'.*top of the file"),
-        ("c.toml", "policy = ", "line 1|end of document"),
+        ("c.toml", "policy = ", "not valid TOML.*(line 1|end of document)"),
         ("c.json", '{"mcpServers": {},\n}', "line [12]"),
         ("c.json", '{"mcpServers": {"a": {}, "a": {}}}', "'a' is given twice"),
         ("c.json", '{"mcpServers": {}, "Deny": ["a"]}', "did you mean 'deny'"),
