@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from codemode import Limits
-from codemode.service.batch import files, run_batch
+from codemode.service.batch import files, lines, run_batch
 from codemode.service.batch.host import shares
 
 BATCH = [sys.executable, "-m", "codemode", "batch"]
@@ -228,6 +228,20 @@ def test_a_fault_in_another_process_is_raised_here(source, output):
         run_batch(source, output, processes=2, language="cobol")
     with pytest.raises(ValueError, match="module that can be imported"):
         run_batch(source, output, processes=2, tools=[lambda: 1])
+
+
+def test_a_fault_of_the_machines_stops_the_batch_and_keeps_the_results_before_it(source, output, monkeypatch):
+    def run_line(mode, line):
+        if line.number == 3:
+            raise OSError("out of descriptors")
+        return lines.run_line(mode, line)
+
+    write(source, ["1"] * 5)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="out of descriptors"):
+        patch.setattr("codemode.service.batch.host.run_line", run_line)
+        run_batch(source, output, workers=1)
+    assert [result["line"] for result in results(output)] == [1, 2]
+    assert run_batch(source, output).statuses == {"ok": 5}
 
 
 def test_a_terminal_shows_a_progress_bar(source, output):
