@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     bounds, given = _bounds(args), _given_token()
-    for module in ("hypercorn", "mcp", "prometheus_client", "starlette"):
+    for module in ("httptools", "mcp", "prometheus_client", "starlette"):
         require(module, extra="http")
     from codemode.service.http import server
     from codemode.service.http.app import Service

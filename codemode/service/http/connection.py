@@ -1,95 +1,87 @@
-"""One client's socket, beneath hypercorn's HTTP/1.1 protocol.
-
-This takes the place of hypercorn's own `TCPServer`, which spends a task on each idle spell and three
-locked writes on each reply, keeps closed sockets open, and gives a handler no cheap way to hear of a hang-up.
-"""
+"""One client's socket. A task of its own reads it, so that a hang-up is heard while a request is answered."""
 
 import socket
-from math import inf
+from contextlib import suppress
 
-import h11
 import trio
-from hypercorn.config import Config
-from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol.h11 import H11Protocol
-from hypercorn.trio.task_group import TaskGroup
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import AppWrapper, ConnectionState
-from starlette.types import Scope
 
 _READ_BYTES = 2**16
-
-
-def while_connected(scope: Scope) -> trio.CancelScope:
-    """A scope that is cancelled when the request's client goes away."""
-    connection: Connection = scope["state"][__name__]
-    connection.dependent = trio.CancelScope()
-    if connection.is_closed:
-        connection.dependent.cancel()
-    return connection.dependent
-
-
-class _Protocol(H11Protocol):
-    async def _check_protocol(self, event: h11.Request) -> None:
-        """Ignores an offer of HTTP/2, where one connection could hold a hundred requests."""
+_LINGER_SECONDS = 2
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, config: Config) -> None:
-        self.is_closed = False
-        self.dependent = trio.CancelScope()
-        self._socket, self._config = sock, config
-        self._reading = trio.move_on_after(config.keep_alive_timeout)
-        self._head = b""
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket, self._unread = sock, bytearray()
+        self._has_hung_up = False
+        self._dependent = trio.CancelScope()
+        self._news, self._room = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
 
-    async def serve(self, app: AppWrapper, context: WorkerContext) -> None:
-        async with TaskGroup() as tasks:
-            state = ConnectionState({__name__: self})
-            protocol = _Protocol(app, self._config, context, tasks, state, False, None, None, self._handle)
+    async def read(self) -> None:
+        """Reads a little ahead of `take`, until the client hangs up."""
+        while True:
+            while len(self._unread) >= _READ_BYTES:
+                await self._room.park()
+            await trio.lowlevel.wait_readable(self._socket)
             try:
-                with self._reading:
-                    while data := await self._read():
-                        await protocol.handle(RawData(data))
-            finally:
-                self._close()
-            await protocol.handle(Closed())
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data = b""
+            if not data:
+                return self._hang_up()
+            self._unread += data
+            self._news.unpark_all()
 
-    async def _read(self) -> bytes:
-        await trio.lowlevel.wait_readable(self._socket)
-        try:
-            return self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return await self._read()
-        except OSError:
-            return b""
+    def take(self, most: int) -> bytearray:
+        data = self._unread[:most]
+        del self._unread[:most]
+        if self._room:
+            self._room.unpark()
+        return data
 
-    async def _handle(self, event: Event) -> None:
-        if isinstance(event, Updated):
-            self._reading.deadline = (
-                trio.current_time() + self._config.keep_alive_timeout if event.idle else inf
-            )
-        elif not isinstance(event, RawData):
-            self._close()
-        elif event.data.startswith(b"HTTP/1.1 200") and b"\r\ncontent-length:" in event.data:
-            self._head += event.data  # its body comes next, and they go out together
+    async def await_more(self, deadline: float) -> bool:
+        """Whether there is something to take by `deadline`. Other connections get a turn even if there is."""
+        if self._unread or self._has_hung_up:
+            await trio.lowlevel.checkpoint()
         else:
-            data, self._head = self._head + event.data, b""
-            await self._write(memoryview(data))
+            with trio.move_on_at(deadline):
+                await self._news.park()
+        return bool(self._unread)
 
-    async def _write(self, data: memoryview) -> None:
-        while data and not self.is_closed:
+    async def await_hang_up(self) -> None:
+        while not self._has_hung_up:
+            await self._news.park()
+
+    def while_open(self) -> trio.CancelScope:
+        """A scope that is cancelled when the client hangs up."""
+        self._dependent = trio.CancelScope()
+        if self._has_hung_up:
+            self._dependent.cancel()
+        return self._dependent
+
+    async def write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
             try:
-                data = data[self._socket.send(data) :]
+                rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
                 await trio.lowlevel.wait_writable(self._socket)
             except OSError:
-                self._close()
+                self._hang_up()
+                return
 
-    def _close(self) -> None:
-        self.is_closed = True
-        self.dependent.cancel()
-        self._reading.cancel()
-        try:
-            self._socket.shutdown(socket.SHUT_RDWR)  # this also wakes a write that waits
-        except OSError:
-            pass
+    async def finish(self) -> None:
+        """Closing on a client that is still sending would reset the connection, and lose it the reply."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+        with trio.move_on_after(_LINGER_SECONDS) as lingering:
+            while await self.await_more(lingering.deadline):
+                self.take(_READ_BYTES)
+
+    def _hang_up(self) -> None:
+        self._has_hung_up = True
+        self._news.unpark_all()
+        self._dependent.cancel()

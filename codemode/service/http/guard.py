@@ -4,24 +4,18 @@ import hmac
 import logging
 from contextlib import nullcontext
 
-import trio
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from codemode.runtime import tracing
 from codemode.service.http.bounds import Bounds
-from codemode.service.http.messages import describe, overloaded, reply
+from codemode.service.http.messages import overloaded, refusal_reply
 from codemode.service.http.metrics import Metrics
 from sandbox import SandboxUnavailable
 
 OPEN_PATHS = ("/healthz", "/openapi.json")
 _FULL_BODIES_AT_ONCE = 16
-_LINGER_SECONDS = 2
 _log = logging.getLogger("codemode")
-
-
-class _ClientGone(Exception):
-    """There is nobody left to reply to."""
 
 
 class Guard:
@@ -32,27 +26,16 @@ class Guard:
         self._room = _FULL_BODIES_AT_ONCE * bounds.max_body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
         scope["app"] = self  # tells starlette's router to raise its refusals
-        body, has_ended = bytearray(), False
+        body = scope["body"] = bytearray()
         try:
-            most = self._admit(scope)
-            with trio.move_on_after(self._bounds.read_timeout):
-                while not has_ended:
-                    has_ended = await self._read_more(receive, body, most)
-            if not has_ended:
-                raise HTTPException(408, f"the body did not arrive within {self._bounds.read_timeout:g} s")
-            scope["body"] = body
+            await self._read(receive, body, self._admit(scope))
             with tracing.joining(scope["headers"]) if tracing.is_on() else nullcontext():
                 await self._app(scope, receive, send)
-        except _ClientGone:
-            pass
         except Exception as error:
             refusal = as_refusal(error)
             self._metrics.refusals.labels(refusal.status_code).inc()
-            await _refuse(refusal, receive, send, has_ended)
+            await refusal_reply(refusal)(scope, receive, send)
         finally:
             self._room += len(body)
 
@@ -70,18 +53,18 @@ class Guard:
             raise _too_large(self._bounds.max_body)
         return self._bounds.max_body
 
-    async def _read_more(self, receive: Receive, body: bytearray, most: int) -> bool:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise _ClientGone
-        part = message["body"]
-        if len(body) + len(part) > most:
-            raise _too_large(most)
-        if len(part) > self._room:
-            raise overloaded("the server holds too many large requests")
-        self._room -= len(part)
-        body += part
-        return not message["more_body"]
+    async def _read(self, receive: Receive, body: bytearray, most: int) -> None:
+        while True:
+            message = await receive()
+            part = message["body"]
+            if len(body) + len(part) > most:
+                raise _too_large(most)
+            if len(part) > self._room:
+                raise overloaded("the server holds too many large requests")
+            self._room -= len(part)
+            body += part
+            if not message["more_body"]:
+                return
 
 
 def as_refusal(error: Exception) -> HTTPException:
@@ -97,18 +80,3 @@ def as_refusal(error: Exception) -> HTTPException:
 
 def _too_large(most: int) -> HTTPException:
     return HTTPException(413, f"a body here is at most {most:,} bytes")
-
-
-async def _refuse(refusal: HTTPException, receive: Receive, send: Send, has_ended: bool) -> None:
-    headers = {**(refusal.headers or {}), **({} if has_ended else {"Connection": "close"})}
-    response = reply(describe(refusal), refusal.status_code, headers)
-    await send(
-        {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
-    )
-    await send({"type": "http.response.body", "body": response.body, "more_body": not has_ended})
-    if not has_ended:
-        # Closing on a client that is still sending would reset the connection, and lose it the reply.
-        with trio.move_on_after(_LINGER_SECONDS):
-            while (await receive()).get("more_body"):
-                pass
-        await send({"type": "http.response.body"})

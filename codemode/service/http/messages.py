@@ -3,7 +3,6 @@
 import codecs
 from collections.abc import Mapping
 from dataclasses import fields
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -98,5 +97,8 @@ def overloaded(what: str) -> HTTPException:
 
 
 def describe(refusal: HTTPException) -> dict[str, Any]:
-    status = refusal.status_code
-    return {"error": {"status": status, "message": refusal.detail or HTTPStatus(status).phrase}}
+    return {"error": {"status": refusal.status_code, "message": refusal.detail}}
+
+
+def refusal_reply(refusal: HTTPException) -> Response:
+    return reply(describe(refusal), refusal.status_code, refusal.headers)

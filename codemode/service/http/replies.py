@@ -8,7 +8,7 @@ import trio
 from starlette.types import Receive, Scope, Send
 
 from codemode import CallEnded, Event, Output, Result
-from codemode.service.http.connection import while_connected
+from codemode.service.http.exchange import while_connected
 from codemode.service.http.guard import as_refusal
 from codemode.service.http.messages import JSON_LINES, describe, reply
 

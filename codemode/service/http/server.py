@@ -1,23 +1,17 @@
-"""Accepts connections until a signal says to drain, and the runs are done.
-
-The accept loop is ours because hypercorn's has no bound on connections, lets one connection's exception
-end all the others, and stops listening when it drains, while runs still need their clients' answers.
-"""
+"""Accepts connections until a signal has said to drain and the runs are done, since runs may need answers."""
 
 import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable
-from math import inf
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.config import Config
-from hypercorn.trio.worker_context import WorkerContext
+from starlette.types import ASGIApp
 
 from codemode.service.http.app import Service
 from codemode.service.http.bounds import Bounds
 from codemode.service.http.connection import Connection
+from codemode.service.http.exchange import converse
 
 _PAUSE_SECONDS = 0.1
 _log = logging.getLogger("codemode")
@@ -39,7 +33,7 @@ async def serve(
     """Returns after SIGTERM or SIGINT, once the runs are done or their time is up, or on a second signal."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with service.running(), trio.open_nursery() as tasks:
-            tasks.start_soon(accept, service, listener, bounds)
+            tasks.start_soon(_accept, service.app, listener, bounds)
             on_ready()
             await anext(signals)
             tasks.start_soon(_cancel_on_signal, signals, tasks.cancel_scope)
@@ -53,18 +47,7 @@ async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope
     scope.cancel()
 
 
-async def accept(service: Service, listener: socket.socket, bounds: Bounds) -> None:
-    app, config, context = ASGIWrapper(service.app), _config(bounds), WorkerContext(None)  # type: ignore[arg-type]
-
-    async def attend(sock: socket.socket) -> None:
-        with sock:
-            try:
-                sock.setblocking(False)
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                await Connection(sock, config).serve(app, context)
-            except Exception:
-                _log.debug("a connection failed", exc_info=True)
-
+async def _accept(app: ASGIApp, listener: socket.socket, bounds: Bounds) -> None:
     async with trio.open_nursery() as connections:
         while True:
             await trio.lowlevel.wait_readable(listener)
@@ -72,7 +55,7 @@ async def accept(service: Service, listener: socket.socket, bounds: Bounds) -> N
                 while True:  # all that wait: under load, a turn of the event loop can be long
                     sock, _ = listener.accept()
                     if len(connections.child_tasks) < bounds.max_connections:
-                        connections.start_soon(attend, sock)
+                        connections.start_soon(_attend, sock, app, bounds)
                     else:
                         sock.close()
                         break
@@ -83,13 +66,13 @@ async def accept(service: Service, listener: socket.socket, bounds: Bounds) -> N
                 await trio.sleep(_PAUSE_SECONDS)
 
 
-def _config(bounds: Bounds) -> Config:
-    config = Config()
-    config.errorlog = _log
-    config.include_server_header = False
-    config.keep_alive_timeout = bounds.read_timeout
-    config.keep_alive_max_requests = 2**62
-    # When this queue is full, hypercorn cannot finish a request that was refused before its body was read.
-    # The guard reads a body as fast as it comes, so none builds up.
-    config.max_app_queue_size = inf  # type: ignore[assignment]
-    return config
+async def _attend(sock: socket.socket, app: ASGIApp, bounds: Bounds) -> None:
+    with sock:
+        try:
+            connection = Connection(sock)
+            async with trio.open_nursery() as reader:
+                reader.start_soon(connection.read)
+                await converse(connection, app, bounds.read_timeout)
+                reader.cancel_scope.cancel()
+        except Exception:  # it must not end the other connections
+            _log.debug("a connection failed", exc_info=True)
