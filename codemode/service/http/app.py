@@ -76,6 +76,7 @@ class Service:
                 tasks.cancel_scope.cancel()
         finally:
             self._cm.witnesses.remove(self._metrics)
+            self._client_tools.close()
 
     async def _run(self, request: Request) -> ASGIApp:
         order = read(request, RunRequest)
@@ -107,8 +108,8 @@ class Service:
             with place as runner, _blaming_the_client():
                 if not stream:
                     return await perform(runner)
-                tools = self._client_tools.build(order.tools, stream.emit)
-                return await perform(runner, tools=tools, on_event=stream.on_event)
+                async with self._client_tools.adopt(order.tools, stream.emit) as tools:
+                    return await perform(runner, tools=tools, on_event=stream.on_event)
 
         with self.admission:
             await (stream.send if stream else send_whole)(start, scope, receive, send)
@@ -122,9 +123,9 @@ class Service:
         tool = (self._cm.session() if wanted.for_session else self._cm).tool(mode=self._mode)
         definition = getattr(tool, wanted.format)()
         if wanted.tools:
-            with _blaming_the_client():
-                description = tool.description_with(self._client_tools.build(wanted.tools, lambda _: None))
-            definition.get("function", definition)["description"] = description
+            with self.admission, _blaming_the_client():
+                async with self._client_tools.adopt(wanted.tools, lambda _: None) as tools:
+                    definition.get("function", definition)["description"] = tool.description_with(tools)
         return reply(definition)
 
     async def _open_session(self, request: Request) -> Response:

@@ -1,18 +1,25 @@
 """Tools that a client runs itself: a call goes out in the stream, and its answer comes back in a request."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import msgspec
 import trio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, ModelTool, Tool
+from codemode.service.http.client_schemas import Checker, Unchecked, make_sandbox
 from codemode.service.http.messages import Answer, ClientTool
 from codemode.tools import encoding
 from codemode.tools.catalogue import Catalogue
+
+# Tools are described and searched on the event loop.
+_MAX_TOOL_BYTES = 2**17
+_MAX_BYTES = 2**21
 
 Emit = Callable[[dict[str, Any]], None]
 
@@ -29,27 +36,36 @@ class _Waiting:
 
 class ClientTools:
     def __init__(self, cm: CodeMode) -> None:
-        self._cm = cm
+        self._cm, self._sandbox = cm, make_sandbox(cm)
         self._waiting: dict[str, _Waiting] = {}
 
-    def build(self, declared: Iterable[ClientTool], emit: Emit) -> list[Tool]:
-        """Raises ValueError for a tool that is broken, or that would take a spelling from another."""
-        tools: dict[str, Tool] = {}
-        for one in declared:
-            handler = partial(self._call, one.name, emit)
-            tool = Tool(
-                one.name, one.description, one.input_schema, handler, one.output_schema, one.read_only
-            )
-            spellings = tool.name, Catalogue([tool]).spelling(tool).removeprefix("tools.")
-            if tool.name == ModelTool.name or any(map(self._cm.catalogue.knows, spellings)):
-                raise ValueError(f"the name {tool.name!r} is taken by the server's tools; choose another")
-            if tools.setdefault(tool.name, tool) is not tool:
-                raise ValueError(f"two tools are named {tool.name!r}; rename one")
-            if fault := tool.parameters.fault():
-                raise ValueError(f"the input_schema of {tool.name!r} is broken: {fault:.500}")
-        return list(tools.values())
+    def close(self) -> None:
+        self._sandbox.close()
 
-    async def _call(self, name: str, emit: Emit, arguments: dict[str, Any]) -> Any:
+    @asynccontextmanager
+    async def adopt(self, declared: Sequence[ClientTool], emit: Emit) -> AsyncIterator[list[Tool]]:
+        """Raises ValueError for a tool that is broken, or that would take a spelling from another."""
+        _check_size(declared)
+        with self._sandbox.session() as session:
+            checker, tools = Checker(session), dict[str, Tool]()
+            for one in declared:
+                tool = self._build(one, partial(self._call, one.name, checker, emit))
+                if tools.setdefault(tool.name, tool) is not tool:
+                    raise ValueError(f"two tools are named {tool.name!r}; rename one")
+            if tools:
+                await checker.compile({name: tool.input_schema for name, tool in tools.items()})
+            yield list(tools.values())
+
+    def _build(self, one: ClientTool, handler: Callable[..., Any]) -> Tool:
+        tool = Tool(one.name, one.description, one.input_schema, handler, one.output_schema, one.read_only)
+        tool.parameters = Unchecked(tool.name, tool.input_schema)
+        spellings = tool.name, Catalogue([tool]).spelling(tool).removeprefix("tools.")
+        if tool.name == ModelTool.name or any(map(self._cm.catalogue.knows, spellings)):
+            raise ValueError(f"the name {tool.name!r} is taken by the server's tools; choose another")
+        return tool
+
+    async def _call(self, name: str, checker: Checker, emit: Emit, given: dict[str, Any]) -> Any:
+        arguments = await checker.check(name, given)
         id = secrets.token_hex(24)  # only the run's own stream shows it, so no other client can answer
         waiting = self._waiting[id] = _Waiting()
         try:
@@ -70,3 +86,11 @@ class ClientTools:
             )
         waiting.answer = answer
         waiting.answered.set()
+
+
+def _check_size(declared: Sequence[ClientTool]) -> None:
+    sizes = [len(msgspec.json.encode(one)) for one in declared]
+    if sum(sizes) > _MAX_BYTES or max(sizes, default=0) > _MAX_TOOL_BYTES:
+        raise ValueError(
+            "a tool is at most 128 KiB of JSON, and all together 2 MiB; declare fewer or smaller"
+        )

@@ -1,0 +1,78 @@
+"""Clients' JSON Schemas, compiled and applied in a sandbox.
+
+A schema of a few kilobytes can keep a validator busy for minutes, and a thread is no help: it holds the GIL.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from codemode import CodeMode, Limits, Session, SessionLost
+from codemode.tools import arguments
+from codemode.tools.arguments import Arguments, SchemaParameters
+
+_LIMITS = Limits(cpu_time=2)
+_COMPILE = f"""{inspect.getsource(arguments)}
+declared = {{name: SchemaParameters(name, schema) for name, schema in schemas.items()}}
+[(name, fault[:500]) for name, parameters in declared.items() if (fault := parameters.fault())]
+"""
+_CHECK = "declared[name].check(declared[name].bind([given], {}) if is_lone else given)"
+
+
+def make_sandbox(cm: CodeMode) -> CodeMode:
+    """It starts on first use. It is apart from `cm`, where a check would queue behind the run that awaits it."""
+    return CodeMode(
+        packages=["jsonschema_rs"], limits=_LIMITS, backend=cm.isolation.backend, workers=cm.workers
+    )
+
+
+class _Lone(Arguments):
+    """A call's only argument. It takes the schema to tell whether this is all the arguments or the first."""
+
+
+class Unchecked(SchemaParameters):
+    """Knows the parameters' names, and leaves the rest to the tool's handler, which asks a `Checker`."""
+
+    def fault(self) -> None:
+        return None
+
+    def bind(self, positional: list[Any], keywords: Arguments) -> Arguments:
+        match positional:
+            case [dict() as lone] if not keywords and self.names:
+                if lone and lone.keys().isdisjoint(self.names):
+                    return {next(iter(self.names)): lone}
+                return _Lone(lone)
+        return super().bind(positional, keywords)
+
+    def check(self, arguments: Arguments) -> Arguments:
+        return arguments
+
+
+class Checker:
+    """Holds the schemas of one request."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    async def compile(self, schemas: Mapping[str, dict[str, Any]]) -> None:
+        """Raises ValueError if one is broken, or they cost too much."""
+        result = await self._session.run(_COMPILE, inputs={"schemas": schemas})
+        if result.error:
+            raise ValueError(
+                f"the tools' schemas could not be compiled; simplify them. {result.error.message}"
+            )
+        for name, fault in result.value:
+            raise ValueError(f"the input_schema of {name!r} is broken: {fault}")
+
+    async def check(self, name: str, given: Arguments) -> Arguments:
+        """What `Parameters.check` gives or raises."""
+        inputs = {"name": name, "given": dict(given), "is_lone": isinstance(given, _Lone)}
+        try:
+            result = await self._session.run(_CHECK, inputs=inputs)
+        except SessionLost:
+            raise RuntimeError(f"{name}() was not called, because an earlier check cost too much") from None
+        if not result.error:
+            return result.value  # type: ignore[no-any-return]
+        if result.error.type == "TypeError":
+            raise TypeError(result.error.message)
+        raise RuntimeError(f"{name}() was not called, because checking its arguments cost too much")
