@@ -1,5 +1,6 @@
 import base64
 import socket
+from collections import defaultdict
 from contextlib import asynccontextmanager
 
 import pytest
@@ -9,8 +10,7 @@ from hypercorn.trio import serve
 from mcp import Client, MCPError, types
 
 from codemode import CodeMode, Tool
-from codemode.service import mcp_runs
-from codemode.service.mcp import build_server
+from codemode.service.mcp import build_server, runs
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
 MODERN, LEGACY = "2026-07-28", "legacy"
@@ -125,6 +125,59 @@ async def test_progress_names_the_call_and_cancelling_stops_it(cm, revision):
 
 
 @on_both_revisions
+@pytest.mark.filterwarnings("ignore:The logging capability")
+@pytest.mark.parametrize(
+    ("level", "streams"),
+    [(None, []), ("debug", ["stdout", "stderr"]), ("warning", ["stderr"]), ("error", [])],
+)
+async def test_output_is_logged_at_the_level_that_this_client_asked_for(cm, revision, level, streams):
+    heard, overheard = defaultdict(str), []
+
+    async def on_log(message):
+        heard[message.logger, message.level] += message.data
+
+    async def on_others_log(message):
+        overheard.append(message)
+
+    script = "import sys; print('a', flush=True); print('b', file=sys.stderr); print('c')"
+    async with (
+        over_http(cm) as url,
+        Client(url, mode=revision, logging_callback=on_log) as client,
+        Client(url, mode=revision, logging_callback=on_others_log) as other,
+    ):
+        if level and revision == LEGACY:
+            await client.set_logging_level(level)
+        meta = {types.LOG_LEVEL_META_KEY: level} if level and revision == MODERN else None
+        assert "c" in await run(client, script, meta=meta)
+        await run(other, script)
+    everything = {("stdout", "info"): "a\nc\n", ("stderr", "warning"): "b\n"}
+    assert heard == {key: text for key, text in everything.items() if key[0] in streams}
+    assert overheard == []
+
+
+async def test_output_is_logged_while_the_script_still_runs(cm):
+    heard = []
+
+    async def on_log(message):
+        heard.append(message.data)
+
+    async with Client(build_server(cm), mode=MODERN, logging_callback=on_log) as client:
+        async with trio.open_nursery() as nursery:
+            meta = {types.LOG_LEVEL_META_KEY: "info"}
+            nursery.start_soon(lambda: run(client, "print('soon'); tools.hang()", meta=meta))
+            await until(lambda: HANGING and "".join(heard) == "soon\n")
+            nursery.cancel_scope.cancel()
+        await until(lambda: not HANGING)
+
+
+@on_both_revisions
+async def test_there_is_nothing_to_complete(cm, revision):
+    async with Client(build_server(cm), mode=revision) as client:
+        result = await client.complete(types.PromptReference(name="any"), {"name": "a", "value": ""})
+    assert (result.completion.values, result.completion.has_more) == ([], False)
+
+
+@on_both_revisions
 async def test_the_user_is_asked_about_each_gated_call_and_nothing_runs_twice(cm, revision):
     elicit = user(ACCEPT, DECLINE)
     async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
@@ -184,7 +237,7 @@ async def test_a_parked_run_takes_one_reply_and_only_from_its_own_client(cm):
 
 
 async def test_an_abandoned_question_gives_way_to_the_next_script(cm, monkeypatch):
-    monkeypatch.setattr(mcp_runs, "PARKED_IN_THE_WAY_FOR", 0.05)
+    monkeypatch.setattr(runs, "PARKED_IN_THE_WAY_FOR", 0.05)
     async with Client(build_server(cm), mode=MODERN, elicitation_callback=user()) as client:
         reply = await park(client)
         assert (await run(client, "40 + 2")).startswith("42")
@@ -218,3 +271,15 @@ async def test_http_clients_share_nothing_and_can_approve(cm, revision):
         has_session = revision == LEGACY
         assert (await run(first, "'x' in globals()") == "true") is has_session
         assert ("Variables last" in (await first.list_tools()).tools[0].description) is has_session
+
+
+async def test_the_end_of_an_http_session_closes_its_sandbox(cm, monkeypatch):
+    sessions, open_session = [], cm.session
+    monkeypatch.setattr(cm, "session", lambda: sessions.append(open_session()) or sessions[-1])
+    async with over_http(cm) as url:
+        async with Client(url, mode=LEGACY) as client:
+            await run(client, "x = 1")
+            assert (await sessions[-1].run("x")).value == 1
+        with trio.fail_after(20), pytest.raises(RuntimeError, match="closed"):
+            while True:
+                await sessions[-1].run("x")

@@ -14,9 +14,11 @@ from mcp import MCPError, types
 from mcp.server import NotificationOptions, Server
 from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from codemode import CodeMode, ModelTool, Result, Session, Tool
-from codemode.service.mcp_runs import Context, Runs, Start
+from codemode.service.mcp.reports import Context, streams_at
+from codemode.service.mcp.runs import Runs, Start
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.description import Mode
 
@@ -32,6 +34,7 @@ class _Client:
     tool: ModelTool
     session: Session | None
     listed: Catalogue | None = None
+    log_level: str | None = None
 
 
 @dataclass
@@ -45,14 +48,18 @@ class _Serving:
 def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
     """A server for `run()` on a stream or for `streamable_http_app()`. The caller opens and closes `cm`."""
     handlers = _Handlers(cm, mode)
-    return Server(
+    server = Server(
         "codemode",
         version=version("codemode-sandbox"),
         lifespan=handlers.lifespan,
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
+        on_completion=_complete,
         on_subscriptions_listen=ListenHandler(handlers.changes),
     )
+    # The constructor's argument for this warns, since 2026-07-28 has no such request. Earlier revisions do.
+    server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, handlers.set_log_level)
+    return server
 
 
 async def serve_stdio(cm: CodeMode, *, mode: Mode = "only") -> None:
@@ -60,9 +67,7 @@ async def serve_stdio(cm: CodeMode, *, mode: Mode = "only") -> None:
     server = build_server(cm, mode=mode)
     options = server.create_initialization_options(NotificationOptions(tools_changed=True))
     async with stdio_server() as (incoming, outgoing):
-        with redirect_stdout(
-            sys.stderr
-        ):  # what a tool prints would otherwise be flushed onto the wire at exit
+        with redirect_stdout(sys.stderr):  # or what a tool prints would be flushed onto the wire at exit
             await server.run(incoming, outgoing, options)
 
 
@@ -82,7 +87,7 @@ class _Handlers:
     def _client(self, context: Context) -> _Client:
         if context.request is None:  # not HTTP
             return context.lifespan_context.sole_client  # type: ignore[no-any-return]
-        # The SDK has no public way yet from a request to its connection.
+        # Only the connection tells when an HTTP session ends, and the SDK has no public way to it yet.
         connection = context.session._connection
         if connection.session_id is None:
             return self._anonymous
@@ -97,6 +102,11 @@ class _Handlers:
         listed: dict[str, Tool | ModelTool] = {client.tool.name: client.tool, **self._direct_tools()}
         return types.ListToolsResult(tools=[_listing(name, tool) for name, tool in listed.items()])
 
+    async def set_log_level(self, context: Context, params: types.SetLevelRequestParams) -> types.EmptyResult:
+        if (client := self._client(context)) is not self._anonymous:
+            client.log_level = params.level
+        return types.EmptyResult()
+
     async def call_tool(
         self, context: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
@@ -104,10 +114,14 @@ class _Handlers:
         runs: Runs = context.lifespan_context.runs
         # Only scripts wait their turn in the session.
         session = client.session if params.name == client.tool.name else None
+        is_modern = context.protocol_version in MODERN_PROTOCOL_VERSIONS
+        logged = streams_at(
+            (context.meta or {}).get(types.LOG_LEVEL_META_KEY) if is_modern else client.log_level
+        )
         if params.request_state is None:
-            outcome = await runs.start(context, self._start(client, params), session)
+            outcome = await runs.start(context, self._start(client, params), session, logged)
         else:
-            outcome = await runs.resume(context, params, session)
+            outcome = await runs.resume(context, params, session, logged)
         if client.listed not in (None, self._cm.catalogue):
             client.listed = None
             await context.session.send_tool_list_changed()
@@ -141,6 +155,11 @@ class _Handlers:
     def _is_anothers(self, name: str, tool: Tool) -> bool:
         other = self._cm.catalogue.get(name)
         return other is not None and other is not tool and other.name == name
+
+
+async def _complete(*_: object) -> types.CompleteResult:
+    """Only the arguments of prompts and resources can be completed, and there are none here."""
+    return types.CompleteResult(completion=types.Completion(values=[], total=0, has_more=False))
 
 
 def _listing(name: str, tool: Tool | ModelTool) -> types.Tool:
