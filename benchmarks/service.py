@@ -45,33 +45,21 @@ def through_server(args: argparse.Namespace, lua: Path) -> tuple[float, float]:
     token = secrets.token_hex()
     command = [sys.executable, "-m", "codemode", "serve", "--port", "0"]
     env = {**os.environ, "CODEMODE_TOKEN": token}
+    load = ["wrk", "-t1", f"-c{args.connections}", f"-d{args.seconds}s", "--timeout", "30s", "-s", lua]
+    load += ["-H", f"Authorization: Bearer {token}"]
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http://\S+", server.stderr.readline())[0]
             process = psutil.Process(server.pid)
             before = sum(process.cpu_times()[:2])
-            load = [
-                "wrk",
-                "-t1",
-                f"-c{args.connections}",
-                f"-d{args.seconds}s",
-                "--timeout",
-                "30s",
-                "-s",
-                lua,
-            ]
-            load += ["-H", f"Authorization: Bearer {token}", f"{url}/v1/run"]
-            report = subprocess.run(load, check=True, capture_output=True, text=True).stdout
+            report = subprocess.check_output([*load, f"{url}/v1/run"], text=True)
             cpu_time = sum(process.cpu_times()[:2]) - before
         finally:
             server.terminate()
     if re.search("Non-2xx|Socket errors|Failed run", report):
         sys.exit(f"Some requests failed:\n{report}")
-    rate, requests = (
-        re.search(r"Requests/sec:\s*(\S+)", report)[1],
-        re.search(r"(\d+) requests in", report)[1],
-    )
-    return float(rate), cpu_time / int(requests)
+    requests = int(re.search(r"(\d+) requests in", report)[1])
+    return float(re.search(r"Requests/sec:\s*(\S+)", report)[1]), cpu_time / requests
 
 
 def main() -> None:

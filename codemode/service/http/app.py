@@ -1,7 +1,7 @@
 """The routes, as an ASGI application."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from codemode.service.http import openapi
 from codemode.service.http.admission import Admission
 from codemode.service.http.bounds import Bounds
 from codemode.service.http.client_tools import ClientTools
+from codemode.service.http.exchange import cancel_on_hang_up
 from codemode.service.http.guard import Guard
 from codemode.service.http.mcp_endpoint import McpEndpoint
 from codemode.service.http.messages import (
@@ -33,8 +34,8 @@ from codemode.service.http.messages import (
     reply,
 )
 from codemode.service.http.metrics import Metrics
-from codemode.service.http.replies import Stream, send_whole
 from codemode.service.http.sessions import Sessions
+from codemode.service.http.stream import Stream
 from codemode.tools.description import Mode
 
 Perform = Callable[..., Awaitable[Result]]
@@ -98,21 +99,26 @@ class Service:
     async def _fulfil(
         self, order: Order, perform: Perform, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        wants_lines = order.stream or JSON_LINES.encode() in dict(scope["headers"]).get(b"accept", b"")
-        stream = Stream() if wants_lines else None
-        if order.tools and not stream:
+        cancel_on_hang_up(scope)
+        if order.stream or JSON_LINES.encode() in dict(scope["headers"]).get(b"accept", b""):
+            stream = Stream()
+            with self.admission:
+                await stream.send(partial(self._perform_streaming, order, perform, stream), send)
+        elif order.tools:
             raise HTTPException(400, 'calls to your tools come in the stream, so add "stream": true')
+        else:
+            with self.admission:
+                with self._runner(order) as runner, _blaming_the_client():
+                    result = await perform(runner)
+                await reply(result.to_dict())(scope, receive, send)
 
-        async def start() -> Result:
-            place = nullcontext(self._cm) if order.session is None else self._sessions.using(order.session)
-            with place as runner, _blaming_the_client():
-                if not stream:
-                    return await perform(runner)
-                async with self._client_tools.adopt(order.tools, stream.emit) as tools:
-                    return await perform(runner, tools=tools, on_event=stream.on_event)
+    async def _perform_streaming(self, order: Order, perform: Perform, stream: Stream) -> Result:
+        with self._runner(order) as runner, _blaming_the_client():
+            async with self._client_tools.adopt(order.tools, stream.emit) as tools:
+                return await perform(runner, tools=tools, on_event=stream.on_event)
 
-        with self.admission:
-            await (stream.send if stream else send_whole)(start, scope, receive, send)
+    def _runner(self, order: Order) -> AbstractContextManager[CodeMode | Session]:
+        return nullcontext(self._cm) if order.session is None else self._sessions.using(order.session)
 
     async def _answer(self, request: Request) -> Response:
         self._client_tools.answer(request.path_params["id"], read(request, Answer))

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from codemode import CodeMode, Limits, Session, SessionLost
+from codemode import CodeMode, Limits, Result, Session, SessionLost
 from codemode.tools import arguments
 from codemode.tools.arguments import Arguments, SchemaParameters
 
@@ -20,10 +20,9 @@ _CHECK = "declared[name].check(declared[name].bind([given], {}) if is_lone else 
 
 
 def make_sandbox(cm: CodeMode) -> CodeMode:
-    """It starts on first use. It is apart from `cm`, where a check would queue behind the run that awaits it."""
-    return CodeMode(
-        packages=["jsonschema_rs"], limits=_LIMITS, backend=cm.isolation.backend, workers=cm.workers
-    )
+    """Starts on first use. In `cm` itself, a check could queue behind the run that waits for it."""
+    backend = cm.isolation.backend
+    return CodeMode(packages=["jsonschema_rs"], limits=_LIMITS, backend=backend, workers=cm.workers)
 
 
 class _Lone(Arguments):
@@ -57,10 +56,8 @@ class Checker:
     async def compile(self, schemas: Mapping[str, dict[str, Any]]) -> None:
         """Raises ValueError if one is broken, or they cost too much."""
         result = await self._session.run(_COMPILE, inputs={"schemas": schemas})
-        if result.error:
-            raise ValueError(
-                f"the tools' schemas could not be compiled; simplify them. {result.error.message}"
-            )
+        if not result.ok:
+            raise ValueError(f"compiling the tools' schemas {_failure(result)}; simplify them")
         for name, fault in result.value:
             raise ValueError(f"the input_schema of {name!r} is broken: {fault}")
 
@@ -70,9 +67,17 @@ class Checker:
         try:
             result = await self._session.run(_CHECK, inputs=inputs)
         except SessionLost:
-            raise RuntimeError(f"{name}() was not called, because an earlier check cost too much") from None
-        if not result.error:
+            raise RuntimeError(
+                f"{name}() was not called: an earlier check of arguments was stopped"
+            ) from None
+        if result.ok:
             return result.value  # type: ignore[no-any-return]
-        if result.error.type == "TypeError":
+        if result.error and result.error.type == "TypeError":
             raise TypeError(result.error.message)
-        raise RuntimeError(f"{name}() was not called, because checking its arguments cost too much")
+        raise RuntimeError(f"{name}() was not called: checking its arguments {_failure(result)}")
+
+
+def _failure(result: Result) -> str:
+    if result.limit:
+        return f"went past the {result.limit} limit for schemas"
+    return f"failed with {result.error.type if result.error else result.status}"

@@ -1,7 +1,12 @@
-"""One client's socket. A task of its own reads it, so that a hang-up is heard while a request is answered."""
+"""One client's socket. A task of its own reads it, so that a hang-up is heard while a request is answered.
+
+Its cancel scopes last from one request to the next, since making them is among the dearest parts of a reply.
+"""
 
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Self
 
 import trio
 
@@ -14,26 +19,24 @@ class Connection:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._unread = sock, bytearray()
-        self._has_hung_up = False
-        self._dependent = trio.CancelScope()
+        self._has_hung_up = self._cancels = False
+        self._lifetime, self._alarm = trio.CancelScope(), trio.CancelScope()
         self._news, self._room = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
 
-    async def read(self) -> None:
-        """Reads a little ahead of `take`, until the client hangs up."""
-        while True:
-            while len(self._unread) >= _READ_BYTES:
-                await self._room.park()
-            await trio.lowlevel.wait_readable(self._socket)
-            try:
-                data = self._socket.recv(_READ_BYTES)
-            except BlockingIOError:
-                continue
-            except OSError:
-                data = b""
-            if not data:
-                return self._hang_up()
-            self._unread += data
-            self._news.unpark_all()
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Self]:
+        with self._lifetime:
+            async with trio.open_nursery() as reader:
+                reader.start_soon(self._read)
+                yield self
+                await self._linger()
+                reader.cancel_scope.cancel()
+
+    def cancel_on_hang_up(self, cancels: bool) -> None:
+        """Sets whether a hang-up cancels the block of `open`."""
+        self._cancels = cancels
+        if cancels and self._has_hung_up:
+            self._lifetime.cancel()
 
     def take(self, most: int) -> bytearray:
         data = self._unread[:most]
@@ -44,23 +47,17 @@ class Connection:
 
     async def await_more(self, deadline: float) -> bool:
         """Whether there is something to take by `deadline`. Other connections get a turn even if there is."""
-        if self._unread or self._has_hung_up:
+        if self._unread:
             await trio.lowlevel.checkpoint()
-        else:
-            with trio.move_on_at(deadline):
-                await self._news.park()
+        while not (self._unread or self._has_hung_up) and trio.current_time() < deadline:
+            if deadline < self._alarm.deadline:  # an alarm that goes off early is just set again
+                self._alarm.deadline = deadline
+            await self._news.park()
         return bool(self._unread)
 
     async def await_hang_up(self) -> None:
         while not self._has_hung_up:
             await self._news.park()
-
-    def while_open(self) -> trio.CancelScope:
-        """A scope that is cancelled when the client hangs up."""
-        self._dependent = trio.CancelScope()
-        if self._has_hung_up:
-            self._dependent.cancel()
-        return self._dependent
 
     async def write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -73,15 +70,37 @@ class Connection:
                 self._hang_up()
                 return
 
-    async def finish(self) -> None:
+    async def _read(self) -> None:
+        while not self._has_hung_up:
+            with self._alarm:
+                while await self._read_some():
+                    self._news.unpark_all()
+                self._hang_up()
+            self._alarm = trio.CancelScope()
+            self._news.unpark_all()
+
+    async def _read_some(self) -> bool:
+        """False at the end. It keeps only a little ahead of `take`."""
+        while len(self._unread) >= _READ_BYTES:
+            await self._room.park()
+        await trio.lowlevel.wait_readable(self._socket)
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        self._unread += data
+        return bool(data)
+
+    async def _linger(self) -> None:
         """Closing on a client that is still sending would reset the connection, and lose it the reply."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-        with trio.move_on_after(_LINGER_SECONDS) as lingering:
-            while await self.await_more(lingering.deadline):
-                self.take(_READ_BYTES)
+        deadline = trio.current_time() + _LINGER_SECONDS
+        while await self.await_more(deadline):
+            self.take(len(self._unread))
 
     def _hang_up(self) -> None:
         self._has_hung_up = True
         self._news.unpark_all()
-        self._dependent.cancel()
+        if self._cancels:
+            self._lifetime.cancel()

@@ -15,10 +15,9 @@ from codemode.service.http.messages import refusal_reply
 from codemode.service.http.parser import Parser, Request
 
 
-def while_connected(scope: Scope) -> trio.CancelScope:
-    """A scope that is cancelled when the request's client goes away."""
-    connection: Connection = scope[__name__]
-    return connection.while_open()
+def cancel_on_hang_up(scope: Scope) -> None:
+    """Has this request's handler cancelled if its client goes away. Otherwise, only `receive` tells."""
+    scope[__name__].cancel_on_hang_up(True)
 
 
 async def converse(connection: Connection, app: ASGIApp, read_timeout: float) -> None:
@@ -28,12 +27,12 @@ async def converse(connection: Connection, app: ASGIApp, read_timeout: float) ->
         while request := await _next_request(connection, parser, trio.current_time() + read_timeout):
             exchange = _Exchange(connection, parser, request, read_timeout)
             await app(exchange.scope(), exchange.receive, exchange.send)
+            connection.cancel_on_hang_up(False)
             if not exchange.has_ended or not request.keeps_alive:
                 break
     except HTTPException as refusal:
         exchange = _Exchange(connection, parser, Request(), read_timeout)
         await refusal_reply(refusal)({"type": "http"}, exchange.receive, exchange.send)
-    await connection.finish()
 
 
 async def _next_request(connection: Connection, parser: Parser, deadline: float) -> Request | None:
@@ -58,14 +57,14 @@ class _Exchange:
             "type": "http",
             "http_version": request.version,
             "method": request.method,
-            "path": unquote(request.path),
+            "path": unquote(request.path.decode("latin-1")),
             "query_string": request.query,
             "headers": request.headers,
             __name__: self._connection,
         }
 
     async def receive(self) -> Message:
-        """Raises HTTPException if the body is malformed or late."""
+        """Raises HTTPException if the body is malformed, cut short or late."""
         request = self._request
         if self._is_read:
             await self._connection.await_hang_up()
@@ -81,6 +80,8 @@ class _Exchange:
             if self._request.expects_continue:
                 await self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not await self._connection.await_more(self._deadline):
+            if trio.current_time() < self._deadline:
+                raise HTTPException(400, "the connection was closed before the end of the body")
             raise HTTPException(408, f"the body did not arrive within {self._read_timeout:g} s")
 
     async def send(self, message: Message) -> None:

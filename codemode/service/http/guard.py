@@ -48,8 +48,7 @@ class Guard:
         if not (hmac.compare_digest(token.strip(), self._token) and scheme.lower() == b"bearer"):
             problem = "send the server's token, as the header 'Authorization: Bearer TOKEN'"
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
-        length = headers.get(b"content-length", b"")
-        if length.isdigit() and float(length) > self._bounds.max_body:
+        if float(headers.get(b"content-length", 0)) > self._bounds.max_body:
             raise _too_large(self._bounds.max_body)
         return self._bounds.max_body
 

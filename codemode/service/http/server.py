@@ -69,10 +69,7 @@ async def _accept(app: ASGIApp, listener: socket.socket, bounds: Bounds) -> None
 async def _attend(sock: socket.socket, app: ASGIApp, bounds: Bounds) -> None:
     with sock:
         try:
-            connection = Connection(sock)
-            async with trio.open_nursery() as reader:
-                reader.start_soon(connection.read)
+            async with Connection(sock).open() as connection:
                 await converse(connection, app, bounds.read_timeout)
-                reader.cancel_scope.cancel()
         except Exception:  # it must not end the other connections
             _log.debug("a connection failed", exc_info=True)

@@ -3,121 +3,21 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import httpx2 as httpx
 import jsonschema_rs
 import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.codemode.service.serving import ASK, AUTH, NAP, SERVE, TOKEN, eventually, first, head, serving
 from tests.conftest import require
-
-TOKEN = "the-token-of-these-tests"
-AUTH = {"Authorization": f"Bearer {TOKEN}"}
-SERVE = [sys.executable, "-m", "codemode", "serve", "--port", "0"]
-NAP = "import time\nprint('asleep', flush=True)\ntime.sleep(60)"
-ASK = {"name": "ask", "input_schema": {"type": "object", "properties": {"n": {"type": "integer"}}}}
-TOOLS = """
-from codemode import Tool
-
-TOOLS = [
-    Tool("double", "Doubles n", handler=lambda arguments: arguments["n"] * 2),
-    Tool("read-file", handler=lambda _: "the server's"),
-    Tool("admin.wipe", handler=lambda _: "wiped"),
-]
-"""
-
-
-class Server(httpx.Client):
-    def __init__(self, process):
-        self.process, self.said = process, ""
-        while not (found := re.search(r"http://\S+", self.said)):
-            line = process.stderr.readline()
-            assert line, self.said
-            self.said += line
-        self.url = found[0]
-        super().__init__(base_url=self.url, headers=AUTH, timeout=30, trust_env=False)
-
-    def run(self, script, **fields):
-        return self.post("/v1/run", json={"script": script, **fields})
-
-    def session(self):
-        return self.post("/v1/sessions").json()["id"]
-
-    @contextmanager
-    def lines(self, script, **fields):
-        with self.stream("POST", "/v1/run", json={"script": script, "stream": True, **fields}) as response:
-            assert response.status_code == 200
-            yield map(json.loads, response.iter_lines())
-
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
-
-    def connect(self):
-        return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), timeout=20)
-
-
-@contextmanager
-def serving(*flags, token=TOKEN):
-    env = {name: value for name, value in os.environ.items() if name != "CODEMODE_TOKEN"}
-    env |= {"CODEMODE_TOKEN": token} if token else {}
-    with subprocess.Popen([*SERVE, *flags], env=env, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            with Server(process) as server:
-                yield server
-        finally:
-            process.kill()
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("server")
-    (folder / "tools.py").write_text(TOOLS)
-    (folder / "config.toml").write_text('deny = ["admin.*"]\n[limits]\ntool_calls = 5')
-    with serving("--tools", folder / "tools.py", "--config", folder / "config.toml") as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def small():
-    flags = "--workers 1 --max-queue 0 --max-sessions 1 --max-body 2000 --read-timeout 1 --session-timeout 1"
-    with serving(*flags.split()) as server:
-        server.headers["Connection"] = "close"  # it would drop an idle connection just as we reused it
-        yield server
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def first(kind, lines):
-    return next(line for line in lines if line["type"] == kind)
-
-
-def head(length, token=TOKEN):
-    lines = [
-        "POST /v1/run HTTP/1.1",
-        "Host: x",
-        f"Authorization: Bearer {token}",
-        f"Content-Length: {length}",
-    ]
-    return "\r\n".join([*lines, "", ""]).encode()
 
 
 def mcp_call(script):
@@ -213,52 +113,6 @@ def test_a_stream_has_the_events_and_the_result_that_the_document_describes(serv
     assert lines[-1]["result"].keys() == document["components"]["schemas"]["Result"]["properties"].keys()
 
 
-def test_a_client_answers_calls_to_its_own_tools_in_any_order_and_once(server):
-    script = "import asyncio\nawait asyncio.gather(tools.ask(n=1), tools.ask(n=2), return_exceptions=True)"
-    with server.lines(script, tools=[ASK]) as lines:
-        one, two = sorted((first("tool_call", lines) for _ in "12"), key=lambda call: call["arguments"]["n"])
-        assert server.post(f"/v1/calls/{two['id']}", json={"error": "no luck"}).status_code == 204
-        assert server.post(f"/v1/calls/{two['id']}", json={"value": 1}).status_code == 404
-        assert server.post(f"/v1/calls/{one['id']}", json={"value": 1, "error": "x"}).status_code == 400
-        assert server.post(f"/v1/calls/{one['id']}", json={"value": {"a": None}}).status_code == 204
-        value = first("result", lines)["result"]["value"]
-    assert value[0] == {"a": None} and "no luck" in value[1]
-    assert not server.run("tools.ask(n=1)").json()["ok"]
-
-
-@pytest.mark.parametrize(
-    ("script", "status"), [("tools.ask(n='x')", "error"), ("tools.admin.mine()", "denied")]
-)
-def test_a_clients_tools_pass_the_same_checks_and_gate(server, script, status):
-    with server.lines(script, tools=[ASK, {"name": "admin.mine"}]) as stream:
-        lines = list(stream)
-    assert "tool_call" not in [line["type"] for line in lines]
-    assert lines[-1]["result"]["calls"][0]["status"] == status
-
-
-@pytest.mark.parametrize("name", ["double", "read_file", "read file", "admin", "admin.wipe", "codemode"])
-def test_a_clients_tool_cannot_take_a_spelling_of_the_servers(server, name):
-    response = server.run("1", stream=True, tools=[{"name": name}])
-    assert response.status_code == 400 and "taken" in response.text
-
-
-def test_a_call_that_is_never_answered_ends_with_the_run(server):
-    with server.lines("tools.ask()", tools=[ASK], limits={"timeout": 1}) as lines:
-        call = first("tool_call", lines)
-        assert first("result", lines)["result"]["status"] == "timeout"
-    assert server.post(f"/v1/calls/{call['id']}", json={}).status_code == 404
-
-
-def test_the_node_example_brings_its_own_tools(server):
-    require(shutil.which("node"), "Node")
-    command = ["node", Path(__file__).parents[3] / "examples/client.mjs", server.url]
-    env = {**os.environ, "CODEMODE_TOKEN": TOKEN}
-    output = subprocess.run(
-        command, env=env, stdout=subprocess.PIPE, text=True, check=True, timeout=60
-    ).stdout
-    assert output == "caviar is not on the menu\nTotal: 7\n"
-
-
 def test_only_a_session_keeps_variables_and_only_for_itself(server):
     mine, yours = server.session(), server.session()
     server.run("x = 1", session=mine)
@@ -322,6 +176,15 @@ async def test_mcp_is_served_and_counted(server, mode):
         result = await client.call_tool("codemode", {"script": "tools.double(n=21)"})
     assert "42" in result.content[0].text
     assert server.metric("codemode_runs_total", status="ok") == before + 1
+
+
+def test_an_mcp_client_that_goes_away_cancels_its_run(server):
+    before = server.metric("codemode_runs_total", status="cancelled")
+    call = mcp_call(NAP)
+    call["json"]["params"]["_meta"]["io.modelcontextprotocol/logLevel"] = "info"
+    with server.stream("POST", "/mcp", **call) as response:
+        assert any("notifications/message" in line for line in response.iter_lines())
+    eventually(lambda: server.metric("codemode_runs_total", status="cancelled") == before + 1)
 
 
 def test_mcp_refuses_a_web_pages_origin(server):

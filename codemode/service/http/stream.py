@@ -1,16 +1,15 @@
-"""Replies to a request for a run, whole or as a stream. The run is cancelled if the client goes away."""
+"""A run's events and result, sent as JSON lines."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 import trio
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from codemode import CallEnded, Event, Output, Result
-from codemode.service.http.exchange import while_connected
 from codemode.service.http.guard import as_refusal
-from codemode.service.http.messages import JSON_LINES, describe, reply
+from codemode.service.http.messages import JSON_LINES, describe
 
 HEARTBEAT_SECONDS = 15
 _STREAM_HEADERS = [
@@ -18,12 +17,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold calls back from the client that must answer them
 ]
-Start = Callable[[], Awaitable[Result]]
-
-
-async def send_whole(start: Start, scope: Scope, receive: Receive, send: Send) -> None:
-    with while_connected(scope):
-        await reply((await start()).to_dict())(scope, receive, send)
 
 
 class Stream:
@@ -47,19 +40,18 @@ class Stream:
             del call["status"], call["error"]
         return self.emit({"type": event.type, "call": call})
 
-    async def send(self, start: Start, scope: Scope, _: Receive, send: Send) -> None:
+    async def send(self, start: Callable[[], Awaitable[Result]], send: Send) -> None:
         refusal = None
-        with while_connected(scope):
-            async with trio.open_nursery() as writer:
-                writer.start_soon(self._write, send)
-                try:
-                    self._end({"type": "result", "result": (await start()).to_dict()})
-                except Exception as error:
-                    if self._has_begun:
-                        self._end({"type": "error", **describe(as_refusal(error))})
-                    else:  # it can still have a status of its own
-                        refusal = error
-                        writer.cancel_scope.cancel()
+        async with trio.open_nursery() as writer:
+            writer.start_soon(self._write, send)
+            try:
+                self._end({"type": "result", "result": (await start()).to_dict()})
+            except Exception as error:
+                if self._has_begun:
+                    self._end({"type": "error", **describe(as_refusal(error))})
+                else:  # it can still have a status of its own
+                    refusal = error
+                    writer.cancel_scope.cancel()
         if refusal:
             raise refusal
 
