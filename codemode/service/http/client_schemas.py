@@ -3,37 +3,47 @@
 A schema of a few kilobytes can keep a validator busy for minutes, and a thread is no help: it holds the GIL.
 """
 
-import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import codemode.tools
+import sandbox
 from codemode import CodeMode, Limits, Result, Session, SessionLost
-from codemode.tools import arguments
-from codemode.tools.arguments import Arguments, SchemaParameters
+from codemode.tools.arguments import Arguments, Parameters
 
 _LIMITS = Limits(cpu_time=2)
-_COMPILE = f"""{inspect.getsource(arguments)}
+_TOOLS_FOLDER = os.path.dirname(os.path.realpath(codemode.tools.__file__))
+# The library's own checks, imported without the rest of the library.
+_COMPILE = f"""
+import sys, types
+sys.modules["codemode.tools"] = package = types.ModuleType("codemode.tools")
+package.__path__ = [{_TOOLS_FOLDER!r}]
+from codemode.tools.schemas import SchemaParameters
+
 declared = {{name: SchemaParameters(name, schema) for name, schema in schemas.items()}}
-[(name, fault[:500]) for name, parameters in declared.items() if (fault := parameters.fault())]
+[(one.fault(), one.tool, list(one.names), one.required, one.takes_others) for one in declared.values()]
 """
 _CHECK = "declared[name].check(declared[name].bind([given], {}) if is_lone else given)"
 
 
 def make_sandbox(cm: CodeMode) -> CodeMode:
     """Starts on first use. In `cm` itself, a check could queue behind the run that waits for it."""
-    backend = cm.isolation.backend
-    return CodeMode(packages=["jsonschema_rs"], limits=_LIMITS, backend=backend, workers=cm.workers)
+    return CodeMode(
+        policy=sandbox.Policy.load("strict").grant(read=[_TOOLS_FOLDER]),
+        packages=["jsonschema_rs"],
+        limits=_LIMITS,
+        backend=cm.isolation.backend,
+        workers=cm.workers,
+    )
 
 
 class _Lone(Arguments):
     """A call's only argument. It takes the schema to tell whether this is all the arguments or the first."""
 
 
-class Unchecked(SchemaParameters):
+class _Unchecked(Parameters):
     """Knows the parameters' names, and leaves the rest to the tool's handler, which asks a `Checker`."""
-
-    def fault(self) -> None:
-        return None
 
     def bind(self, positional: list[Any], keywords: Arguments) -> Arguments:
         match positional:
@@ -53,13 +63,15 @@ class Checker:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    async def compile(self, schemas: Mapping[str, dict[str, Any]]) -> None:
+    async def compile(self, schemas: Mapping[str, dict[str, Any]]) -> dict[str, Parameters]:
         """Raises ValueError if one is broken, or they cost too much."""
         result = await self._session.run(_COMPILE, inputs={"schemas": schemas})
         if not result.ok:
             raise ValueError(f"compiling the tools' schemas {_failure(result)}; simplify them")
-        for name, fault in result.value:
-            raise ValueError(f"the input_schema of {name!r} is broken: {fault}")
+        for fault, name, *_ in result.value:
+            if fault:
+                raise ValueError(f"the input_schema of {name!r} is broken: {fault:.500}")
+        return {name: _Unchecked(name, *outline) for _, name, *outline in result.value}
 
     async def check(self, name: str, given: Arguments) -> Arguments:
         """What `Parameters.check` gives or raises."""

@@ -12,7 +12,7 @@ import trio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, ModelTool, Tool
-from codemode.service.http.client_schemas import Checker, Unchecked, make_sandbox
+from codemode.service.http.client_schemas import Checker, make_sandbox
 from codemode.service.http.messages import Answer, ClientTool
 from codemode.tools import encoding
 from codemode.tools.catalogue import Catalogue
@@ -53,12 +53,13 @@ class ClientTools:
                 if tools.setdefault(tool.name, tool) is not tool:
                     raise ValueError(f"two tools are named {tool.name!r}; rename one")
             if tools:
-                await checker.compile({name: tool.input_schema for name, tool in tools.items()})
+                schemas = {name: tool.input_schema for name, tool in tools.items()}
+                for name, parameters in (await checker.compile(schemas)).items():
+                    tools[name].parameters = parameters
             yield list(tools.values())
 
     def _build(self, one: ClientTool, handler: Callable[..., Any]) -> Tool:
         tool = Tool(one.name, one.description, one.input_schema, handler, one.output_schema, one.read_only)
-        tool.parameters = Unchecked(tool.name, tool.input_schema)
         spellings = tool.name, Catalogue([tool]).spelling(tool).removeprefix("tools.")
         if tool.name == ModelTool.name or any(map(self._cm.catalogue.knows, spellings)):
             raise ValueError(f"the name {tool.name!r} is taken by the server's tools; choose another")

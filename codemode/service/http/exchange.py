@@ -120,6 +120,5 @@ class _Exchange:
 
 @lru_cache(maxsize=8)
 def _opening(status: int, second: int) -> bytes:
-    return (
-        f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ndate: {formatdate(second, usegmt=True)}".encode()
-    )
+    date = formatdate(second, usegmt=True)
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ndate: {date}".encode()

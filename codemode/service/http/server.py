@@ -33,7 +33,7 @@ async def serve(
     """Returns after SIGTERM or SIGINT, once the runs are done or their time is up, or on a second signal."""
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with service.running(), trio.open_nursery() as tasks:
-            tasks.start_soon(_accept, service.app, listener, bounds)
+            tasks.start_soon(accept, service, listener, bounds)
             on_ready()
             await anext(signals)
             tasks.start_soon(_cancel_on_signal, signals, tasks.cancel_scope)
@@ -47,7 +47,7 @@ async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope
     scope.cancel()
 
 
-async def _accept(app: ASGIApp, listener: socket.socket, bounds: Bounds) -> None:
+async def accept(service: Service, listener: socket.socket, bounds: Bounds) -> None:
     async with trio.open_nursery() as connections:
         while True:
             await trio.lowlevel.wait_readable(listener)
@@ -55,7 +55,7 @@ async def _accept(app: ASGIApp, listener: socket.socket, bounds: Bounds) -> None
                 while True:  # all that wait: under load, a turn of the event loop can be long
                     sock, _ = listener.accept()
                     if len(connections.child_tasks) < bounds.max_connections:
-                        connections.start_soon(_attend, sock, app, bounds)
+                        connections.start_soon(_attend, sock, service.app, bounds)
                     else:
                         sock.close()
                         break
