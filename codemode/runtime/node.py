@@ -1,12 +1,10 @@
 """Finds out what the machine's Node can do, and launches the JavaScript guest on it."""
 
 import os
+import re
 import shutil
-import struct
 from collections.abc import Sequence
 from functools import cache, partial
-from socket import AF_UNIX, SO_RCVTIMEO, SOCK_STREAM, SOL_SOCKET
-from socket import fromfd as socket_from
 
 import msgspec
 
@@ -32,10 +30,14 @@ console.log(JSON.stringify({
 """
 # The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
 _HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=20")
-# Optimising our own code would take a core from a short run's calls, so V8 waits longer than usual.
-# Its option for that has changed, and an unknown one is fatal.
-_PATIENCE = {"--invocation-count-for-turbofan": 30_000, "--interrupt-budget": 2_000_000}
-_READ_TIMEOUT = struct.pack("ll", 0, 1000)  # seconds and microseconds
+# V8's own threads would take a core from a short run's calls. So it optimises later than usual, and
+# collects young garbage on one thread. The options differ between versions, and an unknown one is fatal.
+_TUNING = (
+    "--invocation-count-for-maglev=20000",
+    "--invocation-count-for-turbofan=30000",
+    "--interrupt-budget=2000000",
+    "--no-parallel-scavenge",
+)
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -81,8 +83,9 @@ def _probe(path: str, backend: str, _changed: int) -> Node:
     if int(node.version.partition(".")[0]) < _OLDEST:
         raise sandbox.SandboxUnavailable(f"{path} is Node {node.version}, which is too old: {_REMEDY}")
     options = ask([path, "--v8-options"]).stdout.decode(errors="replace")
-    tuning = [f"{option}={value}" for option, value in _PATIENCE.items() if f"\n  {option} " in options]
-    return msgspec.structs.replace(node, path=path, tuning=tuple(tuning[:1]))
+    known = re.findall(r"^  --([\w-]+)", options, re.MULTILINE)
+    tuning = [option for option in _TUNING if re.sub(r"^--(no-)?|=.*", "", option) in known]
+    return msgspec.structs.replace(node, path=path, tuning=tuple(tuning))
 
 
 class NodeGuest:
@@ -110,9 +113,6 @@ class NodeGuest:
         ]
 
     def command(self, socket: int) -> list[str]:
-        # Node has no poll(2). With this, which it cannot set itself, it can wait briefly for a reply.
-        with socket_from(socket, AF_UNIX, SOCK_STREAM) as far_end:
-            far_end.setsockopt(SOL_SOCKET, SO_RCVTIMEO, _READ_TIMEOUT)
         return [*self._command, str(socket)]
 
 

@@ -19,6 +19,7 @@ from tests.conftest import require
 NODES = Path(__file__).parents[2] / ".venv/nodes"
 MIB = 2**20
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+QUICK = [Tool.from_function(lambda: 1, name="quick", inline=True)]
 SLEEP = "const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));"
 
 
@@ -156,7 +157,7 @@ def test_a_fault_has_its_type_its_line_and_a_remedy(run):
 def test_data_crosses_both_ways_unchanged(run):
     deep = json.loads("[" * 190 + "]" * 190)
     values = [b"\0\xff", 10**30, -(2**53) - 1, 1e20, -math.inf, "\ud800😀", {1: "a", "1": "b"}, deep]
-    values += [{"$tag": "int", "v": "1"}, {"__proto__": {"a": b"1"}}, "é" * MIB]
+    values += [{"$tag": "int", "v": "1"}, {"__proto__": {"a": b"1"}}, "é" * MIB, ["中", 1e20]]
     result = run("await tools.echo({ v: values })", inputs={"values": values})
     assert result.value == values and list(map(type, result.value)) == list(map(type, values))
     assert math.isnan(run("await tools.echo({ v: NaN })").value)
@@ -189,6 +190,24 @@ def test_a_run_waits_for_its_calls_and_timers_but_not_for_the_loser_of_a_race(ru
     assert (lost.value, lost.calls[0].status) == ("late", "unknown")
     assert run("setInterval(() => console.log('tick'), 50); 1", limits=limits).value == 1
     assert run("await sleep(80)").stdout == ""
+
+
+def test_a_stream_of_calls_holds_up_no_timer(run):
+    script = "let isDue = false; setTimeout(() => (isDue = true), 20); while (!isDue) await tools.quick()"
+    assert run(script + "; 1", tools=QUICK).value == 1
+
+
+def test_polling_for_quick_replies_ends_when_one_is_slow(run):
+    quick = "for (let i = 0; i < 1000; i++) await tools.quick();"
+    waits = "const before = process.cpuUsage(); await tools.nap(0.5); process.cpuUsage(before)"
+    assert sum(run(quick + waits, tools=QUICK).value.values()) / 1e6 < 0.25
+    assert "nothing is left to settle" in run(quick + "await new Promise(() => {})", tools=QUICK).text
+
+
+def test_calls_that_overfill_the_socket_all_arrive_whole(run):
+    script = "await Promise.all(texts.map((v) => tools.echo({ v })))"
+    texts = [f"{number}é" * 2000 for number in range(500)]
+    assert run(script, inputs={"texts": texts}).value == texts
 
 
 def test_nothing_is_sent_after_exit_even_if_the_script_catches_it(run, desk):

@@ -7,7 +7,7 @@ const { encode } = require("./values");
 const { define } = require("./variables");
 
 /** Gives the function that forgets what held for one run only. */
-function installHelpers(bridge, caller, print) {
+function installHelpers(bridge, caller, tools, print) {
   const ask = (name, ...args) => bridge.ask(name, encode(args));
   const helpers = {
     text(value) {
@@ -31,7 +31,7 @@ function installHelpers(bridge, caller, print) {
     define(name, helper);
     define(name.replace(/[A-Z]/, "_$&").toLowerCase(), helper); // as the host's messages spell it
   }
-  define("tools", caller.tools);
+  define("tools", tools);
   define("ToolError", ToolError);
   define("require", (name) => {
     throw new Error(`cannot require '${name}': ${NO_MODULES}`);

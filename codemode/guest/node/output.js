@@ -4,14 +4,14 @@
 const { Console } = require("node:console");
 const process = require("node:process");
 const { Writable } = require("node:stream");
-const { writeAll } = require("./bridge");
+const { writeAll } = require("./channel");
 const { define } = require("./variables");
 
 // A model cannot click on `[Object]` or `... 900 more items`. The host shortens long output.
 const IN_FULL = { depth: 20, maxArrayLength: null, maxStringLength: null };
 
 function installOutput(bridge, caller) {
-  const print = (fd, data) => bridge.isOpen && !bridge.standIn && writeAll(fd, data);
+  const print = (fd, data) => bridge.isOpen && !bridge.channel.standIn && writeAll(fd, data);
   const streams = {};
   for (const [name, fd] of Object.entries({ stdout: 1, stderr: 2 })) {
     const write = (chunk, _encoding, done) => {

@@ -4,13 +4,15 @@
 const { nextTick } = require("node:process");
 const { clearTimeout, setInterval, setTimeout } = require("node:timers");
 const { promisify } = require("node:util");
+const { Spinner } = require("./spinning");
 const { define } = require("./variables");
 
 const { Promise } = globalThis;
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
-  #calls = new Set();
+  #calls;
+  #spinner = new Spinner();
   /** The place that set each timer. */
   #timers = new Map();
   /** What was started since the script last paused. */
@@ -22,10 +24,11 @@ class Pending {
 
   constructor(bridge) {
     this.bridge = bridge;
+    this.#calls = bridge.waiting;
     bridge.onPause = () => {
       this.#age();
-      if (!this.#timers.size) bridge.readQuickReply();
       this.#hold();
+      if (this.#calls.size) this.#spinner.start();
     };
   }
 
@@ -81,8 +84,8 @@ class Pending {
   }
 
   /** False if the script is no longer there to take the reply. */
-  removeCall(call) {
-    this.#calls.delete(call);
+  noteAnswer() {
+    this.#spinner.stop();
     if (!this.#calls.size && !this.bridge.isOpen) this.#onAnswered?.();
     else if (!this.#calls.size || this.#isWindingDown) this.#hold();
     return this.bridge.isOpen;
@@ -98,10 +101,11 @@ class Pending {
         else entrant.unref?.();
       }
     }
-    this.bridge.keepAlive(wanted > 0);
+    this.bridge.channel.keepAlive(wanted > 0);
   }
 
-  begin() {
+  begin(maySpin) {
+    this.#spinner.isOn = maySpin;
     this.#isWindingDown = false;
     this.#hold();
   }
@@ -114,25 +118,27 @@ class Pending {
 
   /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */
   locate(use) {
-    const [call] = this.#calls;
+    const [call] = this.#calls.all();
     if (call) call.locate((site) => new Promise(() => use(site)));
     else use([...this.#timers.values()][0]?.site);
   }
 
   /** Drops everything. With `grace`, calls that have started get a moment, so that their outcome is known. */
   abandon(grace, then) {
+    this.#spinner.stop();
+    this.bridge.channel.keepAlive(true);
     for (const timer of this.#timers.keys()) clearTimeout(timer);
     const finish = () => {
       clearTimeout(deadline);
       this.#onAnswered = null;
-      for (const collection of [this.#calls, this.#timers, this.#loose, this.bridge.waiting])
+      for (const collection of [this.#calls, this.#timers, this.#loose])
         collection.clear();
       then();
     };
     const deadline = grace && this.#calls.size ? setTimeout(finish, GRACE_MILLISECONDS) : undefined;
     if (!deadline) return finish();
     this.#onAnswered = finish;
-    this.bridge.send([...this.#calls].map(({ id }) => `{"type":"cancel","id":${id}}\n`).join(""));
+    this.bridge.send(this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`).join(""));
   }
 }
 

@@ -5,18 +5,21 @@ const { Buffer } = require("node:buffer");
 const { inspect, types } = require("node:util");
 
 const { parse, stringify } = JSON;
-const { fromEntries, getPrototypeOf, keys, prototype: PLAIN } = Object;
+const { entries, fromEntries, getPrototypeOf, keys, prototype: PLAIN } = Object;
 const { isArray } = Array;
 
 const TAG = "$tag";
+const QUOTED_TAG = `"${TAG}"`;
 const MAX_DEPTH = 200;
 const MAX_BYTES = 16 * 2 ** 20 - 1000; // room for the envelope
 const MAX_VALUES = 1_000_000 - 20;
 const MAX_EXACT = Number.MAX_SAFE_INTEGER;
+const MIN_EXACT = -MAX_EXACT;
 const NON_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity };
 const TOO_LARGE = "cannot be sent at once; send less, or send it in parts";
 
-class Encoder {
+/** Turns a value into one that `stringify` writes as the host must read it. */
+class Packer {
   #parents = [];
   #values = 0;
   #characters = 0;
@@ -25,44 +28,43 @@ class Encoder {
     this.isLenient = isLenient;
   }
 
-  encode(value) {
+  pack(value) {
     if (++this.#values > MAX_VALUES) throw new RangeError(`more than 1,000,000 values ${TOO_LARGE}`);
     switch (typeof value) {
       case "string":
         return value.isWellFormed() ? this.#text(value) : this.#binary("str", Buffer.from(value, "utf16le"));
       case "number":
-        return value >= -MAX_EXACT && value <= MAX_EXACT ? `${value}` : this.#inexact(value);
+        return value >= MIN_EXACT && value <= MAX_EXACT ? value : this.#inexact(value);
       case "bigint":
-        if (value >= -MAX_EXACT && value <= MAX_EXACT) return `${value}`;
+        if (value >= MIN_EXACT && value <= MAX_EXACT) return Number(value);
         return this.#tagged("int", this.#text(value.toString(16)));
       case "boolean":
-        return `${value}`;
+        return value;
       case "undefined":
-        return "null";
+        return null;
       case "object":
-        return value === null ? "null" : this.#nested(value);
+        return value && this.#nested(value);
       default:
         return this.#unfit(value, `a ${typeof value} cannot be sent; pass JSON data or bytes`);
     }
   }
 
-  /** Its digits would pass for an exact integer. A tool may take even a float for a 64-bit id. */
+  /** Untagged, its digits would pass for an exact integer. A tool may take even a float for a 64-bit id. */
   #inexact(number) {
-    if (number - number !== 0) return this.#tagged("float", `"${number}"`);
     if (!this.isLenient && number >= -(2 ** 63) && number <= 2 ** 64) {
       throw new RangeError(`${number} is past 2^53, so it may have been rounded: use a BigInt`);
     }
-    return number.toExponential();
+    return this.#tagged("float", number.toExponential());
   }
 
   #text(text) {
     if ((this.#characters += text.length) > MAX_BYTES) throw new RangeError(`more than 16 MiB ${TOO_LARGE}`);
-    return stringify(text);
+    return text;
   }
 
   #tagged(tag, content) {
     this.#values += 2;
-    return `{"${TAG}":"${tag}","v":${content}}`;
+    return { [TAG]: tag, v: content };
   }
 
   #binary(tag, buffer) {
@@ -71,7 +73,7 @@ class Encoder {
 
   #unfit(value, problem) {
     if (!this.isLenient) throw new TypeError(problem);
-    return this.encode(value instanceof Error ? String(value) : inspect(value, { depth: 0 }));
+    return this.pack(value instanceof Error ? String(value) : inspect(value, { depth: 0 }));
   }
 
   #nested(value) {
@@ -81,32 +83,34 @@ class Encoder {
     if (parents.push(value) > MAX_DEPTH) {
       throw new RangeError(`data nested more than ${MAX_DEPTH} deep cannot be sent; flatten it`);
     }
-    const encoded = isArray(value)
+    const packed = isArray(value)
       ? this.#list(value)
       : isPlain(value)
         ? this.#record(value)
         : this.#instance(value);
     parents.pop();
-    return encoded;
+    return packed;
   }
 
   #list(items) {
-    let encoded = "";
-    for (const item of items) encoded += encoded ? `,${this.encode(item)}` : this.encode(item);
-    return `[${encoded}]`;
+    const packed = [];
+    for (const item of items) packed.push(this.pack(item));
+    return packed;
   }
 
+  /** Most records are fit as they are, and are not copied. */
   #record(record) {
-    const names = keys(record);
-    for (const name of names) {
-      if (name === TAG || !name.isWellFormed()) return this.#map(names.map((key) => [key, record[key]]));
-    }
-    let encoded = "";
-    for (const name of names) {
+    let packed = record;
+    for (let names = keys(record), index = 0; index < names.length; index++) {
+      const name = this.#text(names[index]);
+      if (name === TAG || !name.isWellFormed()) return this.#map(entries(record));
       const item = record[name];
-      if (item !== undefined) encoded += `${encoded && ","}${this.#text(name)}:${this.encode(item)}`;
+      const fit = item === undefined ? item : this.pack(item);
+      if (fit === item) continue;
+      if (packed === record) packed = { ...record };
+      packed[name] = fit;
     }
-    return `{${encoded}}`;
+    return packed;
   }
 
   #map(pairs) {
@@ -117,7 +121,7 @@ class Encoder {
           throw new TypeError("an object cannot be sent as a key; use a string or a number");
         key = inspect(key);
       }
-      const identity = new Encoder(true).encode(typeof key === "boolean" ? Number(key) : key);
+      const identity = encode(typeof key === "boolean" ? Number(key) : key, true);
       if (seen.has(identity)) throw new TypeError(`two keys of one Map would both be sent as ${identity}`);
       seen.add(identity);
       return [key, item];
@@ -132,12 +136,12 @@ class Encoder {
       return this.#binary("bytes", Buffer.from(value.buffer, value.byteOffset, value.byteLength));
     }
     if (types.isMap(value)) return this.#map([...value]);
-    if (typeof value.toJSON === "function") return this.encode(value.toJSON());
-    if (types.isBoxedPrimitive(value)) return this.encode(value.valueOf());
+    if (typeof value.toJSON === "function") return this.pack(value.toJSON());
+    if (types.isBoxedPrimitive(value)) return this.pack(value.valueOf());
     if (types.isSet(value) || types.isTypedArray(value) || /Iterator/.test(value[Symbol.toStringTag])) {
       return this.#list(value);
     }
-    if (PLAIN.toString.call(value) === "[object Object]") return this.#record(value);
+    if (PLAIN.toString.call(value) === "[object Object]") return this.#record({ ...value });
     return this.#unfit(
       value,
       `a ${value.constructor?.name} cannot be sent; convert it to JSON data or bytes`,
@@ -152,7 +156,7 @@ const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSO
 function encode(value, isLenient = false) {
   let encoded;
   try {
-    encoded = new Encoder(isLenient).encode(value);
+    encoded = stringify(new Packer(isLenient).pack(value));
   } catch (error) {
     if (error instanceof Error) Error.captureStackTrace(error, encode); // drops our own frames
     throw error;
@@ -189,6 +193,6 @@ function untag(data) {
   }
 }
 
-const decode = (text) => (text.includes(`"${TAG}"`) ? untag(parse(text)) : parse(text));
+const decode = (text) => (text.includes(QUOTED_TAG) ? untag(parse(text)) : parse(text));
 
 module.exports = { decode, encode };

@@ -13,6 +13,7 @@ const { certainUses } = require("./precheck");
 const { rehearse } = require("./rehearsal");
 const { sketch } = require("./sketch");
 const { Slip, lineAt } = require("./syntax");
+const { Tools } = require("./tools");
 const { encode } = require("./values");
 const { declare, define, hoist } = require("./variables");
 
@@ -28,9 +29,11 @@ class Worker {
     this.bridge = bridge;
     this.pending = new Pending(bridge);
     this.caller = new Caller(bridge, this.pending);
+    this.tools = new Tools(bridge, this.caller);
     this.pending.install();
     installExactIntegers();
-    this.forgetTools = installHelpers(bridge, this.caller, installOutput(bridge, this.caller));
+    const print = installOutput(bridge, this.caller);
+    this.forgetTools = installHelpers(bridge, this.caller, this.tools.root, print);
   }
 
   async serve() {
@@ -40,7 +43,7 @@ class Worker {
     process.on("SIGURG", () => this.#reportPosition());
     process.exit = (code) => this.#exit(code);
     this.bridge.onRun = (request) => this.#begin(request);
-    await rehearse(this.bridge);
+    await rehearse(this.bridge.channel);
     this.#sources.clear();
     this.bridge.send('{"type":"ready"}\n');
   }
@@ -51,11 +54,11 @@ class Worker {
     this.#run = run;
     this.#sources.set(filename, script);
     this.bridge.isOpen = true;
-    this.bridge.maySpin = spin;
     this.caller.begin();
+    this.tools.begin();
     this.#lastThrow = null;
     this.forgetTools();
-    this.pending.begin();
+    this.pending.begin(spin);
     try {
       for (const [name, value] of inputs instanceof Map ? inputs : Object.entries(inputs))
         define(name, value);
@@ -88,11 +91,11 @@ class Worker {
   }
 
   #check(compiled) {
-    const isOurs = compiled.source.includes("tools") && globalThis.tools === this.caller.tools;
+    const isOurs = compiled.source.includes("tools") && globalThis.tools === this.tools.root;
     const uses = isOurs ? certainUses(compiled) : [];
     const problem = uses.length && this.bridge.ask("check", encode([uses]));
     if (problem) throw new Slip("TypeError", problem.message, lineAt(compiled.source, problem.line));
-    for (const [path] of uses) this.caller.problems.set(path, null);
+    for (const [path] of uses) this.tools.trust(path);
   }
 
   /** The event loop has run dry. */
@@ -121,7 +124,7 @@ class Worker {
 
   #fail(error) {
     if (!this.#run) return;
-    const miss = this.caller.lastMiss;
+    const miss = this.tools.lastMiss;
     if (
       miss &&
       error instanceof TypeError &&
@@ -139,7 +142,6 @@ class Worker {
     if (!run) return;
     this.#run = null;
     this.bridge.isOpen = false;
-    this.bridge.keepAlive(true);
     process.exitCode = undefined;
     this.pending.abandon(grace, () => {
       const { user, system } = cpuUsage(run.cpuBefore);

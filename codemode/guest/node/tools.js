@@ -1,0 +1,78 @@
+// The `tools` object. It asks the host about each name as the script first uses it.
+"use strict";
+
+const { inspect } = require("node:util");
+const { encode } = require("./values");
+
+const { Map, Proxy } = globalThis;
+
+class Tools {
+  /** The latest name that the script looked for in vain, and what is wrong with it. */
+  lastMiss = null;
+  #bridge;
+  #caller;
+  /** What is wrong with each path that this run has looked up, or null. */
+  #problems = new Map();
+  /** By path: its proxy, and those below it that this run has found, by name. */
+  #nodes = new Map();
+
+  constructor(bridge, caller) {
+    this.#bridge = bridge;
+    this.#caller = caller;
+    this.root = this.#proxy("");
+  }
+
+  /** Each run may have other tools. */
+  begin() {
+    this.lastMiss = null;
+    this.#problems.clear();
+    for (const { found } of this.#nodes.values()) found.clear();
+  }
+
+  /** Saves asking about a path that the host has already checked. */
+  trust(path) {
+    this.#problems.set(path, null);
+  }
+
+  #problem(path) {
+    if (!this.#problems.has(path)) this.#problems.set(path, this.#bridge.ask("find", encode([path])));
+    return this.#problems.get(path);
+  }
+
+  /** All tools, a group of them, or one. */
+  #proxy(path) {
+    if (!this.#nodes.has(path)) this.#nodes.set(path, this.#newNode(path));
+    return this.#nodes.get(path).proxy;
+  }
+
+  #newNode(path) {
+    const quoted = encode(path);
+    const target = path ? (...args) => this.#caller.call(quoted, args) : {};
+    Object.defineProperty(target, "name", { value: path || undefined, configurable: true });
+    target[inspect.custom] = () => (path ? `[tools.${path}]` : `[tools: ${Object.keys(proxy).join(", ")}]`);
+
+    const found = new Map();
+    const below = (name) => (path ? `${path}.${name}` : name);
+    const find = (name) => {
+      if (typeof name !== "string" || this.#problem(below(name))) return undefined;
+      found.set(name, this.#proxy(below(name)));
+      return found.get(name);
+    };
+    const miss = (name) => {
+      if (typeof name === "string" && !target[name]) {
+        this.lastMiss = { name, problem: this.#problem(below(name)) };
+      }
+      return target[name];
+    };
+    const proxy = new Proxy(target, {
+      get: (_, name) => found.get(name) ?? find(name) ?? miss(name),
+      has: (_, name) => Boolean(find(name)),
+      ownKeys: () => this.#bridge.ask("names", `[${quoted}]`),
+      getOwnPropertyDescriptor: (_, name) =>
+        find(name) && { value: find(name), enumerable: true, configurable: true },
+    });
+    return { proxy, found };
+  }
+}
+
+module.exports = { Tools };
