@@ -193,6 +193,24 @@ def test_a_run_waits_for_its_calls_and_timers_but_not_for_the_loser_of_a_race(ru
     assert run("await sleep(80)").stdout == ""
 
 
+def test_a_race_does_not_drop_what_was_only_started_beside_it(run, desk):
+    script = f"""{SLEEP}
+        sleep(50).then(() => tools.send({{ to: 'timer' }}));
+        tools.nap(0.1).then(() => tools.send({{ to: 'call' }}));
+        await Promise.race([tools.get(), sleep(1e5)])"""
+    assert run(script, limits=Limits(timeout=20)).ok and sorted(desk.sent) == ["call", "timer"]
+    wrapped = "await Promise.race(new Set([(async () => await tools.nap(100))(), sleep(5).then(() => 1)]))"
+    assert run(wrapped, limits=Limits(timeout=20)).value == 1
+
+
+@pytest.mark.parametrize(
+    "chain", ["(function again() { setImmediate(again); })()", "const t = setTimeout(() => t.refresh(), 1)"]
+)
+def test_a_timer_that_renews_itself_ends_with_its_run(run, chain):
+    assert run(f"{chain}; await tools.nap(0.02); throw 'stop'").error.message == "stop"
+    assert run("new Promise((resolve) => setImmediate(resolve, 1))", limits=Limits(timeout=5)).value == 1
+
+
 def test_a_stream_of_calls_holds_up_no_timer(run):
     script = "let isDue = false; setTimeout(() => (isDue = true), 20); while (!isDue) await tools.quick()"
     assert run(script + "; 1", tools=QUICK).value == 1

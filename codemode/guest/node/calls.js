@@ -43,6 +43,9 @@ class Stamp extends function (promise) {
   static read = (value) => (Object(value) === value && #call in value ? value.#call : null);
 }
 
+/** The call that `value` is the promise of, or null. */
+const callOf = Stamp.read;
+
 class Call {
   reply = null;
   #resolve;
@@ -95,7 +98,7 @@ class Caller {
 
   /** `value`, or its result if it is a call that the script forgot to await. */
   settle(value) {
-    const call = Stamp.read(value);
+    const call = callOf(value);
     if (!call || !(call.reply || this.bridge.waiting.has(call))) return value;
     this.bridge.blockUntil(() => call.reply);
     return call.reply.error ? value : call.reply.value;
@@ -109,4 +112,4 @@ function fail({ message, type }, site) {
   throw error;
 }
 
-module.exports = { Caller, ToolError };
+module.exports = { Caller, ToolError, callOf };

@@ -2,12 +2,14 @@
 "use strict";
 
 const { nextTick } = require("node:process");
-const { clearTimeout, setInterval, setTimeout } = require("node:timers");
+const { clearTimeout, setImmediate, setInterval, setTimeout } = require("node:timers");
 const { promisify } = require("node:util");
+const { callOf } = require("./calls");
 const { Spinner } = require("./spinning");
 const { define } = require("./variables");
 
 const { Promise } = globalThis;
+const { defineProperty } = Object;
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
@@ -21,6 +23,7 @@ class Pending {
   #loose = new Set();
   #isWindingDown = false;
   #onAnswered = null;
+  #runsEnded = 0;
 
   constructor(bridge) {
     this.bridge = bridge;
@@ -41,18 +44,42 @@ class Pending {
     define("setInterval", this.#tracking(setInterval));
     define("clearTimeout", clear);
     define("clearInterval", clear);
+    define("setImmediate", this.#setImmediate);
     globalThis.setTimeout[promisify.custom] = setTimeout[promisify.custom];
+    globalThis.setImmediate[promisify.custom] = setImmediate[promisify.custom];
 
     // A race against a timer is a script's way to time out. Nobody wants the loser, however long it takes.
     const { race } = Promise;
     const pending = this;
     Promise.race = function (promises) {
-      const winner = race.call(this, promises);
-      const entrants = pending.#fresh;
-      if (!entrants.some((entrant) => pending.#timers.has(entrant))) return winner;
-      return winner.finally(() => pending.#loosen(entrants));
+      if (!promises?.[Symbol.iterator]) return race.call(this, promises);
+      const racers = [...promises];
+      const winner = race.call(this, racers);
+      const entrants = pending.#entrants(racers);
+      return entrants.length ? winner.finally(() => pending.#loosen(entrants)) : winner;
     };
   }
+
+  /**
+   * The timers and calls behind a race's promises, if there is a timer. A call's own promise is known.
+   * Any other can only be guessed to wait for what was started just before the race.
+   */
+  #entrants(racers) {
+    const calls = racers.map(callOf).filter(Boolean);
+    const others = racers.length - calls.length;
+    const timers = others ? this.#fresh.filter((entrant) => this.#timers.has(entrant)).slice(-others) : [];
+    if (!timers.length) return [];
+    const wrapped = others > 1 ? this.#fresh.filter((entrant) => this.#calls.has(entrant)) : [];
+    return [...timers, ...calls, ...wrapped];
+  }
+
+  /** A chain of these that outlived its run would keep a session's next run from ever ending. */
+  #setImmediate = (callback, ...args) => {
+    const runsEnded = this.#runsEnded;
+    const isLive = this.bridge.isOpen;
+    const fire = () => isLive && runsEnded === this.#runsEnded && callback(...args);
+    return setImmediate(typeof callback === "function" ? fire : callback);
+  };
 
   #tracking(set) {
     const timers = this.#timers;
@@ -62,7 +89,10 @@ class Pending {
         callback.apply(this, args);
       }
       const timer = set(typeof callback === "function" ? fire : callback, ...rest);
-      timers.set(timer, { site: new Error(), repeats: set === setInterval });
+      const entry = { site: new Error(), repeats: set === setInterval };
+      timers.set(timer, entry);
+      const refresh = timer.refresh.bind(timer); // it can revive a timer that has fired
+      defineProperty(timer, "refresh", { value: () => timers.set(timer, entry) && refresh() });
       if (this.#fresh.push(timer) === 1) nextTick(this.#age);
       if (!this.bridge.isOpen) clearTimeout(timer);
       return timer;
@@ -125,6 +155,7 @@ class Pending {
 
   /** Drops everything. With `grace`, calls that have started get a moment, so that their outcome is known. */
   abandon(grace, then) {
+    this.#runsEnded++;
     this.#spinner.stop();
     this.bridge.channel.keepAlive(true);
     for (const timer of this.#timers.keys()) clearTimeout(timer);

@@ -1,6 +1,8 @@
 // Runs scripts against a stand-in host while the worker is a spare, so that V8 has compiled our code.
 "use strict";
 
+const { setImmediate } = require("node:timers");
+
 const SCRIPTS = [
   `const rows = await Promise.all([1, 2].map((id) => tools.get({ id, tags: ["a"] })));
    function total(items) { let sum = 0; for (const { n } of items) if (n > 0) sum += n; return sum; }
