@@ -11,7 +11,9 @@ const MAX_MESSAGE = 20_000;
 const MAX_RELATED = 8;
 
 function framesOf(error) {
-  return [...String(error?.stack).matchAll(FRAME)].map((match) => ({
+  const message = String(error?.message);
+  const quoted = message.includes("\n") ? message : ""; // it may hold another error's stack
+  return [...String(error?.stack).replace(quoted, "").matchAll(FRAME)].map((match) => ({
     name: match[1]?.replace(/^__/, ""),
     filename: match[2] ?? match[4],
     line: Number(match[3] ?? match[5]),

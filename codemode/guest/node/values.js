@@ -103,7 +103,7 @@ class Packer {
     let packed = record;
     for (let names = keys(record), index = 0; index < names.length; index++) {
       const name = this.#text(names[index]);
-      if (name === TAG || !name.isWellFormed()) return this.#map(entries(record));
+      if (name === TAG || !name.isWellFormed()) return this.#map(entries(record).filter(isDefined));
       const item = record[name];
       const fit = item === undefined ? item : this.pack(item);
       if (fit === item) continue;
@@ -142,13 +142,12 @@ class Packer {
       return this.#list(value);
     }
     if (PLAIN.toString.call(value) === "[object Object]") return this.#record({ ...value });
-    return this.#unfit(
-      value,
-      `a ${value.constructor?.name} cannot be sent; convert it to JSON data or bytes`,
-    );
+    const kind = value.constructor?.name;
+    return this.#unfit(value, `a value of type ${kind} cannot be sent; convert it to JSON data or bytes`);
   }
 }
 
+const isDefined = ([, item]) => item !== undefined;
 const isScalar = (value) => Object(value) !== value;
 const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSON !== "function";
 
