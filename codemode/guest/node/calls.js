@@ -29,7 +29,10 @@ function encodeArguments(args) {
   return args.length ? `{},"args":${encode(args)}` : "{}";
 }
 
-/** Hangs a call on its promise, where `console.log` will not show it. A WeakMap is slower. */
+/**
+ * Hangs a call on its promise, where `console.log` will not show it: a private field goes onto whatever
+ * the base constructor returns. A WeakMap is slower.
+ */
 class Stamp extends function (promise) {
   return promise;
 } {
@@ -40,11 +43,11 @@ class Stamp extends function (promise) {
     this.#call = call;
   }
 
-  static read = (value) => (Object(value) === value && #call in value ? value.#call : null);
+  /** The call that `value` is the promise of, or null. */
+  static callOf = (value) => (Object(value) === value && #call in value ? value.#call : null);
 }
 
-/** The call that `value` is the promise of, or null. */
-const callOf = Stamp.read;
+const { callOf } = Stamp;
 
 class Call {
   reply = null;

@@ -2,11 +2,14 @@
 "use strict";
 
 const { Script } = require("node:vm");
-const { Edits, Slip, boundNames, lineAt, walk } = require("./syntax");
+const { Edits } = require("./edits");
+const { Slip } = require("./failures");
+const { boundNames, lineAt, walk } = require("./syntax");
 const { read } = require("./typescript");
 const { keepVariables } = require("./variables");
 
 const NO_MODULES = "there are no modules here. Use `tools` to reach anything outside the sandbox";
+// Whatever `adapt` may act on: most scripts have none of it.
 const NEEDS_A_WALK = /throw|import|[\d_]{16}|0[xX][\da-fA-F_]{14}/;
 
 /** The function takes `__run`, which has the hooks that the edits call. */

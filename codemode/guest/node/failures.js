@@ -3,12 +3,20 @@
 
 const { inspect } = require("node:util");
 const { ToolError } = require("./calls");
-const { Slip } = require("./syntax");
 
 // The second form heads the stack of a syntax error that V8 found.
 const FRAME = /^ +at (?:async )?(?:(.*) \()?(<script(?: \d+)?>):(\d+):\d+\)?$|^(<script(?: \d+)?>):(\d+)$/gm;
 const MAX_MESSAGE = 20_000;
 const MAX_RELATED = 8;
+
+/** A fault that no running line threw. */
+class Slip extends Error {
+  constructor(name, message, line) {
+    super(message);
+    this.name = name;
+    this.line = line;
+  }
+}
 
 function framesOf(error) {
   const message = String(error?.message);
@@ -28,10 +36,8 @@ function lineOf(error, filename) {
 
 function summary(error) {
   const isError = error instanceof Error;
-  const name =
-    isError && error.name === "Error" && !(error instanceof Slip)
-      ? error.constructor.name || "Error"
-      : error?.name;
+  const isUnnamed = isError && error.name === "Error" && !(error instanceof Slip); // as most subclasses are
+  const name = isUnnamed ? error.constructor.name || "Error" : error?.name;
   const message = isError ? String(error.message) : typeof error === "string" ? error : inspect(error);
   const more = message.length > MAX_MESSAGE ? `... (${message.length - MAX_MESSAGE} more characters)` : "";
   return {
@@ -82,4 +88,4 @@ function describe(error, sources, filename, thrownAt) {
   }
 }
 
-module.exports = { describe, lineOf };
+module.exports = { Slip, describe, lineOf };

@@ -6,7 +6,7 @@ const { NO_MODULES } = require("./compiler");
 const { encode } = require("./values");
 const { define } = require("./variables");
 
-/** Gives the function that forgets what held for one run only. */
+/** Gives the function that forgets `ALL_TOOLS`, since each run may have other tools. */
 function installHelpers(bridge, caller, tools, print) {
   const ask = (name, ...args) => bridge.ask(name, encode(args));
   const helpers = {

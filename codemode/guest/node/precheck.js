@@ -34,6 +34,7 @@ function certainUses({ source, statements }) {
   return uses;
 }
 
+/** A method of functions, as in `tools.get.call(...)`, is no tool. */
 function collect(statement, uses) {
   const pending = [statement];
   for (const node of pending) {

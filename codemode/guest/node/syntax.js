@@ -1,8 +1,9 @@
-// Parses scripts with acorn, the parser inside Node.
+// Parses scripts with acorn, the parser inside Node, and finds the way around its trees.
 "use strict";
 
 const { compileFunction } = require("node:vm");
 const { inflateSync } = require("node:zlib");
+const { Slip } = require("./failures");
 
 // The host hands its source over. `--expose-internals` would reach it too, but weakens the permission model.
 const acorn = {};
@@ -17,15 +18,6 @@ const OPTIONS = {
   allowReturnOutsideFunction: true,
   allowImportExportEverywhere: true,
 };
-
-/** A fault that no running line threw. */
-class Slip extends Error {
-  constructor(name, message, line) {
-    super(message);
-    this.name = name;
-    this.line = line;
-  }
-}
 
 function parse(source) {
   try {
@@ -65,27 +57,4 @@ function boundNames(node) {
   return parts.flatMap(boundNames);
 }
 
-/** Changes to a source text. None may add or remove a line. */
-class Edits {
-  #changes = [];
-
-  replace(start, end, text) {
-    this.#changes.push({ start, end, text });
-  }
-
-  insert(offset, text) {
-    this.replace(offset, offset, text);
-  }
-
-  applyTo(source) {
-    let edited = "";
-    let position = 0;
-    for (const { start, end, text } of this.#changes.sort((a, b) => a.start - b.start || a.end - b.end)) {
-      edited += source.slice(position, start) + text + source.slice(start, end).replace(/[^\n]/g, "");
-      position = end;
-    }
-    return edited + source.slice(position);
-  }
-}
-
-module.exports = { Edits, Slip, boundNames, children, isFunction, lineAt, parse, walk };
+module.exports = { boundNames, children, isFunction, lineAt, parse, walk };

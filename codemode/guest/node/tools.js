@@ -2,13 +2,15 @@
 "use strict";
 
 const { inspect } = require("node:util");
+const { lineOf } = require("./failures");
 const { encode } = require("./values");
 
 const { Map, Proxy } = globalThis;
+const READ_OF_UNDEFINED = "Cannot read properties of undefined";
 
 class Tools {
   /** The latest name that the script looked for in vain, and what is wrong with it. */
-  lastMiss = null;
+  #lastMiss = null;
   #bridge;
   #caller;
   /** What is wrong with each path that this run has looked up, or null. */
@@ -24,7 +26,7 @@ class Tools {
 
   /** Each run may have other tools. */
   begin() {
-    this.lastMiss = null;
+    this.#lastMiss = null;
     this.#problems.clear();
     for (const { found } of this.#nodes.values()) found.clear();
   }
@@ -32,6 +34,16 @@ class Tools {
   /** Saves asking about a path that the host has already checked. */
   trust(path) {
     this.#problems.set(path, null);
+  }
+
+  /** A missing tool is `undefined`, so that a script can test for it. This adds why to V8's complaint. */
+  explain(error, source) {
+    const miss = this.#lastMiss;
+    if (!miss || !(error instanceof TypeError)) return;
+    const line = source.split("\n")[lineOf(error) - 1] ?? "";
+    const isCalled = /^tools\b.* is not a function$/.test(error.message);
+    const isRead = error.message.startsWith(READ_OF_UNDEFINED) && line.includes(`tools.${miss.name}.`);
+    if (isCalled || isRead) error.message += `\n${miss.problem}`;
   }
 
   #problem(path) {
@@ -60,7 +72,7 @@ class Tools {
     };
     const miss = (name) => {
       if (typeof name === "string" && !target[name]) {
-        this.lastMiss = { name, problem: this.#problem(below(name)) };
+        this.#lastMiss = { name, problem: this.#problem(below(name)) };
       }
       return target[name];
     };

@@ -3,7 +3,8 @@
 
 const { stripTypeScriptTypes } = require("node:module");
 const { version } = require("node:process");
-const { Slip, parse } = require("./syntax");
+const { Slip } = require("./failures");
+const { parse } = require("./syntax");
 
 // `new Set<string>(names)` is also JavaScript, in which it makes two comparisons.
 const GENERIC_CALL = /[\w$]<[\w${[][^\n()]{0,200}>\(/;
@@ -13,6 +14,7 @@ const TYPE_SYNTAX = [
   /(\b(const|let|var)\s+[\w$]+|[(,]\s*[\w$]+\??|\))\s*:\s*[A-Za-z{[]/,
   /\w<[\w{[].{0,200}>|[\w)\]]![.;)]/,
 ];
+// Node strips a script as a module, in which a top-level `return` is an error.
 const WRAPPER = "async function script() {";
 
 function strip(source) {

@@ -4,7 +4,7 @@
 const process = require("node:process");
 const { Caller } = require("./calls");
 const { NO_MODULES, compile } = require("./compiler");
-const { describe, lineOf } = require("./failures");
+const { Slip, describe, lineOf } = require("./failures");
 const { installHelpers } = require("./helpers");
 const { installExactIntegers } = require("./integers");
 const { installOutput } = require("./output");
@@ -12,7 +12,7 @@ const { Pending } = require("./pending");
 const { certainUses } = require("./precheck");
 const { rehearse } = require("./rehearsal");
 const { sketch } = require("./sketch");
-const { Slip, lineAt } = require("./syntax");
+const { lineAt } = require("./syntax");
 const { Tools } = require("./tools");
 const { encode } = require("./values");
 const { declare, define, hoist } = require("./variables");
@@ -33,7 +33,7 @@ class Worker {
     this.pending.install();
     installExactIntegers();
     const print = installOutput(bridge, this.caller);
-    this.forgetTools = installHelpers(bridge, this.caller, this.tools.root, print);
+    this.forgetAllTools = installHelpers(bridge, this.caller, this.tools.root, print);
   }
 
   async serve() {
@@ -57,11 +57,11 @@ class Worker {
     this.caller.begin();
     this.tools.begin();
     this.#lastThrow = null;
-    this.forgetTools();
+    this.forgetAllTools();
     this.pending.begin(spin);
     try {
-      for (const [name, value] of inputs instanceof Map ? inputs : Object.entries(inputs))
-        define(name, value);
+      const variables = inputs instanceof Map ? inputs : Object.entries(inputs);
+      for (const [name, value] of variables) define(name, value);
       const compiled = compile(script, filename, !last);
       run.hooks = this.#hooks(compiled.source);
       this.#check(compiled);
@@ -75,6 +75,7 @@ class Worker {
     }
   }
 
+  /** What the compiled script knows as `__run`. */
   #hooks(source) {
     return {
       declare,
@@ -90,6 +91,7 @@ class Worker {
     };
   }
 
+  /** Refuses a script that is sure to reach a misspelt tool or argument. */
   #check(compiled) {
     const isOurs = compiled.source.includes("tools") && globalThis.tools === this.tools.root;
     const uses = isOurs ? certainUses(compiled) : [];
@@ -103,8 +105,8 @@ class Worker {
     const run = this.#run;
     if (!run) return;
     if (!run.hasEnded) return this.#fail(new Slip("Error", STUCK));
-    if (process.exitCode)
-      return this.#fail(new Slip("Error", `the script set exit code ${process.exitCode}`));
+    const { exitCode } = process;
+    if (exitCode) return this.#fail(new Slip("Error", `the script set exit code ${exitCode}`));
     try {
       const hasValue = run.value !== undefined;
       const outcome = encode(hasValue ? run.value : sketch(run.hooks.assigned), true);
@@ -124,19 +126,13 @@ class Worker {
 
   #fail(error) {
     if (!this.#run) return;
-    const miss = this.tools.lastMiss;
-    if (
-      miss &&
-      error instanceof TypeError &&
-      comesOf(miss.name, error, this.#sources.get(this.#run.filename))
-    ) {
-      error.message += `\n${miss.problem}`;
-    }
+    this.tools.explain(error, this.#sources.get(this.#run.filename));
     const last = this.#lastThrow;
     const thrownAt = last && last.value === error ? lineAt(last.source, last.offset) : undefined;
     this.#end(`"error":${encode(describe(error, this.#sources, this.#run.filename, thrownAt))},`, true);
   }
 
+  /** `fields` go into the message that says so. With `grace`, calls under way get a moment to finish. */
   #end(fields, grace) {
     const run = this.#run;
     if (!run) return;
@@ -156,13 +152,6 @@ class Worker {
       this.bridge.send(`${encode({ type: "position", line: lineOf(site, this.#run?.filename) })}\n`);
     });
   }
-}
-
-/** Whether `error` is V8's complaint at the use of a missing tool or group. */
-function comesOf(name, error, source) {
-  if (/^tools\b.* is not a function$/.test(error.message)) return true;
-  const line = source.split("\n")[lineOf(error) - 1] ?? "";
-  return error.message.startsWith("Cannot read properties of undefined") && line.includes(`tools.${name}.`);
 }
 
 module.exports = { Worker };
