@@ -217,6 +217,12 @@ def test_a_timer_that_renews_itself_ends_with_its_run(run, chain):
     assert run("new Promise((resolve) => setImmediate(resolve, 1))", limits=Limits(timeout=5)).value == 1
 
 
+def test_races_may_share_one_deadline(run):
+    script = f"""{SLEEP} const late = sleep(5);
+        Promise.all([9, 99].map((seconds) => Promise.race([tools.nap(seconds), late])))"""
+    assert run(script, limits=Limits(timeout=5)).value == [None, None]
+
+
 def test_a_stream_of_calls_holds_up_no_timer(run):
     script = "let isDue = false; setTimeout(() => (isDue = true), 20); while (!isDue) await tools.quick()"
     assert run(script + "; 1", tools=QUICK).value == 1

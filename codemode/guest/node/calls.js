@@ -62,7 +62,7 @@ class Call {
 
   answer(reply) {
     this.reply = reply;
-    if (!this.pending.noteAnswer()) return;
+    if (!this.pending.noteAnswer(this)) return;
     if (reply.error) this.locate((site) => fail(reply.error, site));
     else this.#resolve(reply.value);
   }
@@ -95,7 +95,7 @@ class Caller {
       return Promise.reject(error);
     }
     const call = new Call(id, ++this.#made <= TRACED_CALLS ? new Error() : null, this.pending);
-    this.pending.addCall(call);
+    this.pending.noteCall(call);
     return call.promise;
   }
 

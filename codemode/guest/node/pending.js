@@ -1,137 +1,77 @@
 // The calls and timers that a run waits for. As in Node, it lasts until the event loop has nothing left.
 "use strict";
 
-const { nextTick } = require("node:process");
-const { clearTimeout, setImmediate, setInterval, setTimeout } = require("node:timers");
-const { promisify } = require("node:util");
+const { clearTimeout, setTimeout } = require("node:timers");
 const { callOf } = require("./calls");
 const { Spinner } = require("./spinning");
-const { define } = require("./variables");
+const { Timers } = require("./timers");
 
 const { Promise } = globalThis;
-const { defineProperty } = Object;
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
+  #bridge;
   #calls;
+  #timers;
   #spinner = new Spinner();
-  /** The place that set each timer. */
-  #timers = new Map();
-  /** What was started since the script last paused. */
-  #fresh = [];
+  /** Those made since the script last paused, that no race has claimed. */
+  #freshCalls = [];
   /** What the run does not wait for, once its top level has ended. */
-  #loose = new Set();
+  #looseCalls = new Set();
+  #looseTimers = [];
   #isWindingDown = false;
-  #onAnswered = null;
-  #runsEnded = 0;
+  #onAllAnswered = null;
 
   constructor(bridge) {
-    this.bridge = bridge;
+    this.#bridge = bridge;
     this.#calls = bridge.waiting;
+    this.#timers = new Timers(bridge);
     bridge.onPause = () => {
-      this.#age();
+      this.#freshCalls = [];
       this.#hold();
       if (this.#calls.size) this.#spinner.start();
     };
   }
 
   install() {
-    const clear = (timer) => {
-      this.#timers.delete(timer);
-      clearTimeout(timer);
-    };
-    define("setTimeout", this.#tracking(setTimeout));
-    define("setInterval", this.#tracking(setInterval));
-    define("clearTimeout", clear);
-    define("clearInterval", clear);
-    define("setImmediate", this.#setImmediate);
-    globalThis.setTimeout[promisify.custom] = setTimeout[promisify.custom];
-    globalThis.setImmediate[promisify.custom] = setImmediate[promisify.custom];
-
-    // A race against a timer is a script's way to time out. Nobody wants the loser, however long it takes.
+    this.#timers.install();
     const { race } = Promise;
     const pending = this;
     Promise.race = function (promises) {
       if (!promises?.[Symbol.iterator]) return race.call(this, promises);
       const racers = [...promises];
-      const winner = race.call(this, racers);
-      const entrants = pending.#entrants(racers);
-      return entrants.length ? winner.finally(() => pending.#loosen(entrants)) : winner;
+      return pending.#referee(racers, race.call(this, racers));
     };
   }
 
   /**
-   * The timers and calls behind a race's promises, if there is a timer. A call's own promise is known.
-   * Any other can only be guessed to wait for what was started just before the race.
+   * A race against a timer is a script's way to time out. Nobody wants the loser, however long it takes.
+   * A call's own promise is known. Any other can only be guessed to wait for what was started just before.
    */
-  #entrants(racers) {
+  #referee(racers, winner) {
     const calls = racers.map(callOf).filter(Boolean);
     const others = racers.length - calls.length;
-    const timers = others ? this.#fresh.filter((entrant) => this.#timers.has(entrant)).slice(-others) : [];
-    if (!timers.length) return [];
-    const wrapped = others > 1 ? this.#fresh.filter((entrant) => this.#calls.has(entrant)) : [];
-    return [...timers, ...calls, ...wrapped];
+    const timers = others ? this.#timers.fresh.slice(-others) : [];
+    if (!timers.length) return winner;
+    const wrapped = others > 1 ? this.#freshCalls.splice(0) : [];
+    return winner.finally(() => this.#loosen([...calls, ...wrapped], timers));
   }
 
-  /** A chain of these that outlived its run would keep a session's next run from ever ending. */
-  #setImmediate = (callback, ...args) => {
-    const runsEnded = this.#runsEnded;
-    const isLive = this.bridge.isOpen;
-    const fire = () => isLive && runsEnded === this.#runsEnded && callback(...args);
-    return setImmediate(typeof callback === "function" ? fire : callback);
-  };
-
-  #tracking(set) {
-    const timers = this.#timers;
-    return (callback, ...rest) => {
-      function fire(...args) {
-        if (set === setTimeout) timers.delete(timer);
-        callback.apply(this, args);
-      }
-      const timer = set(typeof callback === "function" ? fire : callback, ...rest);
-      const entry = { site: new Error(), repeats: set === setInterval };
-      timers.set(timer, entry);
-      const refresh = timer.refresh.bind(timer); // it can revive a timer that has fired
-      defineProperty(timer, "refresh", { value: () => timers.set(timer, entry) && refresh() });
-      if (this.#fresh.push(timer) === 1) nextTick(this.#age);
-      if (!this.bridge.isOpen) clearTimeout(timer);
-      return timer;
-    };
-  }
-
-  #age = () => void (this.#fresh = []);
-
-  #loosen(entrants) {
-    for (const entrant of entrants) {
-      if (this.#calls.has(entrant) || this.#timers.has(entrant)) this.#loose.add(entrant);
-    }
+  #loosen(calls, timers) {
+    for (const call of calls) if (this.#calls.has(call)) this.#looseCalls.add(call);
+    for (const timer of timers) this.#looseTimers.push(timer);
     this.#hold();
-  }
-
-  addCall(call) {
-    this.#calls.add(call);
-    this.#fresh.push(call);
-  }
-
-  /** False if the script is no longer there to take the reply. */
-  noteAnswer() {
-    this.#spinner.stop();
-    if (!this.#calls.size && !this.bridge.isOpen) this.#onAnswered?.();
-    else if (!this.#calls.size || this.#isWindingDown) this.#hold();
-    return this.bridge.isOpen;
   }
 
   /** Lets the event loop run dry, unless something that matters is under way. */
   #hold() {
-    if (!this.bridge.isOpen) return;
+    if (!this.#bridge.isOpen) return;
     let wanted = this.#calls.size;
     if (this.#isWindingDown) {
-      for (const entrant of this.#loose) {
-        if (this.#calls.has(entrant)) wanted--;
-        else entrant.unref?.();
-      }
+      wanted -= this.#looseCalls.size;
+      for (const timer of this.#looseTimers.splice(0)) timer.unref();
     }
-    this.bridge.channel.keepAlive(wanted > 0);
+    this.#bridge.channel.keepAlive(wanted > 0);
   }
 
   begin(maySpin) {
@@ -140,36 +80,52 @@ class Pending {
     this.#hold();
   }
 
+  noteCall(call) {
+    this.#calls.add(call);
+    this.#freshCalls.push(call);
+  }
+
+  /** False if the script is no longer there to take the reply. */
+  noteAnswer(call) {
+    this.#spinner.stop();
+    if (this.#looseCalls.size) this.#looseCalls.delete(call);
+    const { isOpen } = this.#bridge;
+    if (isOpen) this.#hold();
+    else if (!this.#calls.size) this.#onAllAnswered?.();
+    return isOpen;
+  }
+
   /** The top level has ended. An interval would never let a script with a value return it. */
   windDown(hasValue) {
     this.#isWindingDown = true;
-    this.#loosen([...this.#timers].flatMap(([timer, { repeats }]) => (hasValue && repeats ? [timer] : [])));
+    this.#loosen([], hasValue ? this.#timers.intervals() : []);
   }
 
   /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */
   locate(use) {
     const [call] = this.#calls.all();
     if (call) call.locate((site) => new Promise(() => use(site)));
-    else use([...this.#timers.values()][0]?.site);
+    else use(this.#timers.oldestSite());
   }
 
   /** Drops everything. With `grace`, calls that have started get a moment, so that their outcome is known. */
   abandon(grace, then) {
-    this.#runsEnded++;
     this.#spinner.stop();
-    this.bridge.channel.keepAlive(true);
-    for (const timer of this.#timers.keys()) clearTimeout(timer);
+    this.#timers.endRun();
+    this.#bridge.channel.keepAlive(true); // for a session's next run
     const finish = () => {
       clearTimeout(deadline);
-      this.#onAnswered = null;
-      for (const collection of [this.#calls, this.#timers, this.#loose])
-        collection.clear();
+      this.#onAllAnswered = null;
+      this.#calls.clear();
+      this.#looseCalls.clear();
+      this.#looseTimers = [];
       then();
     };
     const deadline = grace && this.#calls.size ? setTimeout(finish, GRACE_MILLISECONDS) : undefined;
     if (!deadline) return finish();
-    this.#onAnswered = finish;
-    this.bridge.send(this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`).join(""));
+    this.#onAllAnswered = finish;
+    const cancels = this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`);
+    this.#bridge.send(cancels.join(""));
   }
 }
 
