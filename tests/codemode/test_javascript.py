@@ -98,7 +98,7 @@ VALUES = {
     "(await crypto.subtle.digest('SHA-256', new Uint8Array())).byteLength": 32,
     "new Date(0).toLocaleTimeString('en-GB', { timeZone: 'Asia/Tokyo' })": "09:00:00",
     """JSON.stringify(JSON.parse('{"id": 9007199254740993}'))""": '{"id":9007199254740993}',
-    "JSON.stringify(['中', -(2n ** 64n), '1'], null, 1)": '[\n "中",\n -18446744073709551616,\n "1"\n]',
+    "JSON.stringify(['中', 2n ** 53n, -1n, '1'], null, 1)": '[\n "中",\n 9007199254740992,\n -1,\n "1"\n]',
     "({ $tag: 1, gone: undefined })": {"$tag": 1},
     "store('k', { n: 1n << 64n }); [load('k'), await load('none', 5)]": [{"n": 2**64}, 5],
     "[ALL_TOOLS.length, searchTools('edits a file')[0].name]": [7, "files.edit-file"],
