@@ -15,6 +15,7 @@ from codemode.runtime.cores import cores
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool
+from codemode.runtime.preloads import BARE, FULL
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
 from codemode.runtime.threads import on_new_thread
@@ -143,8 +144,9 @@ class CodeMode(Runner):
             stop = weakref.finalize(self, _stop, pool, self._servers)
             try:
                 # One real run, so that a sandbox that cannot start is an error here and now.
+                tier = FULL if self.packages else BARE
                 request = Request(
-                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, tier=0
+                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, tier
                 )
                 if error := blocking.drive(request, pool).error:
                     raise sandbox.SandboxUnavailable(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from codemode.runtime import awaited, blocking, tracing
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.pool import Pool
-from codemode.runtime.preloads import tier_for
+from codemode.runtime.preloads import FULL, tier_for
 from codemode.runtime.request import Request, Seat
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean, is_too_long
@@ -109,25 +109,26 @@ class Runner(ABC):
         limits = mode.limits if limits is None else limits
         if not isinstance(script, str):
             raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
-        tier = 0
-        if not self._seat:
-            pool.nudge(tier := tier_for(script[:MAX_SCRIPT_BYTES]))
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
         if resume is not None and not isinstance(resume, Result):
             raise TypeError(f"resume takes the Result of an earlier run, not {type(resume).__name__}")
+
+        tier = FULL  # nobody knows what a session's later scripts will import
+        if not self._seat:
+            pool.expect(tier := tier_for(script[:MAX_SCRIPT_BYTES]))
         encoded = _encode_inputs(inputs, doubles_only=mode.language != "python") if inputs else b"{}"
         catalogue = mode._catalogue_with(tools) if tools else mode.catalogue
 
         if is_too_long(script):
             failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")
-            return self._refusal(Result("limit", mode.isolation, error=failure, limit="script"), resume)
+            return self._refusal(Result("limit", pool.isolation, error=failure, limit="script"), resume)
         script = clean(script)
         try:
             limits = apply_options(script, limits)
         except ValueError as error:
             return self._refusal(
-                Result("error", mode.isolation, error=Failure("ValueError", str(error), 1)), resume
+                Result("error", pool.isolation, error=Failure("ValueError", str(error), 1)), resume
             )
         gate = mode.gate.asking(approve) if approve else mode.gate
         return Request(script, encoded, catalogue, gate, limits, resume, on_event, self._seat, tier)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
+from .failures import Slip
 from .values import pack
 from .wire import encode
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from .bridge import Bridge
+
+_GRACE_SECONDS = 0.5  # for calls under way when the script fails, so that their outcome is known
 
 
 def running_loop() -> Any:
@@ -32,6 +35,23 @@ class Caller:
         self.known: set[str] = set()
         self._main_thread = get_ident()
         self._futures: Any = None
+
+    def begin(self, known: list[str]) -> None:
+        self.known = set(known)
+        self.unsent.clear()
+
+    def finish(self) -> None:
+        """Fails for a call that was never awaited, and waits for those that were only scheduled."""
+        for call in self.unsent:
+            message = f"the call to {call.tool} was never awaited, so it was not made: put `await` before it"
+            raise Slip("RuntimeError", message, call.filename, call.line)
+        self.bridge.send()
+        self.bridge.wait(lambda: self.scheduled.isdisjoint(self.bridge.waiting.copy()))
+
+    def abandon(self) -> None:
+        for number in list(self.scheduled):
+            self.bridge.cancel(number)
+        self.bridge.wait(lambda: not self.scheduled, _GRACE_SECONDS)
 
     def call(self, tool: str, args: Any, kwargs: Any) -> Any:
         message = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}

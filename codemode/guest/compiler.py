@@ -15,43 +15,64 @@ VALUE, SETTLE, _TAIL = "<value>", "<settle>", "<module>"
 CO_COROUTINE, CO_ASYNC_GENERATOR = 0x80, 0x200
 HELPERS = ("text", "image", "store", "load", "ALL_TOOLS", "describe_tool", "search_tools", "last_output")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_GOES_ON = (
+    *" \t\f\n#)]}",
+    "else:",
+    "elif ",
+    "except ",
+    "except:",
+    "finally:",
+)  # a line that starts no statement
+_TOP_LEVEL_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LOAD, _STORE = ast.Load(), ast.Store()
 
 
 class Script:
-    """`eval(code)` gives the script's value or leaves it in VALUE, or is a coroutine that does."""
+    """Its `parts` are to be evaluated in turn. The last gives the script's value, or leaves it in VALUE."""
 
-    def __init__(self, source: str, filename: str) -> None:
+    def __init__(self, source: str, filename: str, needs_tree: bool) -> None:
         self.source, self.filename = source, filename
-        self.prelude: CodeType | None = None  # to be run before `code`
-        self.statements: list[Any] = []
+        self.statements: list[Any] = []  # all of them, if it `needs_tree`
         self.assigned: list[str] = []  # the names that a final assignment binds
-        self.code = self._as_last_line() or self._as_module()
-        self.awaits = bool(self.code.co_flags & CO_COROUTINE)
-        self.is_async = self.awaits or ("async" in source and _uses_async(self.code))
+        self._awaits_helpers = "await" in source and any(f"await {helper}" in source for helper in HELPERS)
+        needs_tree = needs_tree or self._awaits_helpers or "__future__" in source
+        self.parts = (not needs_tree and self._in_two()) or [self._through_tree(source)]
+        self.awaits = bool((self.parts[0].co_flags | self.parts[-1].co_flags) & CO_COROUTINE)
+        self.is_async = self.awaits or ("async" in source and any(map(_uses_async, self.parts)))
 
     def _compile(self, source: Any, mode: str = "exec", flags: int = 0) -> Any:
-        return compile(source, self.filename, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | flags, dont_inherit=True)
+        return compile(source, self.filename, mode, _TOP_LEVEL_AWAIT | flags, True)
 
-    def _as_last_line(self) -> CodeType | None:
-        """Where the last line alone gives the value, there is no need for a syntax tree, which is slow."""
+    def _in_two(self) -> list[CodeType] | None:
+        """A syntax tree is slow to make, and usually at most the last statement needs one.
+
+        Where that starts is a guess from the text, which is right if both halves compile.
+        """
         source = self.source
-        before, newline, last = source.rstrip().rpartition("\n")
-        if "tools" in source or "await" in source or "async" in source or last[:1].isspace() or " = " in last:
+        start = len(source)
+        while start and (start == len(source) or source.startswith(_GOES_ON, start)):
+            start = source.rfind("\n", 0, start - 1) + 1
+        head, last = source[:start], source[start:]
+        if "return" in head and "def " not in head:
             return None
+        blank_lines = "\n" * head.count("\n")
         try:
-            code: CodeType = self._compile("\n" * before.count("\n") + newline + last, "eval")
-            self.prelude = self._compile(before) if before else None
+            parts = [self._compile(head)] if head else []
+            first_line = last.partition("\n")[0]
+            if " = " not in first_line and first_line[-1:] != ":":
+                try:
+                    return [*parts, self._compile(blank_lines + last.removeprefix("return "), "eval")]
+                except SyntaxError:
+                    pass
+            return [*parts, self._through_tree(blank_lines + last)]
         except SyntaxError:
             return None
-        return code
 
-    def _as_module(self) -> CodeType:
-        source = self.source
+    def _through_tree(self, source: str) -> CodeType:
         tree = self._compile(source, flags=ast.PyCF_ONLY_AST)
         body = tree.body
         self.statements = body[:]
-        if "await" in source and any(f"await {helper}" in source for helper in HELPERS):
+        if self._awaits_helpers:
             _allow_awaiting_helpers(tree)
         last = body[-1] if body else None
         if type(last) in (ast.Assign, ast.AnnAssign, ast.AugAssign):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .bridge import ToolError
+from .errors import ToolError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 
-from .bridge import outcome
 from .calls import Call, running_loop
+from .errors import as_exception
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Generator
     from typing import Any
 
-    from .bridge import Message
+    from .reader import Message
 
 
 class CallFuture(asyncio.Future):  # type: ignore[type-arg]
@@ -25,7 +25,7 @@ class CallFuture(asyncio.Future):  # type: ignore[type-arg]
         bridge = caller.bridge
         if getattr(loop, "_bridge", None) is not bridge:
             loop._bridge, loop._flush_due = bridge, False
-            bridge.listen(loop)
+            loop.add_reader(bridge.fd, bridge.receive)
         self._number = 0
         self._number = bridge.request(call.body, self._deliver, flush)
         if self._number in bridge.waiting:
@@ -44,11 +44,12 @@ class CallFuture(asyncio.Future):  # type: ignore[type-arg]
             loop.call_soon_threadsafe(self._settle, reply)
 
     def _settle(self, reply: Message) -> None:
-        if not self.done():
-            try:
-                self.set_result(outcome(reply))
-            except Exception as error:
-                self.set_exception(error)
+        if self.done():
+            return
+        if "error" in reply:
+            self.set_exception(as_exception(reply["error"]))
+        else:
+            self.set_result(reply["value"])
 
     def cancel(self, msg: Any = None) -> bool:
         if self._number in self._caller.scheduled:

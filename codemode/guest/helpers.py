@@ -67,6 +67,6 @@ async def settle(value: Any) -> Any:
 
 
 def show_figures() -> None:
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    for number in pyplot.get_fignums() if pyplot else ():
-        sys.modules["builtins"].image(pyplot.figure(number))  # type: ignore[union-attr]
+    pyplot = sys.modules["matplotlib.pyplot"]
+    for number in pyplot.get_fignums():
+        sys.modules["builtins"].image(pyplot.figure(number))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import _ast as ast
 
 from .compiler import children, walk
+from .failures import Slip
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .calls import Caller
     from .compiler import Script
 
     Use = tuple[str, list[str], int]
@@ -26,7 +28,16 @@ _CERTAIN: dict[type, str] = {
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def certain_uses(script: Script) -> list[Use]:
+def check(script: Script, caller: Caller) -> None:
+    if not (uses := _certain_uses(script)):
+        return
+    if not (problem := caller.bridge.ask("check", uses)):
+        caller.known.update([path for path, _, _ in uses])
+    elif not _rebinds_tools(script):
+        raise Slip(problem["type"], problem["message"], script.filename, problem["line"])
+
+
+def _certain_uses(script: Script) -> list[Use]:
     """Each as its path, its keywords and its line."""
     uses: list[Use] = []
     lines = script.source.split("\n")
@@ -70,7 +81,7 @@ def _path(node: Any) -> str | None:
     return None if parent is None else f"{parent}.{name}" if parent else name
 
 
-def rebinds_tools(script: Script) -> bool:
+def _rebinds_tools(script: Script) -> bool:
     return any(
         (type(node) is ast.Name and node.id == "tools" and type(node.ctx) is not ast.Load)
         or (getattr(node, "asname", None) or getattr(node, "name", None)) == "tools"

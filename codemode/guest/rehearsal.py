@@ -12,6 +12,7 @@ from .worker import Worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 # They stand for scripts in general: the syntax, built-ins and modules that most of them use.
@@ -44,42 +45,33 @@ re.purge()
 when = datetime.fromisoformat("2024-01-02T03:04:05+00:00").strftime("%Y-%m")
 json.loads(json.dumps([rows, counts, when, defaultdict(list)], indent=1))
 """
+_RUN = {
+    "type": "run", "id": 0, "inputs": {}, "tools": ["echo"], "checked": True, "spin": True, "last": False,
+    "address_space": None, "memory": None,
+}  # fmt: skip
 _ROWS = b'[{"n":1.5,"name":"a","tags":[1,null,true]}]'
 
 
-class Understudy(Bridge):
-    """A real bridge, whose other end it plays itself."""
+def rehearse(settings: dict[str, Any], is_called_off: Callable[[], object] = bool) -> None:
+    """Leaves the process's `__main__` and built-ins to be claimed by a new Worker."""
+    ours, hosts = _socket.socketpair()
 
-    host_fd = -1
-
-    def write(self, data: bytes) -> None:
-        super().write(data)
+    def write_and_answer(fd: int, data: bytes) -> int:
+        if b'"error"' in data:
+            raise SystemError(f"a rehearsal failed: {data.decode()}")
         if b'"type":"done"' not in data:
             value = b"null" if b'"helper"' in data else _ROWS
-            os.write(self.host_fd, b'{"type":"tool_result","id":%d,"value":%b}\n' % (self.last_id, value))
+            hosts.send(b'{"type":"tool_result","id":%d,"value":%b}\n' % (bridge.last_id, value))
+        return os.write(fd, data)
 
-
-def rehearse(settings: dict[str, Any]) -> None:
-    ours, theirs = _socket.socketpair()
-    bridge = Understudy(ours.fileno())
-    bridge.host_fd = theirs.fileno()
+    bridge = Bridge(ours.fileno(), write_and_answer)
     for script in (_WITH_IMPORTS, _PLAIN) if "asyncio" in sys.modules else (_PLAIN, "1"):
-        run = {
-            "type": "run",
-            "id": 0,
-            "script": script,
-            "inputs": {},
-            "tools": ["echo"],
-            "spin": True,
-            "last": False,
-        }
-        theirs.send(encode(run) + b"\n")
+        if is_called_off():
+            break
+        hosts.send(encode(_RUN | {"script": script}) + b"\n")
         worker = Worker(bridge, settings)
         worker.serve_one()
         if worker.loop:
             worker.loop.close()
-    said = theirs.recv(2**16)
     ours.close()
-    theirs.close()
-    if b'"error"' in said:
-        raise RuntimeError(f"a rehearsal failed: {said.decode()}")
+    hosts.close()

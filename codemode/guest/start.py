@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import builtins
 import faulthandler
 import gc
 import os
 import sys
 
-from . import rehearsal
 from .bridge import Bridge
 from .calls import Tools
+from .rehearsal import rehearse
 from .worker import Worker
 
 TYPE_CHECKING = False
@@ -30,22 +29,18 @@ def start(settings: dict[str, Any]) -> NoReturn:
         __import__(name)
     _adapt_libraries(settings)
 
-    worker = Worker(Bridge(settings["socket"]), settings)
-    _signal.signal(_signal.SIGURG, worker.report_position)
     if settings["seal"]:
-        from . import zygote
+        from .zygote import Zygote
 
-        for _ in range(9):  # so that the interpreter specialises our bytecode once, not in each fork
-            rehearsal.rehearse(settings)
-        gc.collect()
-        gc.freeze()
-        zygote.serve(worker, settings)
+        Zygote(settings).serve()
 
-    os.set_inheritable(settings["socket"], False)
-    os.register_at_fork(after_in_child=worker.bridge.disown)
-    rehearsal.rehearse(settings)
+    rehearse(settings)
+    bridge = Bridge(settings["socket"])
+    os.set_inheritable(bridge.fd, False)
+    os.register_at_fork(after_in_child=bridge.disown)
+    worker = Worker(bridge, settings)
     gc.freeze()
-    worker.bridge.send(b'{"type":"ready"}\n')
+    bridge.send(b'{"type":"ready"}\n')
     worker.serve()
 
 

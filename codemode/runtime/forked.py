@@ -45,31 +45,42 @@ class Forker:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._zygote = Zygote(launch)
+        self._zygote: Zygote | None = None
 
-    def order(self, in_a_hurry: bool) -> Worker:
+    def order(self, count: int, in_a_hurry: bool) -> list[Worker]:
         # Rehearsing makes a run quicker, but costs more than it saves, so a busy pool's spares do without.
         patience = bytes([50 if in_a_hurry else 1])
-        channel = Channel()
+        channels: list[Channel] = []
+        far_ends: list[int] = []
         try:
-            try:
-                socket.send_fds(self._zygote.control, [patience], channel.far_ends)
-            except ConnectionError:
-                dead, self._zygote = self._zygote, Zygote(self._launch)
-                dead.process.kill()
-                dead.last_words()
-                dead.close()
-                socket.send_fds(self._zygote.control, [patience], channel.far_ends)
+            for _ in range(count):
+                channels.append(Channel())
+                far_ends += channels[-1].far_ends
+            zygote = self._send(patience, far_ends)
         except BaseException:
-            channel.close()
+            for channel in channels:
+                channel.close()
             raise
         finally:
-            for fd in channel.far_ends:
+            for fd in far_ends:
                 os.close(fd)
-        return ForkedWorker(channel, self._zygote)
+        return [ForkedWorker(channel, zygote) for channel in channels]
+
+    def _send(self, order: bytes, fds: list[int]) -> Zygote:
+        zygote = self._zygote = self._zygote or Zygote(self._launch)
+        try:
+            socket.send_fds(zygote.control, [order], fds)
+        except ConnectionError:
+            self._zygote = Zygote(self._launch)
+            zygote.process.kill()
+            zygote.last_words()
+            zygote.close()
+            socket.send_fds(self._zygote.control, [order], fds)
+        return self._zygote
 
     def close(self) -> None:
-        self._zygote.close()
+        if self._zygote:
+            self._zygote.close()
 
 
 class ForkedWorker(Worker):

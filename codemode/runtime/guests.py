@@ -7,7 +7,7 @@ from typing import Protocol
 
 import codemode.guest
 import sandbox
-from codemode.runtime.preloads import FULL
+from codemode.runtime.preloads import FULL, Modules
 from codemode.tools import encoding
 
 _GUEST_FOLDER = os.path.dirname(os.path.realpath(codemode.guest.__file__))
@@ -42,12 +42,12 @@ class PythonGuest:
                 "MPLBACKEND": "module://_guest.matplotlib_backend",
             }
 
-    def command(self, socket: int, *, zygote: bool = False, modules: tuple[str, ...] = FULL) -> list[str]:
+    def command(self, socket: int, *, zygote: bool = False, modules: Modules = FULL) -> list[str]:
         python = self._python
         settings = {
             "socket": socket,
             "seal": sandbox.fork_seal() if zygote else None,
-            "modules": modules,
+            "modules": sorted(modules),
             "preload": python.preload if modules is FULL else (),
             "search_path": python.search_path,
             "locations": python.locations,

@@ -3,7 +3,7 @@
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
@@ -21,7 +21,10 @@ class Starter:
         self._launch, self._threads = launch, threads
         self._living: set[Future[None]] = set()
 
-    def order(self, in_a_hurry: bool) -> Worker:
+    def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]:
+        return (self._start() for _ in range(count))
+
+    def _start(self) -> Worker:
         worker = IsolatedWorker(Channel())
         self._living.add(worker.gone)
         worker.gone.add_done_callback(self._living.discard)

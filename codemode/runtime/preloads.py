@@ -2,26 +2,28 @@
 
 import re
 
-BARE: tuple[str, ...] = ()
-LIGHT = (
+Modules = frozenset[str]
+
+BARE: Modules = frozenset()
+LIGHT = BARE | {
     "__future__", "bisect", "collections", "copy", "enum", "functools", "heapq", "io", "itertools", "json",
     "math", "operator", "os", "random", "re", "string", "sys", "time", "typing",
-)  # fmt: skip
-FULL = (
-    *LIGHT, "asyncio", "base64", "concurrent.futures.thread", "csv", "dataclasses", "datetime", "decimal",
+}  # fmt: skip
+FULL = LIGHT | {
+    "asyncio", "base64", "concurrent.futures.thread", "csv", "dataclasses", "datetime", "decimal",
     "difflib", "fractions", "hashlib", "html.parser", "pathlib", "statistics", "textwrap", "traceback",
     "unicodedata", "urllib.parse", "uuid", "zoneinfo", "xml.etree.ElementTree", "_strptime",
-)  # fmt: skip
+}  # fmt: skip
 """And the caller's packages."""
 
-TIERS = (FULL, LIGHT, BARE)
+TIERS = (BARE, LIGHT, FULL)
 _IMPORT = re.compile(r"\bfrom ++(\w++)[\w.]*+ ++import\b|\bimport ++([\w, ]++)")
 _NAME = re.compile(r"(?:^|,) *+(\w+)")
 
 
-def tier_for(script: str) -> int:
+def tier_for(script: str) -> Modules:
     """The smallest that has all that the script seems to import. A wrong guess costs only time."""
     if "import" not in script:
-        return TIERS.index(BARE)
+        return BARE
     names = (name for match in _IMPORT.finditer(script) for name in _NAME.findall(match[1] or match[2]))
-    return TIERS.index(LIGHT if all(name in LIGHT for name in names) else FULL)
+    return LIGHT if LIGHT.issuperset(names) else FULL

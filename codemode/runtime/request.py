@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from codemode.runtime.helpers import Memory
 from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool
+from codemode.runtime.preloads import Modules
 from codemode.runtime.result import Event, Result
 from codemode.runtime.turnstile import Turnstile
 from codemode.runtime.witness import Witness
@@ -56,6 +57,5 @@ class Request:
     resume: Result | None
     on_event: Callable[[Event], object] | None
     seat: Seat | None
-    tier: int
-    """Of `preloads.TIERS`. The first has everything."""
+    tier: Modules
     witnesses: Sequence[Witness] = ()

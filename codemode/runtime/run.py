@@ -24,7 +24,7 @@ from codemode.runtime.record import Record
 from codemode.runtime.request import Request
 from codemode.runtime.result import Event
 from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
-from codemode.runtime.script import mentioned_tools
+from codemode.runtime.script import is_plainly_right, mentioned_tools
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
@@ -87,6 +87,7 @@ class Run:
             "id": worker.runs,
             "script": request.script,
             "tools": [*filter(request.catalogue.get, mentioned_tools(request.script))],  # saves it asking
+            "checked": is_plainly_right(request.script, request.catalogue),
             "last": not request.seat,
             "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
             "memory": limits.memory,
@@ -109,8 +110,11 @@ class Run:
             channel.flush()
         had_work = self.has_work
         ready = self.worker.spinner.spin(channel.poll) if spin and not had_work else channel.poll(0)
-        if block and not ready and not had_work:
-            ready = channel.poll()
+        if not ready and not had_work:
+            if block:
+                ready = channel.poll()
+            elif spin and not self.worker.spinner.is_on and self._pool.turnstile.inside == 1:
+                ready = channel.poll(1)
         try:
             for fd, events in reversed(ready):  # output first: it was printed before the call that follows it
                 if fd == channel.fd:

@@ -6,11 +6,16 @@ from typing import Annotated
 import msgspec
 
 from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
+from codemode.tools.catalogue import Catalogue
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#.-]*[ \t]*\n")
 _OPTIONS = re.compile(r"\s*(?:#|//)[ \t]*@options:(.*)")
 _FIRST_INDENT = re.compile(r"^([ \t]*+)[^\s#]", re.MULTILINE)
 _MENTION = re.compile(r"tools\.(\w+)")
+_USE = re.compile(
+    r"""\btools\b(?! \w)(?:\.([\w.]++)\(((?:[^()"'#]++|"[^"\\\n]*+"|'[^'\\\n]*+'|\([^()"'#]*+\))*+)\))?"""
+)
+_KEYWORD = re.compile(r"\b(\w++)\s*+=(?!=)")
 _MAX_OPTIONS = 200
 
 
@@ -43,6 +48,22 @@ def clean(script: str) -> str:
 def mentioned_tools(script: str) -> set[str]:
     """What follows `tools.` anywhere in the text, comments and strings included."""
     return set(_MENTION.findall(script)) if "tools." in script else set()
+
+
+def is_plainly_right(script: str, catalogue: Catalogue) -> bool:
+    """Whether the text alone shows each use of `tools` to be a call to a real one, with its own keywords.
+
+    If so, the worker can spare itself the exact check, which takes a syntax tree and a round trip.
+    """
+    for use in _USE.finditer(script) if "tools" in script else ():
+        tool = use[1] and catalogue.get(use[1])
+        if not tool or "tools" in use[2]:
+            return False
+        try:
+            tool.parameters.check_names(_KEYWORD.findall(use[2]))
+        except TypeError:
+            return False
+    return True
 
 
 def apply_options(script: str, limits: Limits) -> Limits:

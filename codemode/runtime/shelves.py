@@ -1,0 +1,81 @@
+"""Spare workers, kept by the source that they come from."""
+
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import Protocol
+
+import sandbox
+from codemode.runtime.forked import Forker
+from codemode.runtime.guests import Guest, PythonGuest
+from codemode.runtime.isolated import Starter
+from codemode.runtime.preloads import TIERS, Modules
+from codemode.runtime.threads import Threads
+from codemode.runtime.worker import Worker
+
+
+class Source(Protocol):
+    def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
+
+    def close(self) -> None: ...
+
+
+class Shelf:
+    """The spares from one source, oldest and so warmest first. The pool's lock guards it."""
+
+    def __init__(self, source: Source, size: int, batch: int) -> None:
+        self.spares: deque[Worker] = deque()
+        self._source, self._size, self._batch = source, size, batch
+
+    def take(self) -> Worker:
+        self._stock(1, in_a_hurry=True)
+        return self.spares.popleft()
+
+    @property
+    def is_low(self) -> bool:
+        return len(self.spares) < self._size - 1
+
+    def refill(self) -> None:
+        """For runs that come faster than `restock` does."""
+        self._stock(len(self.spares) + self._batch, in_a_hurry=True)
+
+    def restock(self, is_busy: bool) -> None:
+        """Also saves a run the reading of its worker's first message."""
+        for worker in [spare for spare in self.spares if not spare.is_ready]:
+            if any(fd == worker.channel.fd for fd, _ in worker.channel.poll(0)):
+                try:
+                    worker.meet()  # if it has died, the run that takes it finds out why
+                except OSError:
+                    self.spares.remove(worker)
+                    worker.close()
+        self._stock(self._size - is_busy, is_busy)  # the last spare need not take a core from a run
+
+    def _stock(self, count: int, in_a_hurry: bool) -> None:
+        if len(self.spares) < count:
+            self.spares += self._source.order(count - len(self.spares), in_a_hurry)
+
+    def close(self) -> None:
+        while self.spares:
+            self.spares.pop().close()
+        self._source.close()
+
+
+def shelves_for(
+    guest: Guest, policy: sandbox.Policy, backend: sandbox.Backend, threads: Threads
+) -> dict[Modules, Shelf]:
+    """A shelf for each tier. Nothing starts until one is stocked."""
+    spawn = partial(
+        sandbox.spawn, policy=policy, backend=backend, env=guest.env, needs=guest.needs, limits=None,
+        inherit_env=False, stdout=sandbox.DEVNULL,
+    )  # fmt: skip
+
+    def start_worker(socket: int, stdout: int, stderr: int) -> sandbox.Process:
+        return spawn(guest.command(socket), pass_fds=[socket], stdout=stdout, stderr=stderr)
+
+    def start_zygote(python: PythonGuest, modules: Modules, control: int, stderr: int) -> sandbox.Process:
+        command = python.command(control, zygote=True, modules=modules)
+        return spawn(command, pass_fds=[control], stderr=stderr, fork_server=True)
+
+    if isinstance(guest, PythonGuest) and backend.can_fork and not (policy.processes or policy.writable):
+        return {tier: Shelf(Forker(partial(start_zygote, guest, tier)), size=4, batch=4) for tier in TIERS}
+    return dict.fromkeys(TIERS, Shelf(Starter(start_worker, threads), size=2, batch=1))
