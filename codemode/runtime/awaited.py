@@ -16,6 +16,7 @@ from codemode.runtime.request import Request
 from codemode.runtime.result import Result
 from codemode.runtime.run import Run
 from codemode.runtime.scheduler import SLICE_SECONDS
+from codemode.tools.tool import Place
 
 _UNWINDING_SECONDS = 0.1  # for cancelled tools to run their `finally` blocks
 
@@ -27,12 +28,14 @@ async def drive(request: Request, pool: Pool) -> Result:
         try:
             run.start()
             await runners.breathe()  # while the worker is busy anyway
+            if run.worker.spinner.is_on and _expects_async_calls(request):
+                await runners.hand_over()  # likewise
             while not run.is_over:
                 if run.events:
                     await _deliver(run, request)
                 elif run.scheduler.for_the_loop:
                     await runners.hand_over()
-                elif not run.turn(spin=not runners.waiting):
+                elif not run.turn(linger=not runners.waiting):
                     if runners.are_alive:
                         run.channel.fit_doorbell()
                     await anyio.wait_readable(run.channel.waitable())
@@ -48,6 +51,11 @@ async def drive(request: Request, pool: Pool) -> Result:
     if run.events:
         await _deliver(run, request)
     return run.record.result()
+
+
+def _expects_async_calls(request: Request) -> bool:
+    tools = map(request.catalogue.get, request.mentions)
+    return any(tool and tool.place is Place.LOOP for tool in tools)
 
 
 async def _deliver(run: Run, request: Request) -> None:
@@ -123,7 +131,7 @@ class Runners:
 
         while not run.is_over:
             if not scheduler.for_the_loop:
-                if run.events or not run.turn(spin=not self.waiting):
+                if run.events or not run.turn(linger=not self.waiting):
                     return
                 if time.monotonic() > self.breathe_at:
                     await self.breathe()

@@ -21,7 +21,7 @@ def _complete(request: Request, pool: Pool) -> Run:
         while not run.is_over:
             if run.events:
                 _deliver(run, request, pool)
-            run.turn(spin=True, block=True)
+            run.turn(linger=True, block=True)
         run.close()
     except BaseException:  # not `finally`: Ctrl-C may come during the first close
         run.close()

@@ -1,18 +1,13 @@
 """The life of one tool call: check the arguments, pass the gate, run the tool, record it, reply."""
 
-import builtins
 from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
-import orjson
-
-from codemode.guest.values import usual_form
 from codemode.runtime.background import Outcome
-from codemode.runtime.helpers import Helpers
-from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER
-from codemode.runtime.protocol import Helper, ToolCall, unpack
+from codemode.runtime.protocol import ToolCall, unpack
 from codemode.runtime.replay import Replay
+from codemode.runtime.replies import Replies, message_of
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
 from codemode.runtime.scheduler import Job, Step
@@ -20,27 +15,19 @@ from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused
-from codemode.tools.images import Image
 from codemode.tools.tool import OutcomeUnknown, Place, Tool, is_async
 
-_PASSED_ON = (KeyError, LookupError, ValueError, TypeError, RuntimeError)
-_MAX_ERROR = 20_000
 _ENTRY_BYTES = 32
 
 
 class Calls:
     def __init__(
-        self,
-        request: Request,
-        worker: Worker,
-        helpers: Helpers,
-        events: deque[Event] | None,
-        doubles_only: bool,
+        self, request: Request, worker: Worker, replies: Replies, events: deque[Event] | None
     ) -> None:
         self.ledger: list[Call] = []
         self.replay = Replay(request.resume) if request.resume else None
         self._catalogue, self._gate, self._limits = request.catalogue, request.gate, request.limits
-        self._worker, self._helpers, self._events, self._doubles_only = worker, helpers, events, doubles_only
+        self._worker, self._replies, self._events = worker, replies, events
         self._witnesses = request.witnesses
         self._argument_bytes = self._result_bytes = 0
         self._under_way: dict[Call, None] = {}
@@ -81,7 +68,8 @@ class Calls:
             checked = tool.parameters.check(arguments)
             if self.replay and (recorded := self.replay.answer(tool, call)) is not None:
                 call.took_effect = True
-                return self._succeed(message.id, call, recorded, "replayed")
+                self._replies.send_encoded(message.id, recorded)
+                return self._succeed(call, recorded, "replayed")
             if not gate.is_open:
                 checked = yield from self._pass_gate(tool, call, checked)
         except Exception as error:
@@ -101,14 +89,13 @@ class Calls:
             if gate.after:
                 rewritten = yield from _consult(gate.after, call, result)
                 result = result if rewritten is None else rewritten
-            encoded = self._encode(result)
+            encoded = self._replies.send_value(message.id, result)
         except Refused as error:
             return self._fail(message.id, call, error, "denied")
         except Exception as error:
-            cause = _describe(error)["message"]
-            problem = TypeError(f"{tool.name} completed, but its result is of no use: {cause}")
+            problem = TypeError(f"{tool.name} completed, but its result is of no use: {message_of(error)}")
             return self._fail(message.id, call, problem, "error")
-        self._succeed(message.id, call, encoded, "ok")
+        self._succeed(call, encoded, "ok")
 
     def _pass_gate(self, tool: Tool, call: Call, checked: Arguments) -> Generator[Step, Outcome, Arguments]:
         gate = self._gate
@@ -131,46 +118,17 @@ class Calls:
                     raise Refused(f"the call to {tool.name} was not approved")
         return checked
 
-    def answer(self, message: Helper) -> None:
-        args = unpack(bytes(message.args), list)
-        try:
-            self._reply(message.id, self._encode(self._helpers.answer(message.name, args)))
-        except (TypeError, ValueError, LookupError) as error:
-            self._reply_with_error(message.id, error)
-
-    def _encode(self, value: Any) -> bytes:
-        encoded = encoding.encode(value, doubles_only=self._doubles_only, convert=self._convert)
-        if len(encoded) > MAX_MESSAGE_TO_WORKER:
-            raise ValueError("it is more than 256 MiB; ask for less at a time")
-        return encoded
-
-    def _convert(self, value: Any) -> Any:
-        if isinstance(value, Image):
-            self._helpers.attach(value)
-        return usual_form(value)
-
-    def _succeed(self, number: int, call: Call, encoded: bytes, status: CallStatus) -> None:
+    def _succeed(self, call: Call, encoded: bytes, status: CallStatus) -> None:
         room = self._limits.ledger
         if room is None or self._argument_bytes + self._result_bytes + len(encoded) <= room:
             self._result_bytes += len(encoded)
             call.encoded_result = encoded if len(encoded) > 4096 else bytes(memoryview(encoded))  # unpadded
         call.status, call.error = status, None
-        self._reply(number, encoded)
         self._report_end(call)
 
     def _fail(self, number: int, call: Call, error: BaseException, status: CallStatus) -> None:
-        call.status, call.error = status, self._reply_with_error(number, error)[:1000]
+        call.status, call.error = status, self._replies.send_error(number, error)[:1000]
         self._report_end(call)
-
-    def _reply(self, number: int, encoded: bytes) -> None:
-        self._worker.channel.send(b'{"type":"tool_result","id":%d,"value":' % number, encoded, b"}\n")
-
-    def _reply_with_error(self, number: int, error: BaseException) -> str:
-        described = _describe(error)
-        self._worker.channel.send(
-            b'{"type":"tool_result","id":%d,"error":' % number, orjson.dumps(described), b"}\n"
-        )
-        return described["message"]  # type: ignore[no-any-return]
 
     def _report_end(self, call: Call) -> None:
         for witness in self._witnesses:
@@ -191,25 +149,5 @@ def _consult(hook: Callable[..., Any], *args: Any) -> Generator[Step, Outcome, A
     if hasattr(type(answer), "__await__"):
         answer, error = yield Place.LOOP, lambda pending: pending, (answer,), hook, False
     if error is not None:
-        raise Refused(_describe(error)["message"])
+        raise Refused(message_of(error))
     return answer
-
-
-def _describe(error: BaseException) -> dict[str, Any]:
-    """The nearest built-in kind that the guest raises, and the message, but never the host's traceback."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    kinds = (kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
-    kind = next(
-        (kind.__name__ for kind in kinds if kind in _PASSED_ON or issubclass(kind, OSError)), "ToolError"
-    )
-    try:
-        message = str(error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else error)
-    except Exception:
-        message = ""
-    errno = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
-    return {
-        "type": kind,
-        "message": encoding.plain(message[:_MAX_ERROR]) or type(error).__name__,
-        "errno": errno,
-    }

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from mmap import PAGESIZE
 from typing import IO
 
 import sandbox
@@ -99,15 +100,14 @@ class ForkedWorker(Worker):
                 errno.EMFILE, "no descriptor is left for a worker; raise `ulimit -n`, or lower workers="
             )
         if not self._zygote.sizes:
-            import psutil
-
             try:
-                memory = psutil.Process(self._pid() or -1).memory_info()
-            except (psutil.Error, ValueError):
+                with open(f"/proc/{self._pid()}/statm", "rb") as statm:
+                    mapped, resident = (int(pages) * PAGESIZE for pages in statm.read().split()[:2])
+            except (FileNotFoundError, ProcessLookupError):
                 return b""
-            if not memory.vms:  # a zombie
+            if not mapped:  # a zombie
                 return b""
-            self._zygote.sizes = memory.vms, memory.rss
+            self._zygote.sizes = mapped, resident
         self.address_space, self.resident = self._zygote.sizes
         return data
 

@@ -1,10 +1,14 @@
 """The host's half of a script's helpers. Every argument comes from a hostile worker."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from codemode.runtime.channel import Channel
 from codemode.runtime.limits import MIB
+from codemode.runtime.protocol import Helper, ProtocolError, unpack
 from codemode.runtime.rendering import body_of
+from codemode.runtime.replies import Replies
 from codemode.runtime.result import Result
 from codemode.tools import encoding
 from codemode.tools.catalogue import Catalogue
@@ -15,6 +19,8 @@ MAX_STORED_VALUE = 256 * 1024
 MAX_STORE = MIB
 MAX_IMAGES = 20
 MAX_SEARCH_RESULTS = 50
+_MAX_QUESTION_BYTES = 64 * MIB
+_QUESTION_OVERHEAD = 1024
 
 
 class Memory:
@@ -26,20 +32,35 @@ class Memory:
 
 
 class Helpers:
-    def __init__(self, catalogue: Catalogue, language: str, memory: Memory | None) -> None:
+    def __init__(self, catalogue: Catalogue, language: str, memory: Memory | None, channel: Channel) -> None:
+        self.replies = Replies(channel, language, self._attach)
+        self.questions: deque[Helper] = deque()
         self.images: dict[bytes, Image] = {}
         self.images_left_out = 0
         self.store = dict(memory.store) if memory else {}
         """A copy, which the session takes only if the run succeeds."""
         self._store_size: int | None = None
+        self._question_bytes = 0
         self._catalogue, self._language, self._memory = catalogue, language, memory
 
-    def answer(self, name: str, args: list[Any]) -> Any:
-        if name not in _HELPERS:
-            raise LookupError(f"there is no helper named {name!r}")
-        return _HELPERS[name](self, *args)
+    def queue(self, question: Helper) -> None:
+        self._question_bytes += len(question.args) + _QUESTION_OVERHEAD
+        if self._question_bytes > _MAX_QUESTION_BYTES:
+            raise ProtocolError("a flood of requests without reading the replies")
+        self.questions.append(question)
 
-    def attach(self, image: Image) -> None:
+    def answer_one(self) -> None:
+        question = self.questions.popleft()
+        self._question_bytes -= len(question.args) + _QUESTION_OVERHEAD
+        args = unpack(bytes(question.args), list)
+        try:
+            if question.name not in _HELPERS:
+                raise LookupError(f"there is no helper named {question.name!r}")
+            self.replies.send_value(question.id, _HELPERS[question.name](self, *args))
+        except (TypeError, ValueError, LookupError) as error:
+            self.replies.send_error(question.id, error)
+
+    def _attach(self, image: Image) -> None:
         if len(self.images) < MAX_IMAGES:
             self.images[image.data] = image
         elif image.data not in self.images:
@@ -49,7 +70,7 @@ class Helpers:
         image = Image.parse(source)
         if len(self.images) >= MAX_IMAGES and image.data not in self.images:
             raise ValueError(f"a run can show at most {MAX_IMAGES} images")
-        self.attach(image)
+        self._attach(image)
 
     def _store(self, key: Any, value: Any) -> None:
         encoded = b"" if value is None else encoding.encode(value)

@@ -27,12 +27,12 @@ class Record:
 
     def __init__(self, request: Request, pool: Pool, worker: Worker, events: deque[Event] | None) -> None:
         self._request, self._pool, self._worker = request, pool, worker
-        self._helpers = Helpers(request.catalogue, pool.language, request.seat)
+        self.helpers = Helpers(request.catalogue, pool.language, request.seat, worker.channel)
         self.output = Capture(request.limits.output, events)
-        self.calls = Calls(request, worker, self._helpers, events, pool.language != "python")
+        self.calls = Calls(request, worker, self.helpers.replies, events)
 
     def result(self) -> Result:
-        request, worker, done, helpers = self._request, self._worker, self.done, self._helpers
+        request, worker, done, helpers = self._request, self._worker, self.done, self.helpers
         ending: endings.Ending = "ok", None, None
         if not done or self.verdict not in (None, "closed"):
             done, ending = None, endings.killed(self.verdict, self.exit_status, request.limits, self.line)
@@ -69,7 +69,7 @@ class Record:
 
     def _remember(self, seat: Seat, result: Result) -> None:
         if not result.error:
-            seat.store = self._helpers.store
+            seat.store = self.helpers.store
         size = len(result.stdout) + len(result.stderr)
         size += len(self.done.value) + len(self.done.assigned) if self.done else 0
         if result.output_tokens and size > result.output_tokens // 2 and is_cut(result):

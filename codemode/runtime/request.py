@@ -1,13 +1,14 @@
 """All that one run is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from codemode.runtime.helpers import Memory
 from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool
 from codemode.runtime.preloads import Modules
 from codemode.runtime.result import Event, Result
+from codemode.runtime.script import mentioned_tools
 from codemode.runtime.turnstile import Turnstile
 from codemode.runtime.witness import Witness
 from codemode.runtime.worker import Worker
@@ -59,3 +60,8 @@ class Request:
     seat: Seat | None
     tier: Modules
     witnesses: Sequence[Witness] = ()
+    mentions: list[str] = field(init=False)
+    """The tools, and groups of them, that the script's text names."""
+
+    def __post_init__(self) -> None:
+        self.mentions = mentioned_tools(self.script, self.catalogue)

@@ -24,25 +24,22 @@ from codemode.runtime.record import Record
 from codemode.runtime.request import Request
 from codemode.runtime.result import Event
 from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
-from codemode.runtime.script import is_plainly_right, mentioned_tools
+from codemode.runtime.script import is_plainly_right
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
 _MAX_STARTS = 16  # more than a dead zygote takes with it: its spares, and those ordered as it died
-_MAX_QUESTION_BYTES = 64 * MIB
-_QUESTION_OVERHEAD = 1024
+_HOLD_MILLISECONDS = 1
 _DYING_SECONDS = 0.05
 
 
 class Run:
     is_over = False
     _starts = 0
-    _question_bytes = 0
 
     def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
         self.events: deque[Event] | None = deque() if request.on_event else None
         self._request, self._pool, self._has_loop = request, pool, has_loop
-        self._questions: deque[Helper] = deque()
         if seat := request.seat:
             seat.check(pool)
         if seat and seat.worker:
@@ -86,7 +83,7 @@ class Run:
             "type": "run",
             "id": worker.runs,
             "script": request.script,
-            "tools": [*filter(request.catalogue.get, mentioned_tools(request.script))],  # saves it asking
+            "tools": request.mentions,  # saves it asking
             "checked": is_plainly_right(request.script, request.catalogue),
             "last": not request.seat,
             "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
@@ -101,20 +98,29 @@ class Run:
     def has_work(self) -> bool:
         if self.worker.verdict:
             return False
-        return self.scheduler.has_work or bool(self._questions and self.channel.backlog < MAX_BACKLOG)
+        return self.scheduler.has_work or self._can_answer
 
-    def turn(self, spin: bool = False, block: bool = False) -> bool:
-        """Does all that can be done now. False if there was nothing, and the driver should wait."""
+    @property
+    def _can_answer(self) -> bool:
+        return bool(self.record.helpers.questions) and self.channel.backlog < MAX_BACKLOG
+
+    def turn(self, linger: bool, block: bool = False) -> bool:
+        """Does all that can be done now. False if there was nothing, and the driver should wait.
+
+        To `linger` is to hold the thread for a moment first, which costs less than a wait on an event loop.
+        """
         channel = self.channel
         if channel.backlog:
             channel.flush()
         had_work = self.has_work
-        ready = self.worker.spinner.spin(channel.poll) if spin and not had_work else channel.poll(0)
-        if not ready and not had_work:
-            if block:
-                ready = channel.poll()
-            elif spin and not self.worker.spinner.is_on and self._pool.turnstile.inside == 1:
-                ready = channel.poll(1)
+        if had_work or not linger:
+            ready = channel.poll(0)
+        elif self.worker.spinner.is_on:
+            ready = self.worker.spinner.spin(channel.poll)
+        else:
+            ready = channel.poll(_HOLD_MILLISECONDS if self._pool.turnstile.inside == 1 else 0)
+        if block and not ready and not had_work:
+            ready = channel.poll()
         try:
             for fd, events in reversed(ready):  # output first: it was printed before the call that follows it
                 if fd == channel.fd:
@@ -126,9 +132,8 @@ class Run:
                     self._read_output(fd)
             if not self.is_over and self.has_work:
                 self.scheduler.work()
-                if self._questions and channel.backlog < MAX_BACKLOG:
-                    self._question_bytes -= len(self._questions[0].args) + _QUESTION_OVERHEAD
-                    self.record.calls.answer(self._questions.popleft())
+                if self._can_answer:
+                    self.record.helpers.answer_one()
                 channel.flush()
         except ProtocolError as error:
             self.worker.kill(str(error))
@@ -181,7 +186,7 @@ class Run:
                 raise ProtocolError("a request whose id it had used before")
             worker.last_id = message.id
             if isinstance(message, Helper):
-                self._queue_question(message)
+                self.record.helpers.queue(message)
             elif job := self.record.calls.admit(message):
                 self.scheduler.add(message.id, job)
         elif type(message) is Cancel:
@@ -190,12 +195,6 @@ class Run:
             self._finish(message)
         elif type(message) is not Position:
             raise ProtocolError("a message out of turn")
-
-    def _queue_question(self, message: Helper) -> None:
-        self._question_bytes += len(message.args) + _QUESTION_OVERHEAD
-        if self._question_bytes > _MAX_QUESTION_BYTES:
-            raise ProtocolError("a flood of requests without reading the replies")
-        self._questions.append(message)
 
     def _finish(self, done: Done) -> None:
         self.record.value = unpack(bytes(done.value)) if done.value else None

@@ -11,7 +11,7 @@ from codemode.tools.catalogue import Catalogue
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#.-]*[ \t]*\n")
 _OPTIONS = re.compile(r"\s*(?:#|//)[ \t]*@options:(.*)")
 _FIRST_INDENT = re.compile(r"^([ \t]*+)[^\s#]", re.MULTILINE)
-_MENTION = re.compile(r"tools\.(\w+)")
+_MENTION = re.compile(r"tools\.(\w++)(\.\w++)?")
 _USE = re.compile(
     r"""\btools\b(?! \w)(?:\.([\w.]++)\(((?:[^()"'#]++|"[^"\\\n]*+"|'[^'\\\n]*+'|\([^()"'#]*+\))*+)\))?"""
 )
@@ -45,9 +45,12 @@ def clean(script: str) -> str:
     return script
 
 
-def mentioned_tools(script: str) -> set[str]:
-    """What follows `tools.` anywhere in the text, comments and strings included."""
-    return set(_MENTION.findall(script)) if "tools." in script else set()
+def mentioned_tools(script: str, catalogue: Catalogue) -> list[str]:
+    """The paths after `tools.` anywhere in the text, comments and strings included, that lead somewhere."""
+    if "tools." not in script:
+        return []
+    paths = {path for first, second in _MENTION.findall(script) for path in (first, first + second)}
+    return list(filter(catalogue.knows, paths))
 
 
 def is_plainly_right(script: str, catalogue: Catalogue) -> bool:

@@ -1,0 +1,92 @@
+"""Writes the host's answers to a worker's requests."""
+
+import builtins
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from codemode.guest.values import usual_form
+from codemode.runtime.channel import Channel
+from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER
+from codemode.tools import encoding
+from codemode.tools.images import Image
+
+_PASSED_ON = (KeyError, LookupError, ValueError, TypeError, RuntimeError)
+_MAX_ERROR = 20_000
+_LEAST_PART = 1000  # items
+_MOST_PARTS = 64
+
+
+class Replies:
+    def __init__(self, channel: Channel, language: str, on_image: Callable[[Image], None]) -> None:
+        self._channel, self._is_python, self._on_image = channel, language == "python", on_image
+
+    def send_value(self, number: int, value: Any) -> bytes:
+        """Gives the value's encoding. If this raises, the request is still to be answered."""
+        if type(value) is list and len(value) > 2 * _LEAST_PART and self._is_python:
+            return self._send_in_parts(number, value)
+        encoded = self._encode(value, MAX_MESSAGE_TO_WORKER)
+        self.send_encoded(number, encoded)
+        return encoded
+
+    def _send_in_parts(self, number: int, items: list[Any]) -> bytes:
+        """So that the worker decodes the first while we encode the rest."""
+        items = items.copy()  # other threads run while we write
+        size, room = max(_LEAST_PART, len(items) // _MOST_PARTS), MAX_MESSAGE_TO_WORKER
+        pieces: list[bytes | memoryview] = []
+        for start in range(0, len(items), size):
+            part = self._encode(items[start : start + size], room)
+            room -= len(part)
+            self._channel.send(b'{"type":"part","id":%d,"value":' % number, part, b"}\n")
+            self._channel.flush()
+            pieces += b"," if pieces else b"[", memoryview(part)[1:-1]
+        self.send_encoded(number, b"[]")
+        return b"".join((*pieces, b"]"))
+
+    def send_encoded(self, number: int, encoded: bytes) -> None:
+        self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, encoded, b"}\n")
+
+    def send_error(self, number: int, error: BaseException) -> str:
+        """Gives the message. The script gets that and the nearest built-in kind, but never a traceback."""
+        error = _unwrapped(error)
+        errno = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
+        message = message_of(error)
+        described = orjson.dumps({"type": _kind_of(error), "message": message, "errno": errno})
+        self._channel.send(b'{"type":"tool_result","id":%d,"error":' % number, described, b"}\n")
+        return message
+
+    def _encode(self, value: Any, room: int) -> bytes:
+        encoded = encoding.encode(value, doubles_only=not self._is_python, convert=self._convert)
+        if len(encoded) > room:
+            raise ValueError("it is more than 256 MiB; ask for less at a time")
+        return encoded
+
+    def _convert(self, value: Any) -> Any:
+        if isinstance(value, Image):
+            self._on_image(value)
+        return usual_form(value)
+
+
+def message_of(error: BaseException) -> str:
+    error = _unwrapped(error)
+    try:
+        message = str(error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else error)
+    except Exception:
+        message = ""
+    return encoding.plain(message[:_MAX_ERROR]) or type(error).__name__
+
+
+def _kind_of(error: BaseException) -> str:
+    for kind in type(error).__mro__:
+        if getattr(builtins, kind.__name__, None) is kind and (
+            kind in _PASSED_ON or issubclass(kind, OSError)
+        ):
+            return kind.__name__
+    return "ToolError"
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
