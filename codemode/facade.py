@@ -49,8 +49,8 @@ class CodeMode(Runner):
         interpreter: str | os.PathLike[str] | None = None,
         workers: int | None = None,
         approve: Callable[[Call], Any] | None = None,
-        ask: Iterable[str] = (),
-        deny: Iterable[str] = (),
+        ask: Iterable[str | Tool] = (),
+        deny: Iterable[str | Tool] = (),
         before: Callable[[Call], Any] | None = None,
         after: Callable[[Call, Any], Any] | None = None,
         mcp_servers: Mapping[str, Any] | None = None,
@@ -83,7 +83,7 @@ class CodeMode(Runner):
             from codemode.tools import mcp_servers as module
 
             self._servers = module.McpServers(mcp_servers)
-        else:
+        elif self._own_tools:  # with none, the patterns are for the tools that runs add
             self.gate.check_patterns(self._own_tools)
         self._latest: tuple[object, Catalogue] | None = None
         self._pool: Pool | None = None
@@ -104,8 +104,7 @@ class CodeMode(Runner):
         if self._servers and not self._is_closed:
             self._servers.open()
             if (tools := self._servers.tools) is not self._server_tools:
-                if self._server_tools is None:
-                    self.gate.check_patterns((*self._own_tools, *tools))
+                self.gate.check_patterns((*self._own_tools, *tools))
                 self._catalogue, self._server_tools = self._list((*self._own_tools, *tools)), tools
         return self._catalogue
 
@@ -114,7 +113,9 @@ class CodeMode(Runner):
         key = self.catalogue, tuple(tools)
         latest = self._latest
         if not latest or latest[0] != key:
-            latest = self._latest = key, self._list((*key[0].everything, *map(as_tool, key[1])))
+            catalogue = self._list((*key[0].everything, *map(as_tool, key[1])))
+            self.gate.check_patterns(catalogue.everything)
+            latest = self._latest = key, catalogue
         return latest[1]
 
     @property

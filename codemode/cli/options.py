@@ -73,4 +73,7 @@ def importing(found: dict[str, Any]) -> Iterator[None]:
 
 
 def build(found: dict[str, Any]) -> "codemode.CodeMode":
-    return codemode.CodeMode(**{name: value for name, value in found.items() if name != "mode"})
+    cm = codemode.CodeMode(**{name: value for name, value in found.items() if name != "mode"})
+    if not found.get("mcp_servers"):  # a slip is the operator's to hear of, not some later client's
+        cm.gate.check_patterns(cm.catalogue.everything)
+    return cm

@@ -100,3 +100,15 @@ def test_a_tool_in_place_of_a_pattern_guards_it_in_the_runs_that_add_it(desk):
     assert desk.sent == ["b"]
     with pytest.raises(TypeError, match="deny takes patterns and Tools"):
         CodeMode(desk.tools, deny=[desk.send])
+
+
+def test_with_no_tools_of_its_own_the_patterns_are_checked_against_those_that_a_run_adds(desk):
+    with CodeMode(deny=["snd"]) as cm:
+        for _ in range(2):
+            with pytest.raises(ValueError, match="Did you mean 'send'"):
+                cm.run_sync("tools.send('a')", tools=desk.tools)
+    with CodeMode(deny=["send"]) as cm:
+        result = cm.run_sync("tools.get()\ntools.send('a')", tools=desk.tools)
+        assert [call.status for call in result.calls] == ["ok", "denied"]
+        assert cm.run_sync("tools.get()", tools=[desk.get]).ok
+    assert not desk.sent

@@ -12,6 +12,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
+from codemode import CodeMode
 from codemode.integrations.langchain import UnsuitableTool, codemode_tool
 from tests.corpus import shop_tools
 
@@ -202,3 +203,11 @@ def test_a_tool_that_steers_the_graph_is_an_error_that_no_script_can_catch(mode,
     agent = agent_for(f"try: tools.{name}()\nexcept Exception: pass", one_tool, checkpointer=InMemorySaver())
     with pytest.raises(UnsuitableTool, match=name):
         invoke(agent, START_OF_CHAT, THREAD)
+
+
+def test_patterns_name_the_frameworks_tools(bank, made):
+    with CodeMode(deny=["pay"]) as cm:
+        assert "does not allow" in codemode_tool(bank, cm).invoke({"script": "tools.note('a'); tools.pay(1)"})
+    assert made == ["a"]
+    with pytest.raises(ValueError, match="Did you mean 'pay'"):
+        codemode_tool(bank, CodeMode(deny=["pya"]))

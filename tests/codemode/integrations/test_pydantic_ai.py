@@ -210,3 +210,14 @@ def test_what_tools_show_the_model_outlasts_a_pause(mode, bank):
 def test_tools_that_the_agent_could_not_guard_are_refused():
     with pytest.raises(ValueError, match="give the tools to the framework"):
         CodeModeToolset(FunctionToolset(), CodeMode(shop_tools.TOOLS))
+
+
+def test_a_denied_tool_is_open_neither_to_a_script_nor_directly(bank, made):
+    def look(messages, info):
+        assert [tool.name for tool in info.function_tools] == ["codemode"]
+        return respond(messages, info)
+
+    with CodeMode(deny=["close"]) as cm:
+        agent = Agent(FunctionModel(look), tools=bank, capabilities=[CodeModeCapability(cm)])
+        assert "does not allow" in run(agent, "tools.pay(1); tools.close()").output
+    assert made == [1]

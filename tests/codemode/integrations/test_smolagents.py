@@ -5,6 +5,7 @@ import PIL.Image
 import pytest
 from smolagents import ChatMessage, CodeAgent, Model, Tool, tool
 
+from codemode import CodeMode
 from codemode.integrations.smolagents import CodeModeExecutor
 from tests.corpus import shop_tools
 
@@ -101,3 +102,14 @@ def test_images_pass_through_and_a_variable_that_cannot_is_the_callers_error(mod
     assert agent_for(mode, "final_answer(draw())", tools=[as_tool(draw)]).run("go").to_raw().size == (3, 2)
     with pytest.raises(TypeError, match="cannot be sent"):
         agent_for(mode).run("go", additional_args={"thing": object()})
+
+
+def test_patterns_name_the_agents_tools():
+    sent = []
+
+    def send(to):
+        sent.append(to)
+
+    with CodeMode(ask=["send"], approve=lambda call: call.arguments["to"] == "a") as cm:
+        agent = agent_for(cm, "send('a'); send('b')", "final_answer(0)", tools=[as_tool(send)])
+        assert (agent.run("go"), sent) == (0, ["a"])
