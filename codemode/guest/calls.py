@@ -33,11 +33,13 @@ class Caller:
         self.unsent: dict[Call, None] = {}
         self.scheduled: set[int] = set()  # sent, neither answered nor cancelled
         self.known: set[str] = set()
+        self.tools = Tools(self)
         self._main_thread = get_ident()
         self._futures: Any = None
 
     def begin(self, known: list[str]) -> None:
         self.known = set(known)
+        vars(self.tools).clear()
         self.unsent.clear()
 
     def finish(self) -> None:
@@ -57,14 +59,13 @@ class Caller:
         message = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}
         if args:
             message["args"] = pack(list(args))
+        body = encode(message)
         frame: Any = sys._getframe(2)
-        while frame and frame.f_code.co_filename not in self.is_async:
+        while frame and (filename := frame.f_code.co_filename) not in self.is_async:
             frame = frame.f_back
-        if frame:
-            awaitable = self.is_async[frame.f_code.co_filename]
-            if awaitable and (get_ident() == self._main_thread or running_loop()):
-                return Call(self, tool, encode(message), frame.f_code.co_filename, frame.f_lineno)
-        return self.bridge.exchange(encode(message))
+        if frame and self.is_async[filename] and (get_ident() == self._main_thread or running_loop()):
+            return Call(self, tool, body, filename, frame.f_lineno)
+        return self.bridge.exchange(body)
 
     def call_tool(self, name: str, args: dict[str, Any] | None = None, /, **kwargs: Any) -> Any:
         """Calls the tool of exactly this name."""
@@ -91,7 +92,7 @@ class Caller:
 class Tools:
     """All tools, a group of them, or one. Its own attributes are dunders, which no tool is spelt as."""
 
-    __slots__ = ("__caller__", "__name__")
+    __slots__ = ("__caller__", "__dict__", "__name__")
 
     def __init__(self, caller: Caller, path: str = "") -> None:
         self.__caller__, self.__name__ = caller, path
@@ -99,7 +100,9 @@ class Tools:
     def __getattr__(self, name: str) -> Tools:
         if name[:2] == "__":
             raise AttributeError(name)
-        return self.__caller__.find(f"{self.__name__}.{name}" if self.__name__ else name, AttributeError)
+        path = f"{self.__name__}.{name}" if self.__name__ else name
+        found = vars(self)[name] = self.__caller__.find(path, AttributeError)  # the next use skips all this
+        return found
 
     def __getitem__(self, name: str) -> Tools:
         return self.__caller__.find(f"{self.__name__}.{name}" if self.__name__ else name, KeyError)

@@ -14,7 +14,7 @@ from sys import modules
 from time import process_time
 
 from . import failures, precheck
-from .calls import Caller, Tools
+from .calls import Caller
 from .ceiling import Ceiling
 from .compiler import CO_COROUTINE, HELPERS, SETTLE, VALUE, Script
 from .errors import ToolError
@@ -55,7 +55,7 @@ class Worker:
         helpers = Helpers(bridge)
         vars(builtins).update(
             {name: getattr(helpers, name) for name in HELPERS if name != "ALL_TOOLS"} | {SETTLE: settle},
-            tools=Tools(self._caller),
+            tools=self._caller.tools,
             call_tool=self._caller.call_tool,
             ToolError=ToolError,
         )

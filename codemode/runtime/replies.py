@@ -15,7 +15,7 @@ from codemode.tools.images import Image
 _PASSED_ON = (KeyError, LookupError, ValueError, TypeError, RuntimeError)
 _MAX_ERROR = 20_000
 _LEAST_PART = 1000  # items
-_MOST_PARTS = 64
+_MOST_PARTS = 16
 
 
 class Replies:

@@ -113,7 +113,7 @@ class Run:
         if channel.backlog:
             channel.flush()
         had_work = self.has_work
-        if had_work or not linger:
+        if had_work or not linger or channel.backlog:
             ready = channel.poll(0)
         elif self.worker.spinner.is_on:
             ready = self.worker.spinner.spin(channel.poll)
