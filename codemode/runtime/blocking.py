@@ -1,11 +1,13 @@
 """Drives a run on the caller's thread, with no event loop."""
 
 from contextvars import copy_context
+from queue import SimpleQueue
 
 from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request
 from codemode.runtime.result import Result
 from codemode.runtime.run import Run
+from codemode.runtime.tasks import Outcome
 
 
 def drive(request: Request, pool: Pool) -> Result:
@@ -33,6 +35,8 @@ def _deliver(run: Run, request: Request, pool: Pool) -> None:
     while run.events and request.on_event:
         pending = request.on_event(run.events.popleft())
         if hasattr(pending, "__await__"):
-            future = pool.background.start(request.on_event, copy_context(), lambda same: same, (pending,))
-            if error := future.result()[1]:
+            outcomes: SimpleQueue[Outcome] = SimpleQueue()
+            loop = pool.background.loop_for(request.on_event)
+            loop.start(copy_context(), lambda same: same, (pending,), outcomes.put)
+            if error := outcomes.get()[1]:
                 raise error

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
-from codemode.runtime.background import Outcome
 from codemode.runtime.protocol import ToolCall, unpack
 from codemode.runtime.replay import Replay
 from codemode.runtime.replies import Replies, message_of
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
 from codemode.runtime.scheduler import Job, Step
+from codemode.runtime.tasks import Outcome
 from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
@@ -44,7 +44,7 @@ class Calls:
             tool = self._catalogue.get(message.tool)
             call = Call(len(self.ledger) + 1, tool.name if tool else message.tool, b"{}")
             self.ledger.append(call)
-            return Job(call, self._perform(message, call, tool), message.most_values())
+            return Job(message.id, call, self._perform(message, call, tool), message.most_values())
         return None
 
     def _perform(self, message: ToolCall, call: Call, tool: Tool | None) -> Generator[Step, Outcome, None]:

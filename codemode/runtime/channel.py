@@ -9,6 +9,7 @@ from collections import deque
 from itertools import islice
 
 READ_BYTES = 2**16
+_LARGE_BUFFER = 2**21  # once the usual one has filled: each refill costs the worker a wake-up call
 _PARTS_PER_WRITE = 512
 _FD_SPACE = socket.CMSG_SPACE(4)
 
@@ -64,6 +65,7 @@ class Channel:
             try:
                 sent = os.writev(self.fd, list(islice(outbox, _PARTS_PER_WRITE)))
             except BlockingIOError:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGE_BUFFER)
                 self._watch(self.fd, select.POLLIN | select.POLLOUT)
                 return
             except ConnectionError:  # reading will find the worker gone

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from collections import deque
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
 _MAX_STARTS = 16  # more than a dead zygote takes with it: its spares, and those ordered as it died
+_BATCH_SECONDS = 0.0004
 _HOLD_MILLISECONDS = 1
 _DYING_SECONDS = 0.05
 
@@ -36,6 +38,7 @@ _DYING_SECONDS = 0.05
 class Run:
     is_over = False
     _starts = 0
+    _flush_due = 0.0
 
     def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
         self.events: deque[Event] | None = deque() if request.on_event else None
@@ -110,9 +113,10 @@ class Run:
         To `linger` is to hold the thread for a moment first, which costs less than a wait on an event loop.
         """
         channel = self.channel
-        if channel.backlog:
-            channel.flush()
         had_work = self.has_work
+        if channel.backlog and not had_work:
+            channel.flush()
+            had_work = self.has_work
         if had_work or not linger or channel.backlog:
             ready = channel.poll(0)
         elif self.worker.spinner.is_on:
@@ -134,10 +138,18 @@ class Run:
                 self.scheduler.work()
                 if self._can_answer:
                     self.record.helpers.answer_one()
-                channel.flush()
+            if channel.backlog and not self.is_over:
+                self._flush()
         except ProtocolError as error:
             self.worker.kill(str(error))
         return had_work or bool(ready)
+
+    def _flush(self) -> None:
+        """Waking the worker costs as much as five quick calls, so replies wait a moment for the next ones."""
+        now = time.monotonic()
+        if now > self._flush_due or not self.scheduler.for_the_loop:
+            self._flush_due = now + _BATCH_SECONDS
+            self.channel.flush()
 
     def _read_output(self, fd: int) -> None:
         data = os.read(fd, READ_BYTES)
@@ -185,10 +197,10 @@ class Run:
             if message.id <= worker.last_id:
                 raise ProtocolError("a request whose id it had used before")
             worker.last_id = message.id
-            if isinstance(message, Helper):
+            if type(message) is Helper:
                 self.record.helpers.queue(message)
             elif job := self.record.calls.admit(message):
-                self.scheduler.add(message.id, job)
+                self.scheduler.add(job)
         elif type(message) is Cancel:
             self.scheduler.cancel(message.id)
         elif type(message) is Done and message.id == worker.runs:

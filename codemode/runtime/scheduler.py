@@ -7,15 +7,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from codemode.runtime.background import Outcome
 from codemode.runtime.limits import MIB
 from codemode.runtime.pool import Pool
 from codemode.runtime.result import Call
+from codemode.runtime.tasks import SLICE_SECONDS, Outcome
 from codemode.runtime.worker import Worker
 from codemode.tools.tool import Place
 
@@ -24,17 +23,17 @@ Step = tuple[Place, Callable[..., Any], tuple[Any, ...], Callable[..., Any], boo
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further call starts
 _MAX_VALUES = 1_000_000  # likewise, in the arguments of calls under way: decoded, each takes some 70 bytes
-SLICE_SECONDS = 0.002  # of work before other tasks get a turn
 _CANCELLED: Outcome = None, RuntimeError("the script cancelled it before it started")
 
 
 class Job:
-    __slots__ = ("call", "is_cancelled", "number", "step", "steps", "values")
-    number: int
+    __slots__ = ("call", "interrupt", "is_cancelled", "number", "step", "steps", "values")
     step: Step
 
-    def __init__(self, call: Call, steps: Generator[Step, Outcome, None], values: int) -> None:
-        self.call, self.steps, self.is_cancelled, self.values = call, steps, False, values
+    def __init__(self, number: int, call: Call, steps: Generator[Step, Outcome, None], values: int) -> None:
+        self.number, self.call, self.steps = number, call, steps
+        self.values, self.is_cancelled = values, False
+        self.interrupt: Callable[[], None] | None = None
 
 
 class Scheduler:
@@ -49,11 +48,9 @@ class Scheduler:
         self._queue: deque[Job] = deque()
         self._serial: deque[Job] = deque()  # the first is running
         self._posted: deque[tuple[Job, Outcome]] = deque()
-        self._in_background: set[Future[Outcome]] = set()
 
-    def add(self, number: int, job: Job) -> None:
-        job.number = number
-        self._jobs[number] = job
+    def add(self, job: Job) -> None:
+        self._jobs[job.number] = job
         self._queue.append(job)
 
     def cancel(self, number: int) -> None:
@@ -92,6 +89,7 @@ class Scheduler:
         except StopIteration:
             self._free += 1
             self._values -= job.values
+            job.interrupt = None  # it refers back to the job
             del self._jobs[job.number]
             return
         place = job.step[0]
@@ -123,19 +121,13 @@ class Scheduler:
         if refusal := self.begin(job):
             self._posted.append((job, refusal))
         elif place in (Place.LOOP, Place.BACKGROUND):
-            future = self._pool.background.start(written, self.context.copy(), function, args)
-            self._in_background.add(future)
-            future.add_done_callback(partial(self._post_future, job))
+            loop = self._pool.background.loop_for(written)
+            job.interrupt = loop.start(self.context.copy(), function, args, partial(self._post, job)).cancel
         else:
             self._pool.threads.start(self._call_on_thread, job, self.context.copy())
 
     def _call_on_thread(self, job: Job, context: Context) -> Callable[[], None]:
         return partial(self._post, job, _call(context, job.step))
-
-    def _post_future(self, job: Job, future: Future[Outcome]) -> None:
-        self._in_background.discard(future)
-        if not future.cancelled():
-            self._post(job, future.result())
 
     def _post(self, job: Job, outcome: Outcome) -> None:
         self._posted.append((job, outcome))
@@ -143,9 +135,9 @@ class Scheduler:
 
     def close(self) -> None:
         """Drops what has not started. A thread cannot be stopped, so its outcome stays unknown."""
-        for future in self._in_background.copy():
-            future.cancel()
         for job in self._jobs.values():
+            if job.interrupt:
+                job.interrupt()
             job.steps.close()
         self._jobs.clear()
         self.for_the_loop.clear()

@@ -13,6 +13,7 @@ import orjson
 from codemode.guest.values import TAG, pack, untag, usual_form
 
 _TAG_KEY = f'"{TAG}"'.encode()
+_DOLLAR = ord("$")
 _ONLY_EXACT_TYPES = (
     orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_SUBCLASS
 )
@@ -31,7 +32,7 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
     try:
         encoded = orjson.dumps(value, convert, option)
         if not is_tagged(encoded) and not (
-            b"null" in encoded and _NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=convert))
+            encoded.find(b"null") >= 0 and _NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=convert))
         ):
             return encoded
     except (TypeError, OverflowError):
@@ -40,7 +41,7 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
 
 
 def is_tagged(encoded: bytes) -> bool:
-    return b"$" in encoded and _TAG_KEY in encoded  # one byte is found many times sooner
+    return _DOLLAR in encoded and _TAG_KEY in encoded  # one byte is found many times sooner
 
 
 def decode(encoded: bytes) -> Any:
