@@ -15,7 +15,7 @@ from codemode.runtime.cores import cores
 from codemode.runtime.guests import Guest, PythonGuest
 from codemode.runtime.limits import Limits
 from codemode.runtime.pool import Pool
-from codemode.runtime.preloads import BARE, FULL
+from codemode.runtime.preloads import BARE, FULL, Modules
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
 from codemode.runtime.threads import on_new_thread
@@ -120,7 +120,7 @@ class CodeMode(Runner):
 
     @property
     def isolation(self) -> Isolation:
-        return (self._opened() or self._open()).isolation
+        return (self._opened() or self._open(BARE)).isolation
 
     def session(self) -> Session:
         """Runs whose variables last from one to the next."""
@@ -134,7 +134,8 @@ class CodeMode(Runner):
         pool = self._pool
         return pool if pool and pool.pid == os.getpid() and not pool.is_closed else None
 
-    def _open(self) -> Pool:
+    def _open(self, tier: Modules | None = None) -> Pool:
+        """Ready for scripts of this tier, or else of all."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._is_closed:
                 raise RuntimeError("this CodeMode is closed; make a new one")
@@ -144,20 +145,20 @@ class CodeMode(Runner):
             pool = Pool(self._guest(), self.policy, backend, self.workers)
             stop = weakref.finalize(self, _stop, pool, self._servers)
             try:
-                # One real run, so that a sandbox that cannot start is an error here and now.
-                tier = FULL if self.packages else BARE
-                request = Request(
-                    "", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, tier
-                )
-                if error := blocking.drive(request, pool).error:
-                    raise sandbox.SandboxUnavailable(
-                        f"an empty script failed in the sandbox: {error.message}"
-                    )
+                if tier is None:
+                    pool.stock()
+                self._try_out(pool, FULL if tier is None or self.packages else tier)
             except BaseException:
                 stop()
                 raise
             self._pool, self._stop = pool, stop
             return pool
+
+    def _try_out(self, pool: Pool, tier: Modules) -> None:
+        """One real run, so that a sandbox that cannot start is an error here and now."""
+        request = Request("", b"{}", self.catalogue, self.gate, _DEFAULT_LIMITS, None, None, None, tier)
+        if error := blocking.drive(request, pool).error:
+            raise sandbox.SandboxUnavailable(f"an empty script failed in the sandbox: {error.message}")
 
     def _guest(self) -> Guest:
         if self.language == "javascript":
@@ -166,8 +167,8 @@ class CodeMode(Runner):
             return NodeGuest(self.policy, self._interpreter, self.packages, self._backend)
         return PythonGuest(self.policy, self._interpreter, self.packages)
 
-    async def _open_async(self) -> Pool:
-        return await sandbox.resolved(on_new_thread(self._open))
+    async def _open_async(self, tier: Modules | None = None) -> Pool:
+        return await sandbox.resolved(on_new_thread(lambda: self._open(tier)))
 
     @property
     def _mode(self) -> "CodeMode":

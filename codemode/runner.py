@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from codemode.runtime import awaited, blocking, tracing
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.pool import Pool
-from codemode.runtime.preloads import FULL, tier_for
+from codemode.runtime.preloads import FULL, Modules, tier_for
 from codemode.runtime.request import Request, Seat
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean, is_too_long
@@ -54,8 +54,9 @@ class Runner(ABC):
         run. With `resume`, calls that an earlier run made are answered from its record. `approve` is
         asked about this run's `ask` patterns, if the CodeMode has no approver of its own.
         """
-        pool = self._mode._opened() or await self._mode._open_async()
-        request = self._prepare(pool, script, inputs, tools, limits, resume, on_event, approve)
+        tier = self._tier_for(script)
+        pool = self._mode._opened() or await self._mode._open_async(tier)
+        request = self._prepare(pool, tier, script, inputs, tools, limits, resume, on_event, approve)
         with self._witnesses(script, request, pool) as witnesses:
             if isinstance(request, Result):
                 return witnesses.saw(request)
@@ -76,14 +77,21 @@ class Runner(ABC):
         approve: Callable[[Call], Any] | None = None,
     ) -> Result:
         """Like `run`, but blocks. Async tools run on an event loop of our own."""
-        pool = self._mode._opened() or self._mode._open()
-        request = self._prepare(pool, script, inputs, tools, limits, resume, on_event, approve)
+        tier = self._tier_for(script)
+        pool = self._mode._opened() or self._mode._open(tier)
+        request = self._prepare(pool, tier, script, inputs, tools, limits, resume, on_event, approve)
         with self._witnesses(script, request, pool) as witnesses:
             if isinstance(request, Result):
                 return witnesses.saw(request)
             if not self._seat:
                 return witnesses.saw(blocking.drive(request, pool))
             return witnesses.saw(self._seat.turnstile.hold(blocking.drive, request, pool))
+
+    def _tier_for(self, script: str) -> Modules:
+        if not isinstance(script, str):
+            raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
+        # Nobody knows what a session's later scripts will import.
+        return FULL if self._seat else tier_for(script[:MAX_SCRIPT_BYTES])
 
     def _witnesses(self, script: str, request: Request | Result, pool: Pool) -> Witnesses:
         summonses = [tracing.Spans, *self._mode.witnesses] if tracing.is_on() else self._mode.witnesses
@@ -96,6 +104,7 @@ class Runner(ABC):
     def _prepare(
         self,
         pool: Pool,
+        tier: Modules,
         script: str,
         inputs: Mapping[str, Any] | None,
         tools: Iterable[ToolLike],
@@ -105,18 +114,14 @@ class Runner(ABC):
         approve: Callable[[Call], Any] | None,
     ) -> Request | Result:
         """The request, or the result of a script that is refused unread."""
+        if not self._seat:
+            pool.expect(tier)
         mode = self._mode
         limits = mode.limits if limits is None else limits
-        if not isinstance(script, str):
-            raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
         if not isinstance(limits, Limits):
             raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
         if resume is not None and not isinstance(resume, Result):
             raise TypeError(f"resume takes the Result of an earlier run, not {type(resume).__name__}")
-
-        tier = FULL  # nobody knows what a session's later scripts will import
-        if not self._seat:
-            pool.expect(tier := tier_for(script[:MAX_SCRIPT_BYTES]))
         encoded = _encode_inputs(inputs, doubles_only=mode.language != "python") if inputs else b"{}"
         catalogue = mode._catalogue_with(tools) if tools else mode.catalogue
 

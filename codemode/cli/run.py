@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from contextlib import nullcontext, redirect_stdout
+from contextlib import closing, nullcontext, redirect_stdout
 from typing import Any
 
 from codemode.cli import SCRIPT_FAILED, TIMED_OUT, options
@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
 
     display = Display(sys.stdout, sys.stderr)
     # What a tool prints must not mix with what the script does.
-    with redirect_stdout(sys.stderr), options.build(settings) as mode:
+    with redirect_stdout(sys.stderr), closing(options.build(settings)) as mode:
         result = mode.run_sync(script, inputs=inputs, on_event=None if args.json else display.echo)
     if args.json:
         print(json.dumps(result.to_dict()))

@@ -37,12 +37,12 @@ class Pool:
         self._spent: deque[Worker] = deque()
         self._lock = threading.RLock()
         self._watchdog = Watchdog(self._look, self._taken.__len__)
-        try:
+
+    def stock(self) -> None:
+        """Starts every shelf now. Otherwise each starts for its first run, or once the pool is idle."""
+        with self._lock:
             for shelf in self._shelves:
                 shelf.restock(is_busy=False)
-        except BaseException:
-            self.close()
-            raise
 
     def look_for_free_core(self) -> bool:
         self.had_free_core = self._load.leaves_a_core(self.turnstile.inside)
@@ -65,15 +65,14 @@ class Pool:
             self._taken.add(worker)
         return worker
 
-    def tend(self) -> None:
+    def tend(self, tier: Modules) -> None:
         """Chores for a run to do once its script is sent. Where runs are few, the watchdog has done them."""
         self._watchdog.wake()
-        for shelf in self._shelves:
-            if shelf.is_low:
-                with self._lock, suppress(Exception):  # the run that finds no spare will meet it again
-                    self._clear_up()
-                    if not self.is_closed:
-                        shelf.refill()
+        if (shelf := self._by_tier[tier]).is_low:
+            with self._lock, suppress(Exception):  # the run that finds no spare will meet it again
+                self._clear_up()
+                if not self.is_closed:
+                    shelf.refill()
 
     def resume(self, worker: Worker) -> None:
         """Marks the start of a session's later run."""

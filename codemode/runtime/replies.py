@@ -74,7 +74,7 @@ def message_of(error: BaseException) -> str:
         message = str(error.args[0] if isinstance(error, KeyError) and len(error.args) == 1 else error)
     except Exception:
         message = ""
-    return encoding.plain(message[:_MAX_ERROR]) or type(error).__name__
+    return str(encoding.plain(message[:_MAX_ERROR])) or type(error).__name__
 
 
 def _kind_of(error: BaseException) -> str:

@@ -76,7 +76,7 @@ class Run:
         """Does what can wait until the worker is busy."""
         if self.worker.is_ready and not self._has_begun:
             self._end_of_file()
-        self._pool.tend()
+        self._pool.tend(self._request.tier)
 
     def _send_script(self) -> None:
         request, worker, limits = self._request, self.worker, self._request.limits
@@ -197,7 +197,7 @@ class Run:
             if message.id <= worker.last_id:
                 raise ProtocolError("a request whose id it had used before")
             worker.last_id = message.id
-            if type(message) is Helper:
+            if isinstance(message, Helper):
                 self.record.helpers.queue(message)
             elif job := self.record.calls.admit(message):
                 self.scheduler.add(job)

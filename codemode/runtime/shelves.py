@@ -26,6 +26,7 @@ class Shelf:
     def __init__(self, source: Source, size: int, batch: int) -> None:
         self.spares: deque[Worker] = deque()
         self._source, self._size, self._batch = source, size, batch
+        self._is_started = False
 
     def take(self) -> Worker:
         self._stock(1, in_a_hurry=True)
@@ -48,9 +49,11 @@ class Shelf:
                 except OSError:
                     self.spares.remove(worker)
                     worker.close()
-        self._stock(self._size - is_busy, is_busy)  # the last spare need not take a core from a run
+        if self._is_started or not is_busy:
+            self._stock(self._size - is_busy, is_busy)  # the last spare need not take a core from a run
 
     def _stock(self, count: int, in_a_hurry: bool) -> None:
+        self._is_started = True
         if len(self.spares) < count:
             self.spares += self._source.order(count - len(self.spares), in_a_hurry)
 

@@ -55,8 +55,7 @@ class LocalHost:
         self._threads = 0
 
     def is_ready(self) -> bool:
-        self._mode.__enter__()
-        return True
+        return self._mode.isolation is not None  # this opens the pool, but starts only its smallest zygote
 
     def exchange(self, lines: list[Line]) -> list[Outcome]:
         for line in lines:
