@@ -11,14 +11,29 @@ from codemode import CodeMode, Session, Tool
 ROUNDS = 15
 CALLS = 2000
 SPARE_SECONDS = 0.3  # for the next spare to finish starting
+OPTIONS = {"limit": 2, "tags": ["new", "paid", "café"], "range": {"low": 1.5, "high": 99}, "note": "x" * 300}
 ROWS = [{"id": number, "name": f"customer {number}", "total": number * 1.5} for number in range(50_000)]
 
 # Each job: what to divide its time by, the JavaScript, the Python, and the value that both must give.
 JOBS = {
-    "one call after another": (
+    **{
+        f"{count:,} calls, one after another": (
+            count,
+            f"let n = 0; for (let i = 0; i < {count}; i++) n += await tools.echo({{v: 1}}); return n",
+            f"n = 0\nfor i in range({count}):\n    n += await tools.echo(v=1)\nreturn n",
+            count,
+        )
+        for count in (100, CALLS, 10_000)
+    },
+    "two tools, larger arguments": (
         CALLS,
-        f"let n = 0; for (let i = 0; i < {CALLS}; i++) n += await tools.echo({{v: 1}}); return n",
-        f"n = 0\nfor i in range({CALLS}):\n    n += await tools.echo(v=1)\nreturn n",
+        f"""let n = 0; for (let i = 0; i < {CALLS // 2}; i++) {{
+            const found = await tools.search({{query: `customer ${{i}}`, options: {OPTIONS}}});
+            n += await tools.echo({{v: found.options.limit}});
+        }} return n""",
+        f"""n = 0\nfor i in range({CALLS // 2}):
+            found = await tools.search(query=f"customer {{i}}", options={OPTIONS})
+            n += await tools.echo(v=found["options"]["limit"])\nreturn n""",
         CALLS,
     ),
     "calls all at once": (
@@ -35,6 +50,10 @@ JOBS = {
 
 def echo(v: int) -> int:
     return v
+
+
+def search(query: str, options: dict) -> dict:
+    return {"query": query, "options": options}
 
 
 def rows() -> list:
@@ -64,17 +83,17 @@ def medians(pairs: list[tuple[float, float]]) -> list[float]:
 
 
 def compare(title: str, javascript: CodeMode | Session, python: CodeMode | Session) -> None:
-    print(f"\n{title + ', in µs':<30}{'JavaScript':>12}{'Python':>12}")
+    print(f"\n{title + ', in µs':<34}{'JavaScript':>12}{'Python':>12}")
     for name, (count, in_javascript, in_python, expected) in JOBS.items():
         pairs = [
             (seconds_for(javascript, in_javascript, expected), seconds_for(python, in_python, expected))
             for _ in range(ROUNDS // 3)
         ]
-        print(f"{name:<30}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
+        print(f"{name:<34}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
 
 
 def main(node: str) -> None:
-    tools = [Tool.from_function(function, inline=True) for function in (echo, rows)]
+    tools = [Tool.from_function(function, inline=True) for function in (echo, search, rows)]
     with CodeMode(tools, language="javascript", interpreter=node) as javascript, CodeMode(tools) as python:
         ours, fresh = medians(
             [(seconds_for(javascript, "1 + 1", 2), seconds_to_start(node)) for _ in range(ROUNDS)]

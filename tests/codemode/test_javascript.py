@@ -167,6 +167,8 @@ def test_data_crosses_both_ways_unchanged(run):
     values += [{"$tag": "int", "v": "1"}, {"__proto__": {"a": b"1"}}, "é" * MIB, ["中", 1e20]]
     result = run("await tools.echo({ v: values })", inputs={"values": values})
     assert result.value == values and list(map(type, result.value)) == list(map(type, values))
+    for flat in ({"a": "\ud800"}, {"\ud800": 1}, {"a": math.inf}, {"a": 1e20}, {"a": True, "b": 0.5}):
+        assert repr(run("flat", inputs={"flat": flat}).value) == repr(flat)
     assert math.isnan(run("await tools.echo({ v: NaN })").value)
     assert run("[values[0].constructor.name, typeof values[1]]").value == ["Uint8Array", "bigint"]
 

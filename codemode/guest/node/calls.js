@@ -54,17 +54,19 @@ class Call {
   #resolve;
   promise = new Stamp(new Promise((resolve) => (this.#resolve = resolve)), this);
 
-  constructor(id, site, pending) {
+  constructor(id, site, caller) {
     this.id = id;
     this.site = site;
-    this.pending = pending;
+    this.caller = caller;
   }
 
   answer(reply) {
     this.reply = reply;
-    if (!this.pending.noteAnswer(this)) return;
-    if (reply.error) this.locate((site) => fail(reply.error, site));
-    else this.#resolve(reply.value);
+    if (this.caller.bridge.isOpen) {
+      if (reply.error) this.locate((site) => fail(reply.error, site));
+      else this.#resolve(reply.value);
+    }
+    this.caller.pending.noteAnswer(this);
   }
 
   /** Settles the call with `use(site)`. V8's async stack traces lead from there to whoever awaits it. */
@@ -94,7 +96,7 @@ class Caller {
     } catch (error) {
       return Promise.reject(error);
     }
-    const call = new Call(id, ++this.#made <= TRACED_CALLS ? new Error() : null, this.pending);
+    const call = new Call(id, ++this.#made <= TRACED_CALLS ? new Error() : null, this);
     this.pending.noteCall(call);
     return call.promise;
   }

@@ -7,6 +7,7 @@ const { Spinner } = require("./spinning");
 const { Timers } = require("./timers");
 
 const { Promise } = globalThis;
+const SETTLED = Promise.resolve();
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
@@ -20,6 +21,7 @@ class Pending {
   #looseCalls = new Set();
   #looseTimers = [];
   #isWindingDown = false;
+  #hasNewAnswers = false;
   #onAllAnswered = null;
 
   constructor(bridge) {
@@ -85,15 +87,19 @@ class Pending {
     this.#freshCalls.push(call);
   }
 
-  /** False if the script is no longer there to take the reply. */
+  /** What follows from it can wait until the script, whose turn is already queued, has made its next call. */
   noteAnswer(call) {
-    this.#spinner.stop();
     if (this.#looseCalls.size) this.#looseCalls.delete(call);
-    const { isOpen } = this.#bridge;
-    if (isOpen) this.#hold();
-    else if (!this.#calls.size) this.#onAllAnswered?.();
-    return isOpen;
+    if (!this.#hasNewAnswers) SETTLED.then(this.#afterAnswers);
+    this.#hasNewAnswers = true;
   }
+
+  #afterAnswers = () => {
+    this.#hasNewAnswers = false;
+    this.#spinner.stop();
+    this.#hold();
+    if (!this.#calls.size) this.#onAllAnswered?.();
+  };
 
   /** The top level has ended. An interval would never let a script with a value return it. */
   windDown(hasValue) {

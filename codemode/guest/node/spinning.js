@@ -4,15 +4,16 @@
 // sleeping while an Immediate is due. Node cannot yield its core either, so a spin may be the very thing
 // that keeps the host from answering. Hence two kinds:
 //
-// - A trial is a chain of Immediates. It is slower to see the reply, but can give up within microseconds.
+// - A trial is a chain of Immediates. It is slower to see the reply, but can give up at any moment.
 // - Once a trial shows that the host has a core of its own, we hold an Immediate that is counted as due
-//   and never queued. No JavaScript runs until the reply, but only a timer can give up.
+//   and never queued. No JavaScript runs until the reply, but only a timer can give up, up to a
+//   millisecond late.
 "use strict";
 
 const { performance } = require("node:perf_hooks");
 const { clearInterval, setImmediate, setInterval } = require("node:timers");
 
-const PATIENCE_MILLISECONDS = 0.1;
+const PATIENCE_MILLISECONDS = 0.5;
 const MAX_RESTS = 255;
 
 function unqueuedImmediate() {

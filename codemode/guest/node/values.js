@@ -15,6 +15,7 @@ const MAX_BYTES = 16 * 2 ** 20 - 1000; // room for the envelope
 const MAX_VALUES = 1_000_000 - 20;
 const MAX_EXACT = Number.MAX_SAFE_INTEGER;
 const MIN_EXACT = -MAX_EXACT;
+const SMALL_CHARACTERS = 10_000;
 const NON_FINITE = { nan: NaN, inf: Infinity, "-inf": -Infinity };
 const TOO_LARGE = "cannot be sent at once; send less, or send it in parts";
 
@@ -148,14 +149,29 @@ class Packer {
 }
 
 const isDefined = ([, item]) => item !== undefined;
+const isExact = (item) => typeof item === "number" && item >= MIN_EXACT && item <= MAX_EXACT;
 const isScalar = (value) => Object(value) !== value;
 const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSON !== "function";
+
+/** As most calls' arguments are. Such a record is far from every limit, and needs no packing. */
+function isSmallAndFlat(record) {
+  if (typeof record !== "object" || record === null || !isPlain(record)) return false;
+  let room = SMALL_CHARACTERS;
+  for (const name in record) {
+    const item = record[name];
+    room -= name.length + (typeof item === "string" ? item.length : 1);
+    if (room < 0 || name === TAG || !name.isWellFormed()) return false;
+    const isFit = typeof item === "string" ? item.isWellFormed() : isExact(item) || typeof item === "boolean";
+    if (!isFit) return false;
+  }
+  return true;
+}
 
 /** What has no form on the bridge throws, or if `isLenient` becomes a description of itself. */
 function encode(value, isLenient = false) {
   let encoded;
   try {
-    encoded = stringify(new Packer(isLenient).pack(value));
+    encoded = stringify(isSmallAndFlat(value) ? value : new Packer(isLenient).pack(value));
   } catch (error) {
     if (error instanceof Error) Error.captureStackTrace(error, encode); // drops our own frames
     throw error;
