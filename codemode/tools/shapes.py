@@ -5,6 +5,7 @@ Schemas come from other people's servers, so nothing here raises: what cannot be
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -91,6 +92,9 @@ class _Aliases:
 
     def __init__(self) -> None:
         self._targets: dict[str, object] = {}
+        self._texts: dict[int, tuple[object, str]] = {}  # by id, which the object held here keeps in use
+        self._names: dict[tuple[str, str], str] = {}
+        self._copies: Counter[str] = Counter()
         self._pending: list[tuple[str, _Reader]] = []
 
     def name(self, reference: str, target: object, reader: "_Reader") -> str:
@@ -98,14 +102,16 @@ class _Aliases:
         name = "".join(word[0].upper() + word[1:] for word in words)
         if not name[:1].isalpha() or name in ("None", "True", "False", "Any", "Literal", "Record", "Promise"):
             name = f"Type{name}"
-        stem, copies = name, 1
-        while name in self._targets and self._targets[name] != target:
-            copies += 1
-            name = f"{stem}{copies}"
-        if name not in self._targets:
-            self._targets[name] = target
+        if id(target) not in self._texts:
+            self._texts[id(target)] = target, repr(target)
+        stem, text = name, self._texts[id(target)][1]
+        if (stem, text) not in self._names:
+            while name in self._targets:
+                self._copies[stem] += 1
+                name = f"{stem}{self._copies[stem] + 1}"
+            self._names[stem, text], self._targets[name] = name, target
             self._pending.append((name, reader))
-        return name
+        return self._names[stem, text]
 
     def define_all(self) -> dict[str, Shape]:
         # Reading one target may append others to the list being walked.

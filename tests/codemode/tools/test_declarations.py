@@ -155,6 +155,12 @@ def test_awkward_typescript_stubs_parse_and_hold_nothing_but_declarations():
     assert {line.strip()[:2] for line in done.stdout.splitlines()} <= {"", "//", ";"}
 
 
+def test_unnamed_types_get_a_name_each_and_equal_ones_share_it():
+    fields = {f"f{n}": {"items": {"allOf": [{"properties": {f"k{n % 3000}": {}}}, {}]}} for n in range(3001)}
+    text = stub({"properties": fields})
+    assert ("Combined3000" in text, "Combined3001" in text) == (True, False)
+
+
 KEYS = "type properties items prefixItems anyOf allOf enum const $ref required default description maximum"
 WORDS = (
     st.sampled_from([*KEYS.split(), "additionalProperties", "object", "array", "#", "#/properties"])
