@@ -1,6 +1,7 @@
 """How many cores there are, and whether one is free."""
 
 import os
+from io import FileIO
 
 
 def cores() -> int:
@@ -12,20 +13,26 @@ class Load:
         self._most_runs = cores() // 2
         self._machine_cores = os.cpu_count() or 1
         try:
-            self._file = open("/proc/loadavg", "rb", buffering=0)  # noqa: SIM115
+            self._file: FileIO | None = FileIO("/proc/loadavg")
         except OSError:
-            self._most_runs = 0
+            self._file = None
 
     def leaves_a_core(self, runs: int) -> bool:
         """Whether both sides of each run can have a core, so that polling takes nobody's turn."""
-        if runs > self._most_runs:
-            return False
+        return runs <= self._most_runs and 0 < self._runnable() <= self._machine_cores
+
+    def is_crowded(self) -> bool:
+        return self._runnable() > self._machine_cores
+
+    def _runnable(self) -> int:
+        """The threads that want a core right now, or 0 if that is not known."""
         try:
-            running = os.pread(self._file.fileno(), 64, 0).split()[3].partition(b"/")[0]
-            return int(running) <= self._machine_cores
+            return (
+                int(os.pread(self._file.fileno(), 64, 0).split()[3].partition(b"/")[0]) if self._file else 0
+            )
         except (OSError, ValueError, IndexError):  # closed meanwhile
-            return False
+            return 0
 
     def close(self) -> None:
-        if self._most_runs:
+        if self._file:
             self._file.close()

@@ -118,7 +118,7 @@ class Pool:
         for worker in self._taken.copy():
             is_busy |= worker.is_busy
             try:
-                worker.inspect()
+                worker.inspect(self._load.is_crowded)
             except Exception:  # out of descriptors, say: a worker that cannot be watched must not run on
                 worker.kill("unwatched")
         with self._lock, suppress(Exception):  # the watchdog must go on

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import sandbox
@@ -16,6 +16,7 @@ from codemode.runtime.protocol import Decoder
 
 START_SECONDS = 120
 _LAST_WORDS_SECONDS = 0.02  # for a script that is out of time to say which line it is on
+_CROWDED_LAST_WORDS_SECONDS = 0.2  # it may have to wait for a core first
 _REAPING_SECONDS = 2
 _CLOSING_SECONDS = 0.25
 
@@ -126,7 +127,7 @@ class Worker(ABC):
         if not self.verdict:
             self.verdict, self._condemned_at = verdict, time.monotonic()
 
-    def inspect(self) -> None:
+    def inspect(self, is_crowded: Callable[[], bool]) -> None:
         """One look by the watchdog."""
         with self._lock:
             now = time.monotonic()
@@ -136,7 +137,8 @@ class Worker(ABC):
                 self._signal(signal.SIGKILL)
                 self.channel.hang_up()
             elif self.verdict:
-                if now > self._condemned_at + _LAST_WORDS_SECONDS:
+                grace = _CROWDED_LAST_WORDS_SECONDS if is_crowded() else _LAST_WORDS_SECONDS
+                if now > self._condemned_at + grace:
                     self.kill(self.verdict)
                 if now > self._condemned_at + _REAPING_SECONDS:
                     self.channel.hang_up()
