@@ -15,14 +15,8 @@ VALUE, SETTLE, _TAIL = "<value>", "<settle>", "<module>"
 CO_COROUTINE, CO_ASYNC_GENERATOR = 0x80, 0x200
 HELPERS = ("text", "image", "store", "load", "ALL_TOOLS", "describe_tool", "search_tools", "last_output")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_GOES_ON = (
-    *" \t\f\n#)]}",
-    "else:",
-    "elif ",
-    "except ",
-    "except:",
-    "finally:",
-)  # a line that starts no statement
+# How a line begins that starts no statement.
+_GOES_ON = (*" \t\f\n\\#)]}", "else:", "elif ", "except ", "except:", "finally:")
 _TOP_LEVEL_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _LOAD, _STORE = ast.Load(), ast.Store()
 

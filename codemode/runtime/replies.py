@@ -78,12 +78,9 @@ def message_of(error: BaseException) -> str:
 
 
 def _kind_of(error: BaseException) -> str:
-    for kind in type(error).__mro__:
-        if getattr(builtins, kind.__name__, None) is kind and (
-            kind in _PASSED_ON or issubclass(kind, OSError)
-        ):
-            return kind.__name__
-    return "ToolError"
+    built_in = (kind for kind in type(error).__mro__ if getattr(builtins, kind.__name__, None) is kind)
+    passed_on = (kind.__name__ for kind in built_in if kind in _PASSED_ON or issubclass(kind, OSError))
+    return next(passed_on, "ToolError")
 
 
 def _unwrapped(error: BaseException) -> BaseException:

@@ -4,10 +4,9 @@ import os
 import select
 import time
 from collections import deque
-from dataclasses import replace
 
-import sandbox
 from codemode.runtime.channel import READ_BYTES
+from codemode.runtime.lease import Lease
 from codemode.runtime.limits import MIB
 from codemode.runtime.pool import Pool
 from codemode.runtime.protocol import (
@@ -26,42 +25,25 @@ from codemode.runtime.request import Request
 from codemode.runtime.result import Event
 from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
 from codemode.runtime.script import is_plainly_right
-from codemode.runtime.worker import Worker
 from codemode.tools import encoding
 
-_MAX_STARTS = 16  # more than a dead zygote takes with it: its spares, and those ordered as it died
 _BATCH_SECONDS = 0.0004
 _HOLD_MILLISECONDS = 1
-_DYING_SECONDS = 0.05
 
 
 class Run:
     is_over = False
-    _starts = 0
     _flush_due = 0.0
 
     def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
         self.events: deque[Event] | None = deque() if request.on_event else None
         self._request, self._pool, self._has_loop = request, pool, has_loop
-        if seat := request.seat:
-            seat.check(pool)
-        if seat and seat.worker:
-            pool.resume(seat.worker)
-            self._attach(seat.worker)
-        else:
-            self._attach(self._take())
+        self._lease = Lease(request, pool)
+        self._attach()
 
-    def _take(self) -> Worker:
-        self._starts += 1
-        return self._pool.take(self._request.tier)
-
-    def _attach(self, worker: Worker) -> None:
-        request, pool = self._request, self._pool
+    def _attach(self) -> None:
+        request, pool, worker = self._request, self._pool, self._lease.worker
         self.worker, self.channel = worker, worker.channel
-        if request.seat:
-            request.seat.worker, request.seat.pool = worker, pool
-        if worker.limits and worker.limits.memory != request.limits.memory:  # the kernel's is already set
-            request.limits = replace(request.limits, memory=worker.limits.memory)
         self._has_begun, self._id_before = False, worker.last_id
         try:
             if worker.is_ready and not worker.verdict and not worker.channel.is_closed:
@@ -219,40 +201,19 @@ class Run:
             self.record.done, self.is_over = done, True
 
     def _end_of_file(self) -> None:
-        worker, seat = self.worker, self._request.seat
-        script_was_read = self._has_begun and (worker.last_id > self._id_before or not self.channel.is_broken)
-        if not self.channel.is_closed:
+        channel = self.channel
+        if not channel.is_closed:
             self._drain_output()
-        if seat and worker.runs > self._has_begun and not script_was_read:
-            seat.lost = f"went past its {worker.verdict} limit between runs" if worker.verdict else "has died"
-            seat.check(self._pool)
-        if script_was_read or worker.verdict not in (None, "start"):
-            self.is_over = True
-        elif self._starts < _MAX_STARTS and not worker.verdict and not self.record.output.text("stderr"):
-            self._pool.release(worker)  # a spare that died while it waited
-            self._attach(self._take())
+        script_was_read = self._has_begun and (self.worker.last_id > self._id_before or not channel.is_broken)
+        if not script_was_read and self._lease.renew(self.record.output.text("stderr")):
+            self._attach()
         else:
-            cause = worker.why_unstarted()
-            if isinstance(cause, BaseException):
-                raise cause
-            said = (self.record.output.text("stderr") or cause or "it took too long").strip()
-            raise sandbox.SandboxUnavailable(f"a worker failed to start: {said[-2000:]}")
+            self.is_over = True
 
     def close(self) -> None:
-        """Every way out comes here, before any await. Only a session's healthy worker lives on."""
+        """Every way out comes here, before any await."""
         self.is_over = True
-        worker, seat = self.worker, self._request.seat
         self.scheduler.close()
         self.record.calls.close()
-        self.record.verdict = worker.verdict
-        if seat and self.record.done and not worker.verdict and seat.worker is worker:
-            self._pool.park(worker)
-            return
-        if seat and seat.worker is worker:
-            seat.worker = None
-            if worker.runs and not seat.lost:
-                seat.lost = "was killed during an earlier run"
-        if self.record.done:
-            self._pool.retire(worker)
-        else:
-            self._pool.release(worker, wait=_DYING_SECONDS)
+        self.record.verdict = self.worker.verdict
+        self._lease.end(is_done=self.record.done is not None)

@@ -88,6 +88,10 @@ def test_a_tools_own_file_error_is_not_blamed_on_the_sandbox(cm, tmp_path):
         ('await tools.send(to="a")\nawait tools.gett()', "tools.get?"),
         ('await tools.send(to="a")\nprint([await tools["gett"]()])', "tools.get?"),
         ('tools.send(to="a")\ntools.send(too="b")', "'to'?"),
+        ('tools.send(to="a")\ntools.send(body=")", too="b")', "'to'?"),
+        ('tools.send(to="a")\ntools.send(body=str(")"),  # )\n  too \\\n= "b")', "'to'?"),
+        ('tools.send(to="a")\ntools.send(to=tools.gett())', "tools.get?"),
+        ('tools.send(to="a")\ntools .gett()', "tools.get?"),
     ],
 )
 def test_a_call_that_could_only_fail_is_refused_before_anything_runs(cm, desk, script, words):

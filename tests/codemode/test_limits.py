@@ -1,6 +1,8 @@
 """Each limit ends the run that passes it, and not the one that stays within it."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 import pytest
@@ -82,6 +84,22 @@ def test_a_timeout_cancels_an_async_tool(cm):
             lambda: cm.run("await tools.hang()", tools=[hang], limits=Limits(timeout=0.3)), backend=backend
         )
     assert unwound == [1, 1]
+
+
+def test_a_timeout_cancels_an_async_tool_of_a_blocking_run_and_no_other_runs(cm):
+    unwound = threading.Event()
+
+    async def hang():
+        try:
+            await anyio.sleep(30)
+        finally:
+            unwound.set()
+
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(cm.run_sync, "[tools.nap(0.1) for _ in range(6)]")
+        assert cm.run_sync("tools.hang()", tools=[hang], limits=Limits(timeout=0.3)).status == "timeout"
+        assert unwound.wait(10)
+        assert other.result().value == [0.1] * 6
 
 
 def test_a_script_may_catch_a_refusal_of_memory(cm):

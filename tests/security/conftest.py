@@ -33,5 +33,13 @@ def leaves_nothing():
     processes, count = descendants(), descriptors()
     yield
     gc.collect()
-    assert soon(lambda: descendants() <= processes, 10), [p.cmdline() for p in descendants() - processes]
+
+    def left():  # an earlier test's shared pool may still be replacing a spare
+        found = descendants() - processes
+        for process in processes:
+            with suppress(psutil.Error):
+                found -= set(process.children())
+        return found
+
+    assert soon(lambda: not left(), 10), [process.cmdline() for process in left()]
     assert soon(lambda: descriptors() <= count, 10), f"{descriptors() - count} descriptors are left"
