@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 
-from codemode.runtime.cores import cores
+from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch import run_batch
 
 SAMPLES = 10  # as for pass@10

@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from codemode.facade import CodeMode
     from codemode.model_tool import ModelTool
     from codemode.runtime.limits import Limits
-    from codemode.runtime.request import SessionLost
     from codemode.runtime.result import Call, CallEnded, CallStarted, Event, Output, Result
+    from codemode.runtime.seat import SessionLost
     from codemode.session import Session
     from codemode.tools.gate import Refused
     from codemode.tools.images import Image
@@ -19,7 +19,7 @@ _HOMES = {
     "CodeMode": "facade",
     "ModelTool": "model_tool",
     "Limits": "runtime.limits",
-    "SessionLost": "runtime.request",
+    "SessionLost": "runtime.seat",
     **dict.fromkeys(("Call", "CallEnded", "CallStarted", "Event", "Output", "Result"), "runtime.result"),
     "Session": "session",
     "Refused": "tools.gate",

@@ -11,15 +11,15 @@ import sandbox
 from codemode.model_tool import ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime import blocking
-from codemode.runtime.cores import cores
-from codemode.runtime.guests import Guest, PythonGuest
+from codemode.runtime.concurrency.cores import cores
+from codemode.runtime.concurrency.threads import on_new_thread
 from codemode.runtime.limits import Limits
-from codemode.runtime.pool import Pool
-from codemode.runtime.preloads import BARE, FULL, Modules
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
-from codemode.runtime.threads import on_new_thread
-from codemode.runtime.witness import Summons
+from codemode.runtime.witnesses import Summons
+from codemode.runtime.workers.guests import Guest, PythonGuest
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.preloads import BARE, FULL, Modules
 from codemode.session import Session
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.gate import Gate
@@ -70,7 +70,7 @@ class CodeMode(Runner):
         self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
         self.witnesses: list[Summons] = []
         if audit_log is not None:
-            from codemode.runtime.audit import AuditLog
+            from codemode.runtime.witnesses.audit import AuditLog
 
             self.witnesses.append(AuditLog(audit_log, self.policy))
         self._backend = backend
@@ -162,7 +162,7 @@ class CodeMode(Runner):
 
     def _guest(self) -> Guest:
         if self.language == "javascript":
-            from codemode.runtime.node import NodeGuest
+            from codemode.runtime.workers.node import NodeGuest
 
             return NodeGuest(self.policy, self._interpreter, self.packages, self._backend)
         return PythonGuest(self.policy, self._interpreter, self.packages)

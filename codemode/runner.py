@@ -5,14 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from codemode.runtime import awaited, blocking, tracing
+from codemode.runtime import awaited, blocking
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER, MAX_SCRIPT_BYTES, Limits
-from codemode.runtime.pool import Pool
-from codemode.runtime.preloads import FULL, Modules, tier_for
-from codemode.runtime.request import Request, Seat
+from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.script import apply_options, clean, is_too_long
-from codemode.runtime.witness import NOBODY, Subject, Witnesses
+from codemode.runtime.seat import Seat
+from codemode.runtime.witnesses import NOBODY, Subject, Witnesses, tracing
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.preloads import FULL, Modules, tier_for
 from codemode.tools import encoding
 from codemode.tools.tool import ToolLike
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 
 from codemode.model_tool import History, ModelTool
 from codemode.runner import Finished, Runner
-from codemode.runtime.request import Seat
+from codemode.runtime.seat import Seat
 
 if TYPE_CHECKING:
     from codemode.facade import CodeMode

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 
 import sandbox
 from codemode.cli import NO_SANDBOX
-from codemode.runtime.node import find_node
+from codemode.runtime.workers.node import find_node
 
 
 @dataclass(frozen=True)

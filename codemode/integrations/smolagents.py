@@ -7,8 +7,8 @@ from typing import Any
 
 from codemode.facade import CodeMode
 from codemode.runtime.rendering import report_of
-from codemode.runtime.request import SessionLost
 from codemode.runtime.result import Result
+from codemode.runtime.seat import SessionLost
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
 from codemode.tools.images import Image

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import sandbox
 from codemode.model_tool.history import History
 from codemode.model_tool.providers import ProviderShapes
-from codemode.runtime.request import SessionLost
 from codemode.runtime.result import Call, Event, Failure, Result
+from codemode.runtime.seat import SessionLost
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.tool import ToolLike, name_of
 

@@ -10,11 +10,11 @@ import time
 import anyio
 import anyio.lowlevel
 
-from codemode.runtime.pool import Pool
+from codemode.runtime.concurrency.tasks import SLICE_SECONDS, attempt, spawn
 from codemode.runtime.request import Request
 from codemode.runtime.result import Result
 from codemode.runtime.run import Run
-from codemode.runtime.tasks import SLICE_SECONDS, attempt, spawn
+from codemode.runtime.workers.pool import Pool
 from codemode.tools.tool import Place
 
 _UNWINDING_SECONDS = 0.1  # for cancelled tools to run their `finally` blocks

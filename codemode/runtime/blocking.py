@@ -3,11 +3,11 @@
 from contextvars import copy_context
 from queue import SimpleQueue
 
-from codemode.runtime.pool import Pool
+from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
 from codemode.runtime.result import Result
 from codemode.runtime.run import Run
-from codemode.runtime.tasks import Outcome
+from codemode.runtime.workers.pool import Pool
 
 
 def drive(request: Request, pool: Pool) -> Result:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import sandbox
-from codemode.runtime.pool import Pool
 from codemode.runtime.request import Request
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.worker import Worker
 
 _MAX_STARTS = 16  # more than a dead zygote takes with it: its spares, and those ordered as it died
 _DYING_SECONDS = 0.05

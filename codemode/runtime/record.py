@@ -5,15 +5,18 @@ from collections import deque
 from typing import Any
 
 from codemode.runtime import endings
-from codemode.runtime.calls import Calls
+from codemode.runtime.calls.album import Album
+from codemode.runtime.calls.helpers import Helpers
+from codemode.runtime.calls.replies import Replies
+from codemode.runtime.calls.steps import Calls
 from codemode.runtime.capture import Capture
-from codemode.runtime.helpers import Helpers
-from codemode.runtime.pool import Pool
-from codemode.runtime.protocol import Done
 from codemode.runtime.rendering import is_cut
-from codemode.runtime.request import Request, Seat
+from codemode.runtime.request import Request
 from codemode.runtime.result import Event, Result, Usage
-from codemode.runtime.worker import Worker
+from codemode.runtime.seat import Seat
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.protocol import Done
+from codemode.runtime.workers.worker import Worker
 
 
 class Record:
@@ -27,12 +30,14 @@ class Record:
 
     def __init__(self, request: Request, pool: Pool, worker: Worker, events: deque[Event] | None) -> None:
         self._request, self._pool, self._worker = request, pool, worker
-        self.helpers = Helpers(request.catalogue, pool.language, request.seat, worker.channel)
+        self._album = Album()
+        replies = Replies(worker.channel, pool.language, self._album.add)
+        self.helpers = Helpers(request, pool.language, self._album, replies)
         self.output = Capture(request.limits.output, events)
-        self.calls = Calls(request, worker, self.helpers.replies, events)
+        self.calls = Calls(request, worker, replies, events)
 
     def result(self) -> Result:
-        request, worker, done, helpers = self._request, self._worker, self.done, self.helpers
+        request, worker, done, album = self._request, self._worker, self.done, self._album
         ending: endings.Ending = "ok", None, None
         if not done or self.verdict not in (None, "closed"):
             done, ending = None, endings.killed(self.verdict, self.exit_status, request.limits, self.line)
@@ -55,9 +60,9 @@ class Record:
             error,
             limit,
             self.calls.ledger,
-            list(helpers.images.values()),
+            list(album.images.values()),
             usage,
-            [f"{helpers.images_left_out} more images were left out."] if helpers.images_left_out else [],
+            [f"{album.left_out} more images were left out."] if album.left_out else [],
             self.assigned or {},
             self.calls.replay.unused if self.calls.replay else (),
             request.limits.output_tokens,

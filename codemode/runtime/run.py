@@ -5,11 +5,16 @@ import select
 import time
 from collections import deque
 
-from codemode.runtime.channel import READ_BYTES
+from codemode.runtime.calls.scheduler import MAX_BACKLOG, Scheduler
 from codemode.runtime.lease import Lease
 from codemode.runtime.limits import MIB
-from codemode.runtime.pool import Pool
-from codemode.runtime.protocol import (
+from codemode.runtime.record import Record
+from codemode.runtime.request import Request
+from codemode.runtime.result import Event
+from codemode.runtime.script import is_plainly_right
+from codemode.runtime.workers.channel import READ_BYTES
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.protocol import (
     Cancel,
     Done,
     Exit,
@@ -20,11 +25,6 @@ from codemode.runtime.protocol import (
     ToolCall,
     unpack,
 )
-from codemode.runtime.record import Record
-from codemode.runtime.request import Request
-from codemode.runtime.result import Event
-from codemode.runtime.scheduler import MAX_BACKLOG, Scheduler
-from codemode.runtime.script import is_plainly_right
 from codemode.tools import encoding
 
 _BATCH_SECONDS = 0.0004

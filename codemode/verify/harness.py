@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 import sandbox
-from codemode.runtime.node import find_node
+from codemode.runtime.workers.node import find_node
 from codemode.verify.probe import Canary, Probe
 from codemode.verify.probes import PROBES
 from codemode.verify.probes.limits import SCRATCH

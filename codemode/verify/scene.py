@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from codemode.runtime.threads import on_new_thread
+from codemode.runtime.concurrency.threads import on_new_thread
 from codemode.verify.programs import Attempt, program
 from codemode.verify.site import Site
 from codemode.verify.stages import SECONDS, Bare, Stage

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import sandbox
 from codemode.facade import CodeMode
-from codemode.runtime.guests import Guest
 from codemode.runtime.limits import Limits
+from codemode.runtime.workers.guests import Guest
 
 SECONDS = 30
 """The longest that any program runs."""

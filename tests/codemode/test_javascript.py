@@ -13,7 +13,7 @@ import pytest
 
 import sandbox
 from codemode import CodeMode, Limits, Tool
-from codemode.runtime.node import find_node
+from codemode.runtime.workers.node import find_node
 from tests.conftest import require
 
 NODES = Path(__file__).parents[2] / ".venv/nodes"

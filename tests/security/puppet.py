@@ -5,8 +5,8 @@ import os
 import socket
 
 from codemode import CodeMode, Limits, Tool
-from codemode.runtime.channel import READ_BYTES, Channel
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.channel import READ_BYTES, Channel
+from codemode.runtime.workers.worker import Worker
 
 LIMITS = Limits(timeout=None, tool_calls=20)
 MESSAGES = [

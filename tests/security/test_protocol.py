@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from codemode.guest.values import MAX_DEPTH, TAG
-from codemode.runtime.helpers import _HELPERS
-from codemode.runtime.protocol import Decoder, ProtocolError
+from codemode.runtime.calls.helpers import _HELPERS
+from codemode.runtime.workers.protocol import Decoder, ProtocolError
 from tests.security.puppet import MESSAGES, Theatre
 
 quick = settings(

@@ -11,7 +11,7 @@ import pytest
 
 import sandbox
 from codemode import cli
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.worker import Worker
 from codemode.verify import PROBES, verify
 from codemode.verify.probe import Probe, granted
 from sandbox.backends.bwrap import Bubblewrap

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import sandbox
-from codemode.runtime.cores import cores
+from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch.dispatch import Dispatcher, Summary
 from codemode.service.batch.files import Input, Output
 from codemode.service.batch.host import Host, LocalHost, shares

@@ -5,7 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from codemode import Call, Result
-from codemode.runtime.witness import Subject, Witness, status_of
+from codemode.runtime.witnesses import Subject, Witness, status_of
 
 _STATUSES = ("ok", "error", "timeout", "limit", "crashed", "cancelled", "failed")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)

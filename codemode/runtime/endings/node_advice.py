@@ -3,8 +3,8 @@
 import re
 
 import sandbox
-from codemode.runtime import advice
-from codemode.runtime.protocol import Raised
+from codemode.runtime.endings import advice
+from codemode.runtime.workers.protocol import Raised
 from codemode.tools.catalogue import Catalogue
 
 _REFUSAL = re.compile(r"Access to this API has been restricted|\b(EACCES|EPERM|EROFS|ENETUNREACH)\b")

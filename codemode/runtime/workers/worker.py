@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 import sandbox
 from codemode.guest.spinning import Spinner
-from codemode.runtime.channel import Channel
 from codemode.runtime.limits import Limits
-from codemode.runtime.protocol import Decoder
+from codemode.runtime.workers.channel import Channel
+from codemode.runtime.workers.protocol import Decoder
 
 START_SECONDS = 120
 _LAST_WORDS_SECONDS = 0.02  # for a script that is out of time to say which line it is on

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Protocol
 
 import sandbox
-from codemode.runtime.forked import Forker
-from codemode.runtime.guests import Guest, PythonGuest
-from codemode.runtime.isolated import Starter
-from codemode.runtime.preloads import TIERS, Modules
-from codemode.runtime.threads import Threads
-from codemode.runtime.worker import Worker
+from codemode.runtime.concurrency.threads import Threads
+from codemode.runtime.workers.forked import Forker
+from codemode.runtime.workers.guests import Guest, PythonGuest
+from codemode.runtime.workers.isolated import Starter
+from codemode.runtime.workers.preloads import TIERS, Modules
+from codemode.runtime.workers.worker import Worker
 
 
 class Source(Protocol):

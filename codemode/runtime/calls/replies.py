@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 
 from codemode.guest.values import usual_form
-from codemode.runtime.channel import Channel
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER
+from codemode.runtime.workers.channel import Channel
 from codemode.tools import encoding
 from codemode.tools.images import Image
 

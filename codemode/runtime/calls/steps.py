@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any
 
-from codemode.runtime.protocol import ToolCall, unpack
-from codemode.runtime.replay import Replay
-from codemode.runtime.replies import Replies, message_of
+from codemode.runtime.calls.replay import Replay
+from codemode.runtime.calls.replies import Replies, message_of
+from codemode.runtime.calls.scheduler import Job, Step
+from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
-from codemode.runtime.scheduler import Job, Step
-from codemode.runtime.tasks import Outcome
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.protocol import ToolCall, unpack
+from codemode.runtime.workers.worker import Worker
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused

@@ -16,7 +16,7 @@ import anyio
 import anyio.lowlevel
 
 import sandbox
-from codemode.runtime.tasks import SLICE_SECONDS, Outcome, attempt, spawn
+from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Outcome, attempt, spawn
 
 _LINGER_SECONDS = 0.0005
 

@@ -8,9 +8,9 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 
 import sandbox
-from codemode.runtime.channel import READ_BYTES, Channel
-from codemode.runtime.threads import Threads
-from codemode.runtime.worker import Worker
+from codemode.runtime.concurrency.threads import Threads
+from codemode.runtime.workers.channel import READ_BYTES, Channel
+from codemode.runtime.workers.worker import Worker
 
 Launch = Callable[[int, int, int], sandbox.Process]
 """Starts a worker, given its socket, stdout and stderr."""

@@ -4,44 +4,32 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from codemode.runtime.channel import Channel
+from codemode.runtime.calls.album import MAX_IMAGES, Album
+from codemode.runtime.calls.replies import Replies
 from codemode.runtime.limits import MIB
-from codemode.runtime.protocol import Helper, ProtocolError, unpack
 from codemode.runtime.rendering import body_of
-from codemode.runtime.replies import Replies
-from codemode.runtime.result import Result
+from codemode.runtime.request import Request
+from codemode.runtime.workers.protocol import Helper, ProtocolError, unpack
 from codemode.tools import encoding
-from codemode.tools.catalogue import Catalogue
 from codemode.tools.images import Image
 from codemode.tools.tool import Tool
 
 MAX_STORED_VALUE = 256 * 1024
 MAX_STORE = MIB
-MAX_IMAGES = 20
 MAX_SEARCH_RESULTS = 50
 _MAX_QUESTION_BYTES = 64 * MIB
 _QUESTION_OVERHEAD = 1024
 
 
-class Memory:
-    """What the host keeps for a session, whatever happens to its worker."""
-
-    def __init__(self) -> None:
-        self.store: dict[str, bytes] = {}
-        self.last_cut: Result | None = None
-
-
 class Helpers:
-    def __init__(self, catalogue: Catalogue, language: str, memory: Memory | None, channel: Channel) -> None:
-        self.replies = Replies(channel, language, self._attach)
+    def __init__(self, request: Request, language: str, album: Album, replies: Replies) -> None:
         self.questions: deque[Helper] = deque()
-        self.images: dict[bytes, Image] = {}
-        self.images_left_out = 0
-        self.store = dict(memory.store) if memory else {}
+        self.store = dict(request.seat.store) if request.seat else {}
         """A copy, which the session takes only if the run succeeds."""
         self._store_size: int | None = None
         self._question_bytes = 0
-        self._catalogue, self._language, self._memory = catalogue, language, memory
+        self._catalogue, self._seat, self._language = request.catalogue, request.seat, language
+        self._album, self._replies = album, replies
 
     def queue(self, question: Helper) -> None:
         self._question_bytes += len(question.args) + _QUESTION_OVERHEAD
@@ -56,21 +44,15 @@ class Helpers:
         try:
             if question.name not in _HELPERS:
                 raise LookupError(f"there is no helper named {question.name!r}")
-            self.replies.send_value(question.id, _HELPERS[question.name](self, *args))
+            self._replies.send_value(question.id, _HELPERS[question.name](self, *args))
         except (TypeError, ValueError, LookupError) as error:
-            self.replies.send_error(question.id, error)
-
-    def _attach(self, image: Image) -> None:
-        if len(self.images) < MAX_IMAGES:
-            self.images[image.data] = image
-        elif image.data not in self.images:
-            self.images_left_out += 1
+            self._replies.send_error(question.id, error)
 
     def _image(self, source: Any) -> None:
         image = Image.parse(source)
-        if len(self.images) >= MAX_IMAGES and image.data not in self.images:
+        if not self._album.has_room_for(image):
             raise ValueError(f"a run can show at most {MAX_IMAGES} images")
-        self._attach(image)
+        self._album.add(image)
 
     def _store(self, key: Any, value: Any) -> None:
         encoded = b"" if value is None else encoding.encode(value)
@@ -94,9 +76,9 @@ class Helpers:
         return encoding.decode(self.store.get(_text(key, "a key"), b"null"))
 
     def _last_output(self) -> str:
-        if not (self._memory and self._memory.last_cut):
+        if not (self._seat and self._seat.last_cut):
             raise LookupError("no earlier result of this session was cut")
-        return body_of(self._memory.last_cut)
+        return body_of(self._seat.last_cut)
 
     def _show(self, value: Any) -> str:
         return encoding.show(encoding.encode(value))

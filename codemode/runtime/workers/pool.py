@@ -7,16 +7,16 @@ from collections import deque
 from contextlib import suppress
 
 import sandbox
-from codemode.runtime.background import Background
-from codemode.runtime.cores import Load
-from codemode.runtime.guests import Guest
-from codemode.runtime.preloads import Modules
+from codemode.runtime.concurrency.background import Background
+from codemode.runtime.concurrency.cores import Load
+from codemode.runtime.concurrency.threads import Threads
+from codemode.runtime.concurrency.turnstile import Turnstile
 from codemode.runtime.result import Isolation
-from codemode.runtime.shelves import shelves_for
-from codemode.runtime.threads import Threads
-from codemode.runtime.turnstile import Turnstile
-from codemode.runtime.watchdog import Watchdog
-from codemode.runtime.worker import START_SECONDS, Worker
+from codemode.runtime.workers.guests import Guest
+from codemode.runtime.workers.preloads import Modules
+from codemode.runtime.workers.shelves import shelves_for
+from codemode.runtime.workers.watchdog import Watchdog
+from codemode.runtime.workers.worker import START_SECONDS, Worker
 
 
 class Pool:

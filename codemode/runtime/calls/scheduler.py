@@ -11,11 +11,11 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
+from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Outcome
 from codemode.runtime.limits import MIB
-from codemode.runtime.pool import Pool
 from codemode.runtime.result import Call
-from codemode.runtime.tasks import SLICE_SECONDS, Outcome
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.worker import Worker
 from codemode.tools.tool import Place
 
 Step = tuple[Place, Callable[..., Any], tuple[Any, ...], Callable[..., Any], bool]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from codemode.runtime.result import Call, Result
-from codemode.runtime.witness import Handler, Subject, Witness, status_of
+from codemode.runtime.witnesses import Handler, Subject, Witness, status_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span

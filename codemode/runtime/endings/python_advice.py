@@ -4,10 +4,10 @@ import re
 import sys
 
 import sandbox
-from codemode.runtime.protocol import Raised
+from codemode.runtime.endings.advice import USE_TOOLS, excerpts, for_imported_tool, for_refusal, for_tool_name
+from codemode.runtime.workers.protocol import Raised
 from codemode.tools.catalogue import Catalogue
 
-_USE_TOOLS = "Use `tools` to reach anything outside the sandbox."
 _REFUSAL = re.compile(
     r"\[Errno (1|2|13|30|38|97|101|-2|-3)\]|No usable temporary directory|unable to open database file"
 )
@@ -43,37 +43,6 @@ def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Pol
     return next((advice for pattern, advice in _SLIPS.items() if re.search(pattern, message)), None)
 
 
-def excerpts(error: Raised, script: str) -> tuple[str, str]:
-    """The error's message and its line of the script, short enough to search."""
-    line = "".join(script.split("\n")[error.line - 1 : error.line]) if error.line else ""
-    return error.message[:1000], line[:1000]
-
-
-def for_refusal(policy: sandbox.Policy) -> str:
-    return f"The sandbox refused this: {describe(policy)}. {_USE_TOOLS}"
-
-
-def describe(policy: sandbox.Policy) -> str:
-    """What scripts cannot do under `policy`."""
-    granted = ", ".join(map(str, (*policy.read, *policy.write)))
-    files = f"none of the host's files{f' but {granted}' if granted else ''}"
-    facts = (
-        files,
-        not policy.writable and "nothing writable",
-        policy.network == "deny" and "no network",
-        not policy.processes and "no new processes",
-    )
-    return f"a script has {', '.join(fact for fact in facts if fact)}"
-
-
-def for_tool_name(name: str, catalogue: Catalogue) -> str | None:
-    if tool := catalogue.named(name):
-        return f"Tools are attributes of `tools`: write `await {catalogue.spelling(tool)}(...)`."
-    if catalogue.knows(name) and not catalogue.get(name):
-        return f"Tools are attributes of `tools`: write `await tools.{name}.<tool>(...)`."
-    return None
-
-
 def _for_name(name: str, catalogue: Catalogue) -> str | None:
     if spelling := for_tool_name(name, catalogue):
         return spelling
@@ -81,13 +50,6 @@ def _for_name(name: str, catalogue: Catalogue) -> str | None:
         return f"Add `import {name}`."
     if python := {"true": "True", "false": "False", "null": "None"}.get(name):
         return f"This is Python: write {python}."
-    return None
-
-
-def for_imported_tool(line: str, catalogue: Catalogue) -> str | None:
-    for name in reversed(re.findall(r"\w+", line)[:20]):
-        if tool := catalogue.named(name):
-            return f"Tools are not imported: write `await {catalogue.spelling(tool)}(...)`."
     return None
 
 
@@ -99,5 +61,5 @@ def _for_import(message: str, line: str, catalogue: Catalogue) -> str | None:
     if module[1] == "tools":
         return "`tools` is already a global: drop the import, and write `await tools.<name>(...)`."
     if module[1] in _NETWORK_LIBRARIES:
-        return f"The sandbox has no such package. {_USE_TOOLS}"
+        return f"The sandbox has no such package. {USE_TOOLS}"
     return "Only the standard library and the packages that the host has granted can be imported."

@@ -9,7 +9,8 @@ import sandbox
 from codemode.runtime.result import Call, Isolation, Result
 
 if TYPE_CHECKING:
-    from codemode.runtime.request import Request, Seat
+    from codemode.runtime.request import Request
+    from codemode.runtime.seat import Seat
 
 Handler = Callable[[dict[str, Any]], Any]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from codemode.tools.tool import underlying
 
 if TYPE_CHECKING:
-    from codemode.runtime.loop_thread import LoopThread
+    from codemode.runtime.concurrency.loop_thread import LoopThread
 
 
 class Background:
@@ -23,7 +23,7 @@ class Background:
         kind = _loop_kind(underlying(function))
         with self._lock:
             if kind not in self._loops:
-                from codemode.runtime.loop_thread import LoopThread
+                from codemode.runtime.concurrency.loop_thread import LoopThread
 
                 self._loops[kind] = LoopThread(kind)
         return self._loops[kind]

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import codemode.guest
 import sandbox
-from codemode.runtime.preloads import FULL, Modules
+from codemode.runtime.workers.preloads import FULL, Modules
 from codemode.tools import encoding
 
 _GUEST_FOLDER = os.path.dirname(os.path.realpath(codemode.guest.__file__))

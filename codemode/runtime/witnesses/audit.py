@@ -13,9 +13,8 @@ from typing import Any
 
 import sandbox
 from codemode.runtime.limits import MAX_SCRIPT_BYTES
-from codemode.runtime.request import Seat
 from codemode.runtime.result import Call, Result
-from codemode.runtime.witness import Handler, Subject, Witness, status_of
+from codemode.runtime.witnesses import Handler, Subject, Witness, status_of
 
 FORMAT_VERSION = 1
 _OWNER_ONLY = 0o600
@@ -34,7 +33,7 @@ class AuditLog:
                     f"scripts may write to {granted}, so they could alter the audit log {self.path}; "
                     "keep the log somewhere else"
                 )
-        self._sessions: weakref.WeakKeyDictionary[Seat, str] = weakref.WeakKeyDictionary()
+        self._sessions: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self.append(b"")
 
     def __call__(self, subject: Subject) -> Witness:

@@ -10,8 +10,8 @@ from mmap import PAGESIZE
 from typing import IO
 
 import sandbox
-from codemode.runtime.channel import Channel
-from codemode.runtime.worker import Worker
+from codemode.runtime.workers.channel import Channel
+from codemode.runtime.workers.worker import Worker
 
 Launch = Callable[[int, int], sandbox.Process]
 """Starts a zygote, given its control socket and its stderr."""

@@ -3,12 +3,11 @@
 import signal
 
 import sandbox
-from codemode.runtime import node_advice
-from codemode.runtime.advice import advise
+from codemode.runtime.endings import node_advice, python_advice
 from codemode.runtime.limits import Limits
-from codemode.runtime.protocol import Raised
 from codemode.runtime.request import Request
 from codemode.runtime.result import Failure, Status
+from codemode.runtime.workers.protocol import Raised
 
 Ending = tuple[Status, Failure | None, str | None]
 """The status, the error, and the limit that was passed."""
@@ -62,7 +61,7 @@ def raised(error: Raised, request: Request, language: str, policy: sandbox.Polic
         advice = _explain(limit, request.limits)
     else:
         limit = None
-        adviser = advise if language == "python" else node_advice.advise
+        adviser = python_advice.advise if language == "python" else node_advice.advise
         advice = adviser(error, request.script, request.catalogue, policy)
     failure.message = "\n".join(filter(None, (failure.message, advice)))
     return "limit" if limit else "error", failure, limit

@@ -1,0 +1,1 @@
+"""Answers a worker's requests: calls to tools, and to helpers."""

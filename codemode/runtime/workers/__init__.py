@@ -1,0 +1,1 @@
+"""The processes that scripts run in, and the line to each."""
