@@ -6,7 +6,7 @@ const { setImmediate } = require("node:timers");
 const SCRIPTS = [
   `const rows = await Promise.all([1, 2].map((id) => tools.get({ id, tags: ["a"] })));
    function total(items) { let sum = 0; for (const { n } of items) if (n > 0) sum += n; return sum; }
-   for (let i = 0; i < 400; i++) await tools.get({ id: i });
+   for (let i = 0; i < 100; i++) await tools.get({ id: i });
    try { console.log(\`\${rows.length}\`, rows); } catch (error) { throw error; }
    return { total: total(rows), ok: !rows[0].missing ? true : null };`,
   "const row = await tools.get({ id: 1 })",
