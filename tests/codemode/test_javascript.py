@@ -173,6 +173,12 @@ def test_data_crosses_both_ways_unchanged(run):
     assert run("[values[0].constructor.name, typeof values[1]]").value == ["Uint8Array", "bigint"]
 
 
+def test_a_long_list_arrives_whole_and_leaves_nothing_in_the_next_reply(run):
+    rows = [[number, b"x"] for number in range(5000)]
+    script = "await Promise.all([tools.echo({ v: rows }), tools.echo({ v: [1] })])"
+    assert run(script, inputs={"rows": rows}).value == [rows, [1]]
+
+
 def test_output_is_whole_and_in_order(run):
     result = run(
         "console.log('%d', 1, {c: {d: 1}}); text({a: 1}); process.stdout.write('x'.repeat(1e6));"

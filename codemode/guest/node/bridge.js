@@ -17,6 +17,8 @@ class Bridge {
   #lastId = 0;
   #outbox = "";
   #sincePause = 0;
+  /** The start of a long list, which the next reply ends. */
+  #parts = [];
 
   constructor(fd) {
     this.channel = new Channel(fd, this.#dispatch);
@@ -67,6 +69,8 @@ class Bridge {
   #dispatch = (line) => {
     const message = decode(line);
     if (message.type === "run") return nextTick(this.onRun, message);
+    if (message.type === "part") return void this.#parts.push(message.value);
+    if (this.#parts.length) message.value = [].concat(...this.#parts.splice(0), message.value);
     this.waiting.take(message.id)?.answer(message);
   };
 }
