@@ -10,6 +10,10 @@ const SCRIPTS = [
    try { console.log(\`\${rows.length}\`, rows); } catch (error) { throw error; }
    return { total: total(rows), ok: !rows[0].missing ? true : null };`,
   "const row = await tools.get({ id: 1 })",
+  // V8 caches a function's lookups only once it has run several times, and that goes for the parser's too.
+  ...Array(10).fill(`let sum = 0;
+   for (let i = 0; i < 1; i++) sum += (await tools.get({ id: i, name: "a" })).n;
+   return [sum].map((n) => n * 2).length`),
   "1 + 1",
 ];
 
