@@ -27,7 +27,7 @@ class StandIn {
   }
 
   run(script) {
-    this.#say({ type: "run", id: 0, script, last: true, spin: true, inputs: {} });
+    this.#say({ type: "run", id: 0, script, tools: ["get"], last: true, spin: true, inputs: {} });
     return new Promise((resolve) => (this.#onDone = resolve));
   }
 

@@ -1,4 +1,4 @@
-// The `tools` object. It asks the host about each name as the script first uses it.
+// The `tools` object. It asks the host about a name when the script first uses it.
 "use strict";
 
 const { inspect } = require("node:util");
@@ -24,11 +24,12 @@ class Tools {
     this.root = this.#proxy("");
   }
 
-  /** Each run may have other tools. */
-  begin() {
+  /** Each run may have other tools. `paths` are some that the host has found in the script's text. */
+  begin(paths) {
     this.#lastMiss = null;
     this.#problems.clear();
     for (const { found } of this.#nodes.values()) found.clear();
+    for (const path of paths) this.trust(path);
   }
 
   /** Saves asking about a path that the host has already checked. */

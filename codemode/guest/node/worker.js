@@ -48,14 +48,14 @@ class Worker {
     this.bridge.send('{"type":"ready"}\n');
   }
 
-  async #begin({ id, script, inputs, last, spin }) {
+  async #begin({ id, script, tools, inputs, last, spin }) {
     const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
     const run = { id, filename, cpuBefore: cpuUsage(), hasEnded: false, value: undefined, hooks: null };
     this.#run = run;
     this.#sources.set(filename, script);
     this.bridge.isOpen = true;
     this.caller.begin();
-    this.tools.begin();
+    this.tools.begin(tools);
     this.#lastThrow = null;
     this.forgetAllTools();
     this.pending.begin(spin);
