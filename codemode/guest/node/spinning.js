@@ -73,7 +73,7 @@ class Spinner {
   #giveUp() {
     this.#isSpinning = false;
     this.#held.unref();
-    this.#rests = this.#penalty = Math.min(2 * this.#penalty + 1, MAX_RESTS);
+    this.#rests = this.#penalty = Math.min(4 * this.#penalty + 3, MAX_RESTS);
   }
 }
 
