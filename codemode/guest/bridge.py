@@ -46,10 +46,11 @@ class Bridge:
         self.is_open = False
         self.fd = -1
 
-    def request(self, body: bytes, on_reply: Callable[[Message], object], flush: bool = True) -> int:
-        """Sends `body`, an encoded JSON object, under a new id."""
+    def request(self, message: Message, on_reply: Callable[[Message], object], flush: bool = True) -> int:
+        """Sends `message` under a new id."""
         if not self.is_open:
             raise RuntimeError("tools can be called only while a run lasts, and only from its own process")
+        body = encode(message)
         with self.sending:
             number = self.last_id = self.last_id + 1
             self.waiting[number] = on_reply
@@ -58,16 +59,16 @@ class Bridge:
                 self._flush()
         return number
 
-    def exchange(self, body: bytes) -> Any:
+    def exchange(self, message: Message) -> Any:
         replies: list[Message] = []
-        self.request(body, replies.append)
+        self.request(message, replies.append)
         self.wait(replies.__len__)
         if "error" in replies[0]:
             raise as_exception(replies[0]["error"])
         return replies[0]["value"]
 
     def ask(self, helper: str, *args: Any) -> Any:
-        return self.exchange(encode({"type": "helper", "name": helper, "args": [pack(arg) for arg in args]}))
+        return self.exchange({"type": "helper", "name": helper, "args": [pack(arg) for arg in args]})
 
     def cancel(self, number: int) -> None:
         """Tells the host not to start this call. If it has started, it goes on."""

@@ -7,7 +7,6 @@ from _thread import get_ident
 
 from .failures import Slip
 from .values import pack
-from .wire import encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from .bridge import Bridge
+    from .reader import Message
 
 _GRACE_SECONDS = 0.5  # for calls under way when the script fails, so that their outcome is known
 
@@ -59,13 +59,12 @@ class Caller:
         message = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}
         if args:
             message["args"] = pack(list(args))
-        body = encode(message)
         frame: Any = sys._getframe(2)
         while frame and (filename := frame.f_code.co_filename) not in self.is_async:
             frame = frame.f_back
         if frame and self.is_async[filename] and (get_ident() == self._main_thread or running_loop()):
-            return Call(self, tool, body, filename, frame.f_lineno)
-        return self.bridge.exchange(body)
+            return Call(self, message, filename, frame.f_lineno)
+        return self.bridge.exchange(message)
 
     def call_tool(self, name: str, args: dict[str, Any] | None = None, /, **kwargs: Any) -> Any:
         """Calls the tool of exactly this name."""
@@ -123,12 +122,16 @@ class Tools:
 class Call:
     """A call that is sent when awaited or scheduled. To asyncio it is a coroutine."""
 
-    __slots__ = ("_steps", "body", "caller", "filename", "line", "tool")
+    __slots__ = ("_steps", "caller", "filename", "line", "message")
 
-    def __init__(self, caller: Caller, tool: str, body: bytes, filename: str, line: int) -> None:
-        self.caller, self.tool, self.body, self.filename, self.line = caller, tool, body, filename, line
+    def __init__(self, caller: Caller, message: Message, filename: str, line: int) -> None:
+        self.caller, self.message, self.filename, self.line = caller, message, filename, line
         self._steps: Generator[Any, Any, Any] | None = None
         caller.unsent[self] = None
+
+    @property
+    def tool(self) -> str:
+        return self.message["tool"]  # type: ignore[no-any-return]
 
     def claim(self) -> None:
         if self.caller.unsent.pop(self, True):
@@ -138,7 +141,7 @@ class Call:
         self.claim()
         loop = running_loop()
         if not loop:
-            return self.caller.bridge.exchange(self.body)
+            return self.caller.bridge.exchange(self.message)
         return (yield from self.caller.on_loops().await_reply(self, loop))
 
     def send(self, value: Any) -> Any:

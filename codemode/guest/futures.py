@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 
-from .calls import Call, running_loop
+from .calls import Call
 from .errors import as_exception
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ class CallFuture(asyncio.Future):  # type: ignore[type-arg]
             loop._bridge, loop._flush_due = bridge, False
             loop.add_reader(bridge.fd, bridge.receive)
         self._number = 0
-        self._number = bridge.request(call.body, self._deliver, flush)
+        self._number = bridge.request(call.message, self._deliver, flush)
         if self._number in bridge.waiting:
             caller.scheduled.add(self._number)
         if not flush and not loop._flush_due:
@@ -38,7 +38,7 @@ class CallFuture(asyncio.Future):  # type: ignore[type-arg]
     def _deliver(self, reply: Message) -> None:
         self._caller.scheduled.discard(reply["id"])
         loop = self.get_loop()
-        if loop is running_loop():
+        if loop is asyncio._get_running_loop():
             self._settle(reply)
         elif not loop.is_closed():
             loop.call_soon_threadsafe(self._settle, reply)

@@ -6,7 +6,6 @@ import io
 import sys
 
 from .values import pack
-from .wire import encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,9 +21,7 @@ class Helpers:
     def text(self, value: Any) -> None:
         """Prints a string as it is, and anything else as JSON."""
         if not isinstance(value, str):
-            value = self._bridge.exchange(
-                encode({"type": "helper", "name": "show", "args": [pack(value, True)]})
-            )
+            value = self._bridge.exchange({"type": "helper", "name": "show", "args": [pack(value, True)]})
         print(value)
 
     def image(self, source: Any) -> None:

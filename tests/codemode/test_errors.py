@@ -131,3 +131,14 @@ def test_a_value_too_large_to_send_is_a_clear_error(cm):
     nested = "x = 0\nfor _ in range({}): x = [x]\nx"
     assert "200 deep" in cm.run_sync(nested.format(201)).error.message
     assert cm.run_sync(nested.format(200)).ok
+
+
+@pytest.mark.parametrize(
+    "call", ["tools.echo(v=v)", "await tools.echo(v=v)", "await gather(tools.echo(v=v))"]
+)
+def test_an_argument_too_large_to_send_is_an_error_on_its_line(cm, call):
+    script = f"v = 'x' * size\n{call}\n1"
+    script = f"from asyncio import gather; {script}" if "gather" in call else script
+    assert cm.run_sync(script, inputs={"size": 2**20}).ok
+    result = cm.run_sync(script, inputs={"size": 2**24})
+    assert (result.error.type, result.error.line, result.calls) == ("ValueError", 2, [])
