@@ -5,15 +5,18 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 
 from codemode import CodeMode, Session, Tool
 
-ROUNDS = 15
+ROUNDS = 11
 CALLS = 2000
-SPARE_SECONDS = 0.3  # for the next spare to finish starting
+SPARE_SECONDS = 0.2  # for the next spare to finish starting
 OPTIONS = {"limit": 2, "tags": ["new", "paid", "café"], "range": {"low": 1.5, "high": 99}, "note": "x" * 300}
 ROWS = [{"id": number, "name": f"customer {number}", "total": number * 1.5} for number in range(50_000)]
 
+# What a run costs before its calls is taken off each job's time.
+ONE_CALL = "await tools.echo({v: 1})", "await tools.echo(v=1)", 1
 # Each job: what to divide its time by, the JavaScript, the Python, and the value that both must give.
 JOBS = {
     **{
@@ -42,7 +45,6 @@ JOBS = {
         f"import asyncio\nlen(await asyncio.gather(*(tools.echo(v=v) for v in range({CALLS}))))",
         CALLS,
     ),
-    "a script with one call": (1, "await tools.echo({v: 1})", "await tools.echo(v=1)", 1),
     "50,000 rows in": (1, "(await tools.rows()).length", "len(await tools.rows())", len(ROWS)),
     "50,000 rows in and out": (1, "await tools.rows()", "await tools.rows()", ROWS),
 }
@@ -78,18 +80,22 @@ def seconds_to_start(node: str) -> float:
     return time.perf_counter() - began
 
 
-def medians(pairs: list[tuple[float, float]]) -> list[float]:
+def medians(pairs: list[Sequence[float]]) -> list[float]:
     return [statistics.median(side) for side in zip(*pairs, strict=True)]
 
 
 def compare(title: str, javascript: CodeMode | Session, python: CodeMode | Session) -> None:
+    def measure(in_javascript: str, in_python: str, expected: object) -> list[float]:
+        turns = (javascript, in_javascript), (python, in_python)
+        return medians([[seconds_for(*turn, expected) for turn in turns] for _ in range(ROUNDS)])
+
+    def show(name: str, seconds: list[float]) -> None:
+        print(f"{name:<34}" + "".join(f"{side * 1e6:>12,.1f}" for side in seconds), flush=True)
+
     print(f"\n{title + ', in µs':<34}{'JavaScript':>12}{'Python':>12}")
-    for name, (count, in_javascript, in_python, expected) in JOBS.items():
-        pairs = [
-            (seconds_for(javascript, in_javascript, expected), seconds_for(python, in_python, expected))
-            for _ in range(ROUNDS // 3)
-        ]
-        print(f"{name:<34}" + "".join(f"{side / count * 1e6:>12,.1f}" for side in medians(pairs)))
+    show("a script with one call", bases := measure(*ONE_CALL))
+    for name, (count, *job) in JOBS.items():
+        show(name, [(total - base) / count for total, base in zip(measure(*job), bases, strict=True)])
 
 
 def main(node: str) -> None:

@@ -86,8 +86,9 @@ class Channel {
       text = buffer.utf8Slice(0, end);
     }
     if (end + 1 < size) this.#partial.push(Buffer.from(buffer.subarray(end + 1, size)));
-    if (text.includes("\n")) for (const line of text.split("\n")) this.#onLine(line);
-    else if (text) this.#onLine(text);
+    for (const line of text.includes("\n") ? text.split("\n") : [text]) {
+      if (line) this.#onLine(line); // an empty one only wakes us
+    }
   };
 }
 

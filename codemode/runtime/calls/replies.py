@@ -20,11 +20,11 @@ _MOST_PARTS = 16
 
 class Replies:
     def __init__(self, channel: Channel, language: str, on_image: Callable[[Image], None]) -> None:
-        self._channel, self._is_python, self._on_image = channel, language == "python", on_image
+        self._channel, self._doubles_only, self._on_image = channel, language != "python", on_image
 
     def send_value(self, number: int, value: Any) -> bytes:
         """Gives the value's encoding. If this raises, the request is still to be answered."""
-        if type(value) is list and len(value) > 2 * _LEAST_PART and self._is_python:
+        if type(value) is list and len(value) > 2 * _LEAST_PART:
             return self._send_in_parts(number, value)
         encoded = self._encode(value, MAX_MESSAGE_TO_WORKER)
         self.send_encoded(number, encoded)
@@ -57,7 +57,7 @@ class Replies:
         return message
 
     def _encode(self, value: Any, room: int) -> bytes:
-        encoded = encoding.encode(value, doubles_only=not self._is_python, convert=self._convert)
+        encoded = encoding.encode(value, doubles_only=self._doubles_only, convert=self._convert)
         if len(encoded) > room:
             raise ValueError("it is more than 256 MiB; ask for less at a time")
         return encoded

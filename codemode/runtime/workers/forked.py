@@ -111,10 +111,6 @@ class ForkedWorker(Worker):
         self.address_space, self.resident = self._zygote.sizes
         return data
 
-    def nudge(self) -> None:
-        self.channel.send(b"\n", b"", b"")
-        self.channel.flush()
-
     def finish(self) -> None:
         """It exits by itself. If it only pretends to, it can change nothing before the watchdog comes."""
 

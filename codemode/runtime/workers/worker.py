@@ -79,7 +79,9 @@ class Worker(ABC):
 
     def nudge(self) -> None:
         """Tells a spare that a script is about to come."""
-        return
+        if self.is_ready:
+            self.channel.send(b"\n", b"", b"")
+            self.channel.flush()
 
     def finish(self) -> None:
         """After its one run."""
