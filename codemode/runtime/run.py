@@ -69,7 +69,8 @@ class Run:
             "id": worker.runs,
             "script": request.script,
             "tools": request.mentions,  # saves it asking
-            "checked": self._pool.language == "python" and is_plainly_right(request.script, request.catalogue),
+            "checked": self._pool.language == "python"
+            and is_plainly_right(request.script, request.catalogue),
             "last": not request.seat,
             "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
             "memory": limits.memory,
