@@ -106,3 +106,13 @@ plt.figure().gca().plot([5, 5])
 """
     result = plotting.run_sync(script)
     assert [image.mime_type for image in result.images] == ["image/png"] * 3, result.text
+
+
+def test_the_working_directory_is_the_one_at_opening(tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / f"{name}.txt").touch()
+    monkeypatch.chdir(tmp_path / "first")
+    with CodeMode(policy="read-only") as cm:
+        monkeypatch.chdir(tmp_path / "second")
+        assert [cm.run_sync("import os\nos.listdir()").value for _ in range(4)] == [["first.txt"]] * 4

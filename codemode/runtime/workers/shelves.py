@@ -1,5 +1,6 @@
 """Spare workers, kept by the source that they come from."""
 
+import os
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
@@ -67,8 +68,9 @@ def shelves_for(
     guest: Guest, policy: sandbox.Policy, backend: sandbox.Backend, threads: Threads
 ) -> dict[Modules, Shelf]:
     """A shelf for each tier. Nothing starts until one is stocked."""
+    cwd = None if policy.working_directory == "none" else os.getcwd()  # a later chdir must not move the grant
     spawn = partial(
-        sandbox.spawn, policy=policy, backend=backend, env=guest.env, needs=guest.needs, limits=None,
+        sandbox.spawn, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs, limits=None,
         inherit_env=False, stdout=sandbox.DEVNULL,
     )  # fmt: skip
 
