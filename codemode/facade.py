@@ -1,6 +1,5 @@
 """`CodeMode`: tools, a policy and a warm pool, behind one object."""
 
-import logging
 import os
 import threading
 import weakref
@@ -23,7 +22,8 @@ from codemode.runtime.workers.preloads import BARE, FULL, Modules
 from codemode.session import Session
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.gate import Gate
-from codemode.tools.tool import Tool, ToolLike, as_tool
+from codemode.tools.inventory import Inventory
+from codemode.tools.tool import Tool, ToolLike
 
 if TYPE_CHECKING:
     from codemode.tools.description import Mode
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 LANGUAGES = ("python", "javascript")
 _DEFAULT_LIMITS = Limits()
-_log = logging.getLogger("codemode")
 
 
 class CodeMode(Runner):
@@ -75,48 +74,15 @@ class CodeMode(Runner):
             self.witnesses.append(AuditLog(audit_log, self.policy))
         self._backend = backend
         self._interpreter = os.fspath(interpreter) if interpreter else None
-        self._own_tools = tuple(map(as_tool, tools))
-        self._servers: McpServers | None = None
-        self._server_tools: tuple[Tool, ...] | None = None
-        self._catalogue = self._list(self._own_tools)
-        if mcp_servers:
-            from codemode.tools import mcp_servers as module
-
-            self._servers = module.McpServers(mcp_servers)
-        elif self._own_tools:  # with none, the patterns are for the tools that runs add
-            self.gate.check_patterns(self._own_tools)
-        self._latest: tuple[object, Catalogue] | None = None
+        self._inventory = Inventory(tools, mcp_servers, self.gate)
         self._pool: Pool | None = None
         self._is_closed = False
         self._locks: dict[int, threading.Lock] = {}  # by pid: a fork may copy one that is held
 
-    def _list(self, tools: tuple[Tool, ...]) -> Catalogue:
-        for tool in tools:
-            if fault := tool.parameters.fault():
-                _log.warning(
-                    "tool %r cannot be called, because its input schema is broken: %s", tool.name, fault
-                )
-        return Catalogue(tools, self.gate.denies)
-
     @property
     def catalogue(self) -> Catalogue:
         """The tools as they are now. With MCP servers, this connects to them first."""
-        if self._servers and not self._is_closed:
-            self._servers.open()
-            if (tools := self._servers.tools) is not self._server_tools:
-                self.gate.check_patterns((*self._own_tools, *tools))
-                self._catalogue, self._server_tools = self._list((*self._own_tools, *tools)), tools
-        return self._catalogue
-
-    def _catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
-        """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
-        key = self.catalogue, tuple(tools)
-        latest = self._latest
-        if not latest or latest[0] != key:
-            catalogue = self._list((*key[0].everything, *map(as_tool, key[1])))
-            self.gate.check_patterns(catalogue.everything)
-            latest = self._latest = key, catalogue
-        return latest[1]
+        return self._inventory.catalogue()
 
     @property
     def isolation(self) -> Isolation:
@@ -143,7 +109,7 @@ class CodeMode(Runner):
                 return pool
             backend = sandbox.select(self._backend, self.policy)
             pool = Pool(self._guest(), self.policy, backend, self.workers)
-            stop = weakref.finalize(self, _stop, pool, self._servers)
+            stop = weakref.finalize(self, _stop, pool, self._inventory.servers)
             try:
                 if tier is None:
                     pool.stock()
@@ -180,8 +146,7 @@ class CodeMode(Runner):
             self._is_closed = True
         if self._pool:
             self._stop()
-        elif self._servers:
-            self._servers.close()
+        self._inventory.close()
         return Finished()
 
     def __enter__(self) -> Self:

@@ -124,7 +124,7 @@ class Runner(ABC):
         if resume is not None and not isinstance(resume, Result):
             raise TypeError(f"resume takes the Result of an earlier run, not {type(resume).__name__}")
         encoded = _encode_inputs(inputs, doubles_only=mode.language != "python") if inputs else b"{}"
-        catalogue = mode._catalogue_with(tools) if tools else mode.catalogue
+        catalogue = mode._inventory.catalogue_with(tools) if tools else mode.catalogue
 
         if is_too_long(script):
             failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")

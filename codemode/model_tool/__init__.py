@@ -52,7 +52,7 @@ class ModelTool(ProviderShapes):
 
     def description_with(self, tools: Iterable[ToolLike]) -> str:
         """The description for calls that will add `tools`."""
-        return self._describe(self._owner._catalogue_with(self._others(tools)))
+        return self._describe(self._owner._inventory.catalogue_with(self._others(tools)))
 
     @property
     def input_schema(self) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class ModelTool(ProviderShapes):
             isolation=_isolation(owner.policy, owner._backend),
             timeout=owner.limits.timeout,
             persistent=self._session is not None,
-            has_mcp_tools=owner._servers is not None,
+            has_mcp_tools=owner._inventory.servers is not None,
             mode=self.mode,
         )
         return describe(catalogue, setting)

@@ -1,0 +1,63 @@
+"""Gathers a CodeMode's own tools, its MCP servers' and a run's into a catalogue."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from codemode.tools.catalogue import Catalogue
+from codemode.tools.gate import Gate
+from codemode.tools.tool import Tool, ToolLike, as_tool
+
+if TYPE_CHECKING:
+    from codemode.tools.mcp_servers import McpServers
+
+_log = logging.getLogger("codemode")
+
+
+class Inventory:
+    def __init__(self, tools: Iterable[ToolLike], mcp_servers: Mapping[str, Any] | None, gate: Gate) -> None:
+        self.servers: McpServers | None = None
+        self._gate = gate
+        self._own = tuple(map(as_tool, tools))
+        self._of_servers: tuple[Tool, ...] | None = None
+        self._catalogue = self._list(self._own)
+        self._latest: tuple[object, Catalogue] | None = None
+        self._is_closed = False
+        if mcp_servers:
+            from codemode.tools import mcp_servers as module
+
+            self.servers = module.McpServers(mcp_servers)
+        elif self._own:  # with none, the patterns are for the tools that runs add
+            gate.check_patterns(self._own)
+
+    def catalogue(self) -> Catalogue:
+        """The tools as they are now. With MCP servers, this connects to them first."""
+        if self.servers and not self._is_closed:
+            self.servers.open()
+            if (tools := self.servers.tools) is not self._of_servers:
+                self._gate.check_patterns((*self._own, *tools))
+                self._catalogue, self._of_servers = self._list((*self._own, *tools)), tools
+        return self._catalogue
+
+    def catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
+        """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
+        key = self.catalogue(), tuple(tools)
+        latest = self._latest
+        if not latest or latest[0] != key:
+            catalogue = self._list((*key[0].everything, *map(as_tool, key[1])))
+            self._gate.check_patterns(catalogue.everything)
+            latest = self._latest = key, catalogue
+        return latest[1]
+
+    def _list(self, tools: tuple[Tool, ...]) -> Catalogue:
+        for tool in tools:
+            if fault := tool.parameters.fault():
+                _log.warning(
+                    "tool %r cannot be called, because its input schema is broken: %s", tool.name, fault
+                )
+        return Catalogue(tools, self._gate.denies)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self.servers:
+            self.servers.close()
