@@ -12,7 +12,7 @@ from typing import IO, Literal, Self
 from sandbox.backends.base import Backend, Job, Tree
 from sandbox.errors import StartError
 from sandbox.limits import Limits
-from sandbox.meter import Meter
+from sandbox.meter import Meter, children
 
 _TICK = 0.01
 
@@ -51,6 +51,7 @@ class Process:
         """Set once the whole tree has gone and its scratch space is removed."""
         self.exited.set_running_or_notify_cancel()
         self._program = job.command[0]
+        self._is_alone = bool(backend.layers(job.policy)) and not (job.policy.processes or job.fork_server)
         self._owner = os.getpid()
         # Keeps `_tree` from being closed under a kill. Signal handlers re-enter.
         self._lock = threading.RLock()
@@ -94,7 +95,14 @@ class Process:
             raise StartError(f"cannot start {self._program!r}: {exit.error}")
         return exit
 
-    def meter(self) -> Meter:
+    def meter(self, has_started: bool = False) -> Meter:
+        """Of the whole tree. A command that `has_started` and can start no others is cheaper to follow."""
+        if has_started and self._is_alone:
+            pids = [self.pid]
+            for _ in range(self._launchers):
+                pids = [child for pid in pids for child in children(pid)]
+            if len(pids) == 1:
+                return Meter(pids[0])
         return Meter(self.pid, tree=True, launchers=self._launchers)
 
     def scratch_is_full(self) -> bool:

@@ -178,6 +178,30 @@ def test_endless_output_ends_at_its_limit(backend, sh):
     assert len(done.stdout) < 100_100
 
 
+@pytest.mark.parametrize(("policy", "tasks"), [("strict", 1), ("data", 2)])
+def test_a_started_commands_meter_sees_all_that_it_does_later(backend, policy, tasks):
+    script = """
+import os, time
+print(flush=True); input()
+try:
+    is_child = not os.fork()
+except OSError:
+    is_child = False
+if not is_child:
+    held = b"x" * (30 << 20); print(flush=True)
+time.sleep(20)
+"""
+    command = [sys.executable, "-IS", "-c", script]
+    with sandbox.spawn(command, policy=policy, backend=backend, stdin=sandbox.PIPE) as process:
+        process.stdout.readline()
+        meter = process.meter(has_started=True)
+        assert meter.sample().memory < 30 << 20
+        os.write(process.stdin.fileno(), b"\n")
+        process.stdout.readline()
+        later = meter.sample()
+        assert (later.memory > 30 << 20, later.tasks) == (True, tasks)
+
+
 def test_a_meter_keeps_its_last_figures_for_a_dead_process():
     script = "import sys; held = b'x' * (30 << 20); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-IS", "-c", script], stdin=-1, stdout=-1) as child:

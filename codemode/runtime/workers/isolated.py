@@ -70,7 +70,7 @@ class IsolatedWorker(Worker):
         data = os.read(self.channel.fd, READ_BYTES)
         with self._lock:
             if self._process and not self._meter:
-                self._meter = self._process.meter()
+                self._meter = self._process.meter(has_started=True)
                 _, self.resident, tasks = self._meter.sample()
                 self.own_threads = max(0, tasks - 1)
         return data
