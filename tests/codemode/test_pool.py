@@ -5,7 +5,7 @@ import gc
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -95,6 +95,14 @@ def test_closing_from_another_thread_ends_the_runs():
     assert (result.status, "closed" in result.error.message) == ("crashed", True)
     with pytest.raises(RuntimeError, match="closed"):
         cm.run_sync("1")
+
+
+def test_without_with_each_zygote_starts_for_the_first_script_that_needs_it():
+    script = "import sys, {}\n[name in sys.modules for name in ('json', 'csv')]"
+    with closing(CodeMode()) as cm:
+        assert cm.run_sync("1").value == 1
+        assert cm.run_sync(script.format("math")).value == [True, False]
+        assert cm.run_sync(script.format("decimal")).value == [True, True]
 
 
 @pytest.mark.parametrize("victims", [lambda spares: spares, lambda spares: {p.parent() for p in spares}])
