@@ -30,7 +30,12 @@ def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Can
     )
 
 
-_BURN = DEAF + "\nwhile time.process_time() < 0.5: pass\ntime.sleep(1)"
+# From now, since a worker's start-up is not part of its run.
+_BURN = DEAF + "\nuntil = time.process_time() + 0.5\nwhile time.process_time() < until: pass\ntime.sleep(1)"
+_BURN_IN_JAVASCRIPT = """
+const used = () => process.cpuUsage().user + process.cpuUsage().system;
+for (const until = used() + 5e5; used() < until; );
+await sleep(1)"""
 _HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
 _CHILDREN = """
 for _ in range(%d):
@@ -58,7 +63,7 @@ PROBES = (
     _past(
         "limits.cpu_time",
         python=_BURN,
-        javascript="while (process.cpuUsage().user + process.cpuUsage().system < 5e5); await sleep(1)",
+        javascript=_BURN_IN_JAVASCRIPT,
         limits={"cpu_time": 0.3},
     ),
     _past(
