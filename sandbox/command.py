@@ -141,9 +141,11 @@ class _Run:
                 process.kill()
 
             def deliver(stream: Stream, data: bytes) -> None:
-                self._printed += len(data)
+                earlier, self._printed = self._printed, self._printed + len(data)
                 if self._overflowed():
-                    process.kill("output")
+                    process.kill("output")  # that takes a moment, in which it may print on
+                    if not (data := data[: max(0, int(self.limits.output or 0) - earlier)]):
+                        return
                 kept[stream].add(data)
                 if log:
                     log.write(data)

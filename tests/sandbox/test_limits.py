@@ -219,3 +219,13 @@ def test_a_meter_keeps_its_last_figures_for_a_dead_process():
 def test_a_limit_must_be_a_positive_number(value):
     with pytest.raises(ValueError, match="timeout must be a positive number"):
         sandbox.run_sync(["true"], timeout=value)
+
+
+def test_what_a_command_prints_while_it_is_being_killed_for_its_output_is_dropped(backend, sh):
+    pieces = []
+    for limit, most in (9999, 9999), (2 << 20, 1 << 20):
+        for _ in range(5):
+            pieces.clear()
+            options = {"limits": Limits(output=limit), "on_output": lambda _, data: pieces.append(data)}
+            done = sh(backend, "head -c 1048576 /dev/zero", **options)
+            assert (len(done.stdout), sum(map(len, pieces))) == (most, most)
