@@ -6,12 +6,13 @@ import re
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import httpx2 as httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from codemode.verify.scene import soon
 
 TOKEN = "the-token-of-these-tests"
 AUTH = {"Authorization": f"Bearer {TOKEN}"}
@@ -64,10 +65,7 @@ def serving(*flags, token=TOKEN):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    assert soon(condition, 20)
 
 
 def first(kind, lines):

@@ -4,7 +4,6 @@ import pty
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 
 import psutil
@@ -13,6 +12,7 @@ import pytest
 from codemode import Limits
 from codemode.service.batch import files, lines, run_batch
 from codemode.service.batch.host import shares
+from codemode.verify.scene import soon
 
 BATCH = [sys.executable, "-m", "codemode", "batch"]
 TOOLS = """
@@ -59,13 +59,6 @@ def results(path):
 
 def batch(*args, **options):
     return subprocess.run([*BATCH, *args], capture_output=True, text=True, timeout=60, **options)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_each_line_gets_its_result_whatever_its_script_does(source, output):
@@ -135,13 +128,13 @@ def test_after_a_kill_the_same_command_loses_and_doubles_nothing(source, output,
     args = [source, "-o", output, *tools, "--processes", processes, "--workers", "4"]
     with psutil.Popen([*BATCH, *args]) as first:
         try:
-            wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") >= 20)
+            assert soon(lambda: output.exists() and output.read_bytes().count(b"\n") >= 20, 30)
             with pytest.raises(ValueError, match="another batch is writing"):
                 run_batch(source, output)
             children = first.children(recursive=True)
         finally:
             first.kill()
-    wait_until(lambda: not any(map(is_alive, children)))
+    assert soon(lambda: not any(map(is_alive, children)), 30)
     before = output.read_bytes()
     source.with_name("open").touch()
     done = batch(*args)
@@ -175,7 +168,7 @@ def test_an_interrupted_batch_records_nothing_for_the_scripts_that_it_kills(sour
 
     with pytest.raises(KeyboardInterrupt):
         run_batch(source, output, on_progress=interrupt)
-    wait_until(lambda: not any(t.name.startswith("codemode-batch") for t in threading.enumerate()))
+    assert soon(lambda: not any(t.name.startswith("codemode-batch") for t in threading.enumerate()), 30)
     assert [result["status"] for result in results(output)] == ["ok"]
 
 
