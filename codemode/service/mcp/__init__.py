@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +54,10 @@ def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
         lifespan=handlers.lifespan,
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
-        on_completion=_complete,
+        on_list_prompts=_always(types.ListPromptsResult(prompts=[])),
+        on_list_resources=_always(types.ListResourcesResult(resources=[])),
+        on_list_resource_templates=_always(types.ListResourceTemplatesResult(resource_templates=[])),
+        on_completion=_always(types.CompleteResult(completion=types.Completion(values=[], has_more=False))),
         on_subscriptions_listen=ListenHandler(handlers.changes),
     )
     # The constructor's argument for this warns, since 2026-07-28 has no such request. Earlier revisions do.
@@ -157,9 +160,13 @@ class _Handlers:
         return other is not None and other is not tool and other.name == name
 
 
-async def _complete(*_: object) -> types.CompleteResult:
-    """Only the arguments of prompts and resources can be completed, and there are none here."""
-    return types.CompleteResult(completion=types.Completion(values=[], total=0, has_more=False))
+def _always(empty: types.Result) -> Callable[..., Awaitable[Any]]:
+    """There are no prompts or resources here, nor their arguments to complete, but clients ask."""
+
+    async def answer(*_: object) -> types.Result:
+        return empty.model_copy(deep=True)
+
+    return answer
 
 
 def _listing(name: str, tool: Tool | ModelTool) -> types.Tool:

@@ -171,8 +171,11 @@ async def test_output_is_logged_while_the_script_still_runs(cm):
 
 
 @on_both_revisions
-async def test_there_is_nothing_to_complete(cm, revision):
+async def test_there_are_no_prompts_or_resources_and_nothing_to_complete(cm, revision):
     async with Client(build_server(cm), mode=revision) as client:
+        assert (await client.list_prompts()).prompts == []
+        assert (await client.list_resources()).resources == []
+        assert (await client.list_resource_templates()).resource_templates == []
         result = await client.complete(types.PromptReference(name="any"), {"name": "a", "value": ""})
     assert (result.completion.values, result.completion.has_more) == ([], False)
 
