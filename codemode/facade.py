@@ -12,6 +12,7 @@ from codemode.runner import Finished, Runner
 from codemode.runtime import blocking
 from codemode.runtime.concurrency.cores import cores
 from codemode.runtime.concurrency.threads import on_new_thread
+from codemode.runtime.languages import LANGUAGES
 from codemode.runtime.limits import Limits
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Isolation
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from codemode.tools.description import Mode
     from codemode.tools.mcp_servers import McpServers
 
-LANGUAGES = ("python", "javascript")
 _DEFAULT_LIMITS = Limits()
 
 

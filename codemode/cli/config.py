@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from codemode import Limits
+from codemode.cli import jsonc
+from codemode.runtime.languages import Language
 from codemode.tools.mcp_config import parse_servers
 
 MAX_BYTES = 16 * 2**20
@@ -21,7 +23,7 @@ _KEYS: dict[str, Any] = {
     "packages": list[str],
     "limits": dict[str, Any],
     "backend": str,
-    "language": Literal["python", "javascript"],
+    "language": Language,
     "interpreter": str,
     "workers": Annotated[int, msgspec.Meta(gt=0)],
     "ask": list[str],
@@ -43,9 +45,7 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}: not valid JSON, which has no comments or trailing commas: {error}"
-        ) from None
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path}: not valid TOML: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -57,26 +57,17 @@ def _read(file: Path) -> dict[str, Any]:
         text = stream.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise ValueError(f"a configuration file is at most {MAX_BYTES // 2**20} MiB")
-    if file.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
+    if file.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "//", "/*")):
         document = tomllib.loads(text)
         _refuse_unknown(document, _KEYS)
         return document
 
-    document = json.loads(text, object_pairs_hook=_without_repeats)
+    document = jsonc.loads(text)
     if not isinstance(document, dict) or not document.keys() & _KEYS:
         raise ValueError('expected an object with the key "mcpServers"')
     # A client keeps its own settings in the same file, so only likely slips are refused.
     _refuse_unknown((key for key in document if _close_match(key, _KEYS, cutoff=0.85)), _KEYS)
     return {key: value for key, value in document.items() if key in _KEYS}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"the key {key!r} is given twice")
-        members[key] = value
-    return members
 
 
 def _close_match(key: str, known: Iterable[str], cutoff: float) -> str | None:

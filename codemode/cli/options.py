@@ -10,6 +10,7 @@ from typing import Any
 
 import codemode
 import sandbox
+from codemode.runtime.languages import LANGUAGES
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--package", "--packages", action="append", default=[], metavar="NAME", help="let scripts import this"
     )
     add("--backend", help="bwrap, unshare, landlock or sandbox-exec (default: the first that works)")
-    add("--language", choices=("python", "javascript"))
+    add("--language", choices=LANGUAGES)
     add("--interpreter", metavar="PATH")
     add("--workers", type=int, metavar="N", help="runs at once")
     add("--timeout", type=float, metavar="SECONDS")

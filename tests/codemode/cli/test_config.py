@@ -67,6 +67,12 @@ def test_a_bom_and_crlf_change_nothing(saved, name, text):
     assert load(saved(name, text)) == load(saved(name, "\ufeff\r\n" + text.replace("\n", "\r\n")))
 
 
+@pytest.mark.parametrize("name", ["mcp.json", "mcp.jsonc"])
+def test_an_editors_comments_and_trailing_commas_change_nothing(saved, name):
+    edited = "// my servers\n" + JSON.replace('"a"', '"a", // "b",\n')
+    assert load(saved(name, JSON)) == load(saved(name, edited))
+
+
 def test_an_editors_file_means_paths_from_its_project(saved, tmp_path):
     entry = {"type": "stdio", "command": "serve", "args": ["${workspaceFolder}/src"]}
     server = load(saved(".vscode/mcp.json", json.dumps({"servers": {"a": entry}})))["mcp_servers"]["a"]
@@ -99,7 +105,7 @@ def test_a_file_never_starts_codemode_on_itself(saved, monkeypatch):
         ("c.toml", "[mcp_servers.git]\nargs = []", "MCP server 'git'"),
         ("c.toml", "[mcp_servers.git]\ncommand = 'a'\ndeny = ['x']", "MCP server 'git'.*top of the file"),
         ("c.toml", "policy = ", "not valid TOML.*(line 1|end of document)"),
-        ("c.json", '{"mcpServers": {},\n}', "line [12]"),
+        ("c.json", '{"mcpServers": {}\n"deny": []}', "not valid JSON.*line 2"),
         ("c.json", '{"mcpServers": {"a": {}, "a": {}}}', "'a' is given twice"),
         ("c.json", '{"mcpServers": {}, "Deny": ["a"]}', "did you mean 'deny'"),
         ("c.json", '{"git": {"command": "a"}}', "mcpServers"),
