@@ -26,6 +26,15 @@ from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch import run_batch
 
 SAMPLES = 10  # as for pass@10
+IMPORTED = (
+    "collections",
+    "copy",
+    "math",
+    "random",
+    "re",
+    "string",
+    "typing",
+)  # by HumanEval, but for hashlib
 
 
 def program(problem: dict[str, str], body: str) -> str:
@@ -62,6 +71,12 @@ def bare(scripts: list[str], *flags: str) -> None:
         list(threads.map(lambda s: subprocess.run([sys.executable, *flags, "-c", s], check=True), scripts))
 
 
+def bare_forks(source: Path) -> None:
+    program = Path(__file__).with_name("bare_forks.py")
+    # One more than the cores, so that none waits for the next fork.
+    subprocess.run([sys.executable, "-I", "-S", program, source, str(cores() + 1), *IMPORTED], check=True)
+
+
 def median_seconds(rounds: int, actions: dict[str, Callable[[], object]]) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in actions}
     for _ in range(rounds):  # in turns, so that a change of load falls on all alike
@@ -75,18 +90,21 @@ def median_seconds(rounds: int, actions: dict[str, Callable[[], object]]) -> dic
 def compare(folder: Path, scripts: list[str], rounds: int) -> None:
     once, samples = write(folder / "once.jsonl", scripts), write(folder / "samples.jsonl", scripts * SAMPLES)
     lone = write(folder / "lone.jsonl", ["1"])
+    sampled = f"{SAMPLES} of each"
     seconds = median_seconds(
         rounds,
         {
             "bare python": lambda: bare(scripts),
             "bare python -I -S": lambda: bare(scripts, "-I", "-S"),
+            "bare forks": lambda: bare_forks(once),
+            f"bare forks, {sampled}": lambda: bare_forks(samples),
             "codemode batch": lambda: batch(once),
             "run_batch, already imported": lambda: run_batch(once, fresh_output(once)),
-            "samples": lambda: batch(samples),
+            f"codemode batch, {sampled}": lambda: batch(samples),
             "lone": lambda: batch(lone),
         },
     )
-    all_samples, fixed_cost = seconds.pop("samples"), seconds.pop("lone")
+    fixed_cost = seconds.pop("lone")
 
     def row(name: str, seconds_a_pass: float) -> None:
         ratio = seconds["bare python"] / seconds_a_pass
@@ -94,10 +112,10 @@ def compare(folder: Path, scripts: list[str], rounds: int) -> None:
 
     print(f"{len(scripts):,} programs on {cores()} cores, from start to exit")
     for name, taken in seconds.items():
-        row(name, taken)
-    row(f"codemode batch, {SAMPLES} of each", all_samples / SAMPLES)
+        row(name, taken / SAMPLES if name.endswith(sampled) else taken)
     print(f"Steady, without start and exit: the time that {SAMPLES - 1} more of each add")
-    row("codemode batch", (all_samples - seconds["codemode batch"]) / (SAMPLES - 1))
+    for name in ("bare forks", "codemode batch"):
+        row(name, (seconds[f"{name}, {sampled}"] - seconds[name]) / (SAMPLES - 1))
     print(f"Start and exit, as a batch of one line: {fixed_cost * 1000:.0f} ms")
 
 
