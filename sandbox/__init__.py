@@ -9,6 +9,7 @@ from sandbox.futures import loop_inbox, resolved
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
 from sandbox.limits import Limits, parse_size
+from sandbox.lookalikes import lookalike_hint
 from sandbox.meter import Meter, Sample
 from sandbox.needs import Needs, program
 from sandbox.pidfd import pidfd_send_signal
@@ -40,6 +41,7 @@ __all__ = [
     "Usage",
     "detect",
     "fork_seal",
+    "lookalike_hint",
     "loop_inbox",
     "parse_size",
     "pidfd_send_signal",

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from sandbox.errors import PolicyError
 from sandbox.limits import format_size, parse_size
+from sandbox.lookalikes import lookalike_hint
 
 Network = Literal["deny", "allow"]
 
@@ -35,6 +36,8 @@ def read_table(path: str, is_ours: bool) -> dict[str, Any]:
         raise PolicyError(
             f"{path}: {error.strerror}; name a TOML file or one of {', '.join(PROFILES)}"
         ) from None
+    except tomllib.TOMLDecodeError as error:
+        raise PolicyError(f"{path}: not valid TOML: {error}{lookalike_hint(error, text)}") from None
     except (ValueError, RecursionError) as error:
         raise PolicyError(f"{path}: not a profile in UTF-8 TOML: {error}") from None
     for key, value in table.items():

@@ -15,6 +15,7 @@ from codemode import Limits
 from codemode.cli import jsonc
 from codemode.runtime.languages import Language
 from codemode.tools.mcp_config import parse_servers
+from sandbox import lookalike_hint
 
 MAX_BYTES = 16 * 2**20
 _SERVER_TABLES = ("mcp_servers", "mcpServers", "servers")
@@ -39,24 +40,28 @@ def load(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Keyword arguments for `CodeMode`, and `mode` for its tool. A ValueError names the file and the key."""
     file = Path(path).expanduser().absolute()
     try:
-        return _options(_read(file), file)
+        text = _read(file)
+        return _options(_parse(text, file), file)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}: not valid JSON: {error}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path}: not valid TOML: {error}") from None
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+        syntax = "JSON" if isinstance(error, json.JSONDecodeError) else "TOML"
+        raise ValueError(f"{path}: not valid {syntax}: {error}{lookalike_hint(error, text)}") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(file: Path) -> str:
     with file.open(encoding="utf-8-sig") as stream:
         text = stream.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise ValueError(f"a configuration file is at most {MAX_BYTES // 2**20} MiB")
+    return text
+
+
+def _parse(text: str, file: Path) -> dict[str, Any]:
     if file.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "//", "/*")):
         document = tomllib.loads(text)
         _refuse_unknown(document, _KEYS)

@@ -48,7 +48,8 @@ def test_a_file_extends_another_with_paths_relative_to_itself(tmp_path, start, n
         ("scratch = -1", "scratch: .* not a size"),
         ('extends = "dta"', "extends: .* neither a file"),
         ('extends = "mine.toml"', "extends: .* leads back"),
-        ("read = [", "not a profile"),
+        ("read = [", "not valid TOML"),
+        ("read = []\nextends = \u201cdata\u201d", "not valid TOML.*left double quotation mark"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_key(tmp_path, text, message):

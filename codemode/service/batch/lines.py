@@ -7,6 +7,7 @@ import msgspec
 
 from codemode.facade import CodeMode
 from codemode.tools import encoding
+from sandbox import lookalike_hint
 
 MAX_LINE_BYTES = 64 * 2**20
 _SHAPE = 'a line is one JSON object with "id", "script", and perhaps "inputs" and "metadata"'
@@ -62,6 +63,14 @@ def _parse(data: bytes | None) -> _Task:
     except UnicodeDecodeError:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON at column {error.colno} ({error.msg}); {_SHAPE}") from None
+        raise ValueError(f"not valid JSON at column {error.colno} ({error.msg}){_remedy(error)}") from None
     except msgspec.ValidationError as error:
         raise ValueError(f"{error!s:.200}; {_SHAPE}") from None
+
+
+def _remedy(error: json.JSONDecodeError) -> str:
+    if error.doc.endswith("\r", 0, error.pos):
+        return "; a carriage return alone ends no line, so save the file with LF or CRLF"
+    if error.doc == "[":
+        return "; this looks like a JSON array, which `jq -c '.[]'` turns into one object a line"
+    return lookalike_hint(error, error.doc) or f"; {_SHAPE}"

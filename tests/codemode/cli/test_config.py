@@ -109,6 +109,8 @@ def test_a_file_never_starts_codemode_on_itself(saved, monkeypatch):
         ("c.json", '{"mcpServers": {"a": {}, "a": {}}}', "'a' is given twice"),
         ("c.json", '{"mcpServers": {}, "Deny": ["a"]}', "did you mean 'deny'"),
         ("c.json", '{"git": {"command": "a"}}', "mcpServers"),
+        ("c.toml", "workers = 1\npolicy =\xa0'data'", "line 2.*no-break space"),
+        ("c.json", "{ // \xe9\n\u201cdeny\u201d: []}", "line 2.*left double quotation mark"),
         ("c.json", "[]", "mcpServers"),
         ("c.json", "{}".encode("utf-16"), "UTF-8"),
     ],

@@ -88,6 +88,9 @@ def test_each_line_gets_its_result_whatever_its_script_does(source, output):
 def test_bad_lines_are_reported_by_number_and_the_rest_go_on(source, output):
     bad = {
         b"{nope": "not valid JSON",
+        b'{"id": 1, "script": "1"}\r{"id": 2, "script": "2"}': "carriage return",
+        b"[": "JSON array",
+        '{"id":\xa01}'.encode(): "U+00A0 (no-break space)",
         b"[1]": "one JSON object",
         b'{"id": 1}': "`script`",
         b'{"id": 1, "script": "1", "input\\u001b": {}}': "`input\\x1b`",
@@ -100,8 +103,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_go_on(source, output):
     assert done.returncode == 1
     for number, cause in enumerate(bad.values(), 2):
         assert any(f"line {number}: " in line and cause in line for line in done.stderr.splitlines())
-    assert "8 lines: 1 ok, 7 bad." in done.stderr
-    assert [(result["id"], result["line"]) for result in results(output)] == [("good", 9)]
+    assert "11 lines: 1 ok, 10 bad." in done.stderr
+    assert [(result["id"], result["line"]) for result in results(output)] == [("good", 12)]
 
 
 def test_a_line_past_the_limit_is_passed_over_whole(source, output, monkeypatch):
