@@ -116,6 +116,7 @@ class Runner(ABC):
     ) -> Request | Result:
         """The request, or the result of a script that is refused unread."""
         if not self._seat:
+            tier = pool.stand_in(tier)
             pool.expect(tier)
         mode = self._mode
         limits = mode.limits if limits is None else limits

@@ -34,8 +34,8 @@ def start(settings: dict[str, Any]) -> NoReturn:
 
         Zygote(settings).serve()
 
-    rehearse(settings)
     bridge = Bridge(settings["socket"])
+    rehearse(settings, lambda: bridge.poll(0))  # a nudge says that a run is waiting
     os.set_inheritable(bridge.fd, False)
     os.register_at_fork(after_in_child=bridge.disown)
     worker = Worker(bridge, settings)

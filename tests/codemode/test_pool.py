@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import select
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import trio
 
 import sandbox
 from codemode import CodeMode, Limits
+from codemode.runtime.workers.preloads import FULL
 
 
 class Family:
@@ -150,3 +152,19 @@ def test_a_bad_setting_is_a_plain_exception_that_names_it(options):
 
     with pytest.raises((ValueError, sandbox.SandboxUnavailable), match="no_such_thing"):
         trio.run(main)
+
+
+def test_whole_sandboxes_skip_the_preloads_once_the_full_spares_run_out():
+    script = "import sys, {}\n'csv' in sys.modules"
+    with CodeMode(policy="data") as cm, ThreadPoolExecutor(8) as threads:
+        plain = [result.value for result in threads.map(cm.run_sync, [script.format("math")] * 8)]
+        assert False in plain and set(plain) <= {False, True}
+        assert cm.run_sync(script.format("decimal")).value is True
+
+
+def test_a_ready_full_spare_serves_a_plain_script():
+    with CodeMode(policy="data") as cm:
+        spare = cm._pool._by_tier[FULL].spares[0]
+        while not (spare.is_ready or select.select([spare.channel.fd], [], [], 0.05)[0]):
+            pass
+        assert cm.run_sync("import sys\n'csv' in sys.modules").value is True

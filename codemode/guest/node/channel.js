@@ -12,6 +12,8 @@ const NEWLINE = 10;
 class Channel {
   /** While it is set, this takes the host's place, with methods `write(text)` and `read(buffer)`. */
   standIn = null;
+  /** Whether the real host has sent anything. */
+  hasHeard = false;
   #fd;
   #onLine;
   #handle;
@@ -22,7 +24,11 @@ class Channel {
   constructor(fd, onLine) {
     this.#fd = fd;
     this.#onLine = onLine;
-    const onread = { buffer: this.#buffer, callback: this.#take };
+    const callback = (size) => {
+      this.hasHeard = true;
+      this.#take(size);
+    };
+    const onread = { buffer: this.#buffer, callback };
     const socket = new Socket({ fd, writable: false, onread }).on("end", leave).on("error", leave);
     this.#handle = socket._handle;
   }

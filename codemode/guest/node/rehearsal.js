@@ -53,9 +53,11 @@ class StandIn {
   }
 }
 
+/** It is cut short by the host's nudge, which says that a run is waiting. */
 async function rehearse(channel) {
+  await new Promise((resolve) => setImmediate(setImmediate, resolve)); // the loop reads between the two
   channel.standIn = new StandIn(channel);
-  for (const script of SCRIPTS) await channel.standIn.run(script);
+  for (const script of SCRIPTS) if (!channel.hasHeard) await channel.standIn.run(script);
   channel.standIn = null;
 }
 

@@ -75,6 +75,10 @@ class IsolatedWorker(Worker):
                 self.own_threads = max(0, tasks - 1)
         return data
 
+    def hurry(self) -> None:
+        if not self.is_ready:  # a rehearsal takes longer than it saves
+            self.nudge()
+
     def why_unstarted(self) -> BaseException | str:
         return self._failure or ""
 

@@ -13,7 +13,7 @@ from codemode.runtime.concurrency.threads import Threads
 from codemode.runtime.concurrency.turnstile import Turnstile
 from codemode.runtime.result import Isolation
 from codemode.runtime.workers.guests import Guest
-from codemode.runtime.workers.preloads import Modules
+from codemode.runtime.workers.preloads import FULL, Modules
 from codemode.runtime.workers.shelves import shelves_for
 from codemode.runtime.workers.watchdog import Watchdog
 from codemode.runtime.workers.worker import START_SECONDS, Worker
@@ -39,7 +39,7 @@ class Pool:
         self._watchdog = Watchdog(self._look, self._taken.__len__)
 
     def stock(self) -> None:
-        """Starts every shelf now. Otherwise each starts for its first run, or once the pool is idle."""
+        """Does now what the watchdog would once the pool is idle."""
         with self._lock:
             for shelf in self._shelves:
                 shelf.restock(is_busy=False)
@@ -48,12 +48,20 @@ class Pool:
         self.had_free_core = self._load.leaves_a_core(self.turnstile.inside)
         return self.had_free_core
 
+    def stand_in(self, tier: Modules) -> Modules:
+        """The tier to serve a script from. The full one will do for any, while its spares keep up."""
+        if self._by_tier[tier].is_started:
+            return tier
+        with self._lock:
+            self._by_tier[FULL].meet()
+            return FULL if self._by_tier[FULL].ready_spare else tier
+
     def expect(self, tier: Modules) -> None:
         """Waking an idle core takes as long as preparing a run, so the two may as well overlap."""
         if self.had_free_core and not self._spent:
             with self._lock:
-                if spares := self._by_tier[tier].spares:
-                    spares[0].nudge()
+                if spare := self._by_tier[tier].ready_spare:
+                    spare.nudge()
 
     def take(self, tier: Modules) -> Worker:
         with self._lock:

@@ -79,9 +79,12 @@ class Worker(ABC):
 
     def nudge(self) -> None:
         """Tells a spare that a script is about to come."""
-        if self.is_ready:
-            self.channel.send(b"\n", b"", b"")
-            self.channel.flush()
+        self.channel.send(b"\n", b"", b"")
+        self.channel.flush()
+
+    def hurry(self) -> None:
+        """A run has taken it."""
+        return
 
     def finish(self) -> None:
         """After its one run."""
