@@ -57,8 +57,8 @@ def command(source: Path) -> list[str]:
     return [sys.executable, "-m", "codemode", "batch", str(source), "-o", str(fresh_output(source))]
 
 
-def batch(source: Path) -> None:
-    subprocess.run(command(source), check=True, capture_output=True)
+def batch(source: Path, *flags: str) -> None:
+    subprocess.run([*command(source), *flags], check=True, capture_output=True)
 
 
 def statuses(source: Path) -> dict[str, int]:
@@ -101,6 +101,7 @@ def compare(folder: Path, scripts: list[str], rounds: int) -> None:
             "codemode batch": lambda: batch(once),
             "run_batch, already imported": lambda: run_batch(once, fresh_output(once)),
             f"codemode batch, {sampled}": lambda: batch(samples),
+            "codemode batch --policy data": lambda: batch(once, "--policy", "data"),
             "lone": lambda: batch(lone),
         },
     )

@@ -9,7 +9,7 @@ import stat
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import IO, Self
 
 import msgspec
@@ -59,6 +59,9 @@ class Input:
             elif data := data.removeprefix(codecs.BOM_UTF8).strip():
                 yield Line(number, data)
 
+    def is_same_file(self, other: IO[bytes]) -> bool:
+        return os.path.sameopenfile(self._file.fileno(), other.fileno())
+
     def check_unchanged(self) -> None:
         if self._stamp() != self._first_stamp:
             raise ValueError(f"{self.path} changed while the batch ran. Restore it to go on.")
@@ -86,6 +89,8 @@ class Output:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._file = stack.enter_context(open(os.dup(1) if self._path == "-" else self._path, "ab"))
+            if _is_regular(self._file) and self._source.is_same_file(self._file):
+                raise ValueError(f"{self._path} is the input; name another file for the output")
             if self._path != "-" and _is_regular(self._file):
                 try:
                     fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -97,15 +102,25 @@ class Output:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        with self._writing():
+            self._stack.close()
 
     def had(self, number: int) -> bool:
         return bool(self._answered[number // 8] & 1 << number % 8)
 
     def write(self, results: Iterable[Finished]) -> None:
-        for number, _, record in results:
-            self._file.write(b"%b%d, %b\n" % (self._opening, number, record[1:]))
-        self._file.flush()
+        with self._writing():
+            for number, _, record in results:
+                self._file.write(b"%b%d, %b\n" % (self._opening, number, record[1:]))
+            self._file.flush()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = "Once that is mended, the same batch goes on where it stopped."
+            raise OSError(error.errno, f"cannot write {self._path}: {error.strerror}. {remedy}") from None
 
     def _recover(self) -> None:
         with open(self._path, "rb") as file:

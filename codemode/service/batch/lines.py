@@ -61,7 +61,7 @@ def _parse(data: bytes | None) -> _Task:
         # The standard parser reads all that Python writes, such as NaN.
         return msgspec.convert(json.loads(data.decode("utf-8-sig")), _Task)
     except UnicodeDecodeError:
-        raise ValueError("this is not UTF-8 text; save the file as UTF-8") from None
+        raise ValueError("this is not UTF-8 text; save the file as UTF-8, uncompressed") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not valid JSON at column {error.colno} ({error.msg}){_remedy(error)}") from None
     except msgspec.ValidationError as error:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+from resource import RLIMIT_FSIZE, setrlimit
 
 import psutil
 import pytest
@@ -191,6 +192,23 @@ def test_the_output_of_anything_else_is_left_as_it_is(source, output):
         with pytest.raises(ValueError, match=cause):
             run_batch(source, output)
         assert output.read_bytes() == content
+
+
+def test_the_input_is_refused_as_the_output_under_any_name(source, output):
+    write(source, ["1"])
+    before = source.read_bytes()
+    output.symlink_to(source)
+    with pytest.raises(ValueError, match="is the input"):
+        run_batch(source, output)
+    assert source.read_bytes() == before
+
+
+def test_an_output_with_no_room_is_named_and_the_batch_goes_on_later(source, output):
+    write(source, [f"print('x' * 5000); {n}" for n in range(40)])
+    done = batch(source, "-o", output, preexec_fn=lambda: setrlimit(RLIMIT_FSIZE, (100_000, 100_000)))
+    assert done.returncode == 2 and f"cannot write {output}: File too large" in done.stderr
+    assert run_batch(source, output).resumed > 0
+    assert [result["value"] for result in results(output)] == list(range(40))
 
 
 def test_an_input_that_changes_under_the_batch_stops_it(source, output):
