@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,10 @@ os.environ.update(
     FASTMCP_CHECK_FOR_UPDATES="off",
 )
 LINUX_BACKENDS = ("bwrap", "unshare", "landlock")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # with every framework imported, each full collection would take seconds
 
 
 def require(is_here, what):
