@@ -159,7 +159,7 @@ def test_whole_sandboxes_skip_the_preloads_once_the_full_spares_run_out():
     with CodeMode(policy="data") as cm, ThreadPoolExecutor(8) as threads:
         plain = [result.value for result in threads.map(cm.run_sync, [script.format("math")] * 8)]
         assert False in plain and set(plain) <= {False, True}
-        assert cm.run_sync(script.format("decimal")).value is True
+        assert cm.run_sync(script.format("os.path, decimal")).value is True
 
 
 def test_a_ready_full_spare_serves_a_plain_script():

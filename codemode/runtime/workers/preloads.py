@@ -17,7 +17,7 @@ FULL = LIGHT | {
 """And the caller's packages."""
 
 TIERS = (BARE, LIGHT, FULL)
-_IMPORT = re.compile(r"\bfrom ++(\w++)[\w.]*+ ++import\b|\bimport ++([\w, ]++)")
+_IMPORT = re.compile(r"\bfrom ++(\w++)[\w.]*+ ++import\b|\bimport ++([\w., ]++)")
 _NAME = re.compile(r"(?:^|,) *+(\w+)")
 
 
