@@ -57,7 +57,9 @@ def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
         on_list_prompts=_always(types.ListPromptsResult(prompts=[])),
         on_list_resources=_always(types.ListResourcesResult(resources=[])),
         on_list_resource_templates=_always(types.ListResourceTemplatesResult(resource_templates=[])),
-        on_completion=_always(types.CompleteResult(completion=types.Completion(values=[], has_more=False))),
+        on_completion=_always(
+            types.CompleteResult(completion=types.Completion(values=[], total=0, has_more=False))
+        ),
         on_subscriptions_listen=ListenHandler(handlers.changes),
     )
     # The constructor's argument for this warns, since 2026-07-28 has no such request. Earlier revisions do.
