@@ -26,15 +26,8 @@ from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch import run_batch
 
 SAMPLES = 10  # as for pass@10
-IMPORTED = (
-    "collections",
-    "copy",
-    "math",
-    "random",
-    "re",
-    "string",
-    "typing",
-)  # by HumanEval, but for hashlib
+# What HumanEval imports, except hashlib: one problem needs it, and it would slow every fork.
+IMPORTED = ("collections", "copy", "math", "random", "re", "string", "typing")
 
 
 def program(problem: dict[str, str], body: str) -> str:

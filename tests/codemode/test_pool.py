@@ -15,6 +15,7 @@ import trio
 import sandbox
 from codemode import CodeMode, Limits
 from codemode.runtime.workers.preloads import FULL
+from codemode.verify.scene import soon
 
 
 class Family:
@@ -165,6 +166,5 @@ def test_whole_sandboxes_skip_the_preloads_once_the_full_spares_run_out():
 def test_a_ready_full_spare_serves_a_plain_script():
     with CodeMode(policy="data") as cm:
         spare = cm._pool._by_tier[FULL].spares[0]
-        while not (spare.is_ready or select.select([spare.channel.fd], [], [], 0.05)[0]):
-            pass
+        assert soon(lambda: spare.is_ready or select.select([spare.channel.fd], [], [], 0)[0], 60)
         assert cm.run_sync("import sys\n'csv' in sys.modules").value is True

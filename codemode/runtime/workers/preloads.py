@@ -1,4 +1,4 @@
-"""What each zygote imports ahead. A module saves a script 1 to 50 ms, but makes every fork slower."""
+"""What each worker has imported ahead. A module saves a script 1 to 50 ms, but slows every fork or start."""
 
 import re
 

@@ -89,9 +89,10 @@ class Output:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._file = stack.enter_context(open(os.dup(1) if self._path == "-" else self._path, "ab"))
-            if _is_regular(self._file) and self._source.is_same_file(self._file):
+            is_regular = _is_regular(self._file)
+            if is_regular and self._source.is_same_file(self._file):
                 raise ValueError(f"{self._path} is the input; name another file for the output")
-            if self._path != "-" and _is_regular(self._file):
+            if is_regular and self._path != "-":
                 try:
                     fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
