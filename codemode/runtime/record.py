@@ -62,7 +62,8 @@ class Record:
             self.calls.ledger,
             list(album.images.values()),
             usage,
-            [f"{album.left_out} more images were left out."] if album.left_out else [],
+            [f"{album.left_out} more images were left out."] * bool(album.left_out)
+            + (done.notes if done else []),
             self.assigned or {},
             self.calls.replay.unused if self.calls.replay else (),
             request.limits.output_tokens,

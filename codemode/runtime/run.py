@@ -69,6 +69,11 @@ class Run:
             "id": worker.runs,
             "script": request.script,
             "tools": request.mentions,  # saves it asking
+            "parameters": {
+                path: None if tool.parameters.takes_others else list(tool.parameters.names)
+                for path in request.mentions
+                if (tool := request.catalogue.get(path)) and not request.catalogue.hides(tool)
+            },
             "checked": self._pool.language == "python"
             and is_plainly_right(request.script, request.catalogue),
             "last": not request.seat,

@@ -73,6 +73,8 @@ class Done(Message, tag="done"):
     assigned: msgspec.Raw = ABSENT
     """With no value: a sketch of what the last statement assigned, by name."""
     error: Raised | None = None
+    notes: Annotated[list[Name], msgspec.Meta(max_length=20)] = []
+    """Sentences for the model about work that the script began and the worker dropped."""
     threads: Id = 0
     cpu_time: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     peak_memory: Id = 0
