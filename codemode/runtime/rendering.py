@@ -1,5 +1,6 @@
 """A result as text for a model: what the script gave, and after a failure all that a repair needs."""
 
+import math
 from collections import Counter
 from itertools import groupby
 from typing import Any
@@ -9,23 +10,30 @@ from codemode.tools import encoding
 
 BYTES_PER_TOKEN = 4
 _LISTED_CALLS = 12
+_LISTED_GROUPS = 20
 _OUTCOMES = {
     "ok": "completed",
     "replayed": "completed earlier, and was not repeated",
-    "unknown": "was still running, so it may or may not have taken effect",
     "denied": "was refused",
     "error": "failed",
 }
+_DROPPED = "was dropped, and never started"
+_RUNNING = "was still running, so it may or may not have taken effect"
+_OPEN = "failed, but may or may not have taken effect"
 
 
 def render(result: Result) -> str:
-    body, report = body_of(result), report_of(result)
-    if result.output_tokens is not None:
+    body, failure = body_of(result), _failure_of(result)
+    if result.output_tokens is None:
+        calls = _list_calls(result, math.inf)
+    else:
         room = result.output_tokens * BYTES_PER_TOKEN
-        report = _cut(report, max(room // 2, room - len(body)), "")
+        calls = _list_calls(result, room // 2)
+        room = max(0, room - len(calls.encode()))
+        failure = _cut(failure, max(room // 2, room - len(body)), "")
         remedy = " last_output() gives it all to this session's next script." if result.in_session else ""
-        body = _fit(body, room - len(report.encode()), remedy or " Print or return less.")
-    return "\n\n".join(filter(None, (body, report, *result.notes)))
+        body = _fit(body, max(0, room - len(failure.encode())), remedy or " Print or return less.")
+    return "\n\n".join(filter(None, (body, failure, calls, *result.notes)))
 
 
 def is_cut(result: Result) -> bool:
@@ -53,30 +61,65 @@ def show(value: Any) -> str:
 
 
 def report_of(result: Result) -> str:
-    parts = []
-    if error := result.error:
-        where = f" (line {error.line})" if error.line and not error.traceback else ""
-        parts.append(error.traceback or f"{error.type}{where}: {error.message}")
-        advice = error.message.rpartition("\n")[2]
-        if advice not in parts[0]:
-            parts.append(advice)
-    calls = result.calls if error else [call for call in result.calls if call.status == "unknown"]
-    if calls:
-        parts += ["", "Tool calls:", *_list_calls(calls)]
-    return "\n".join(parts).strip("\n")
+    """What went wrong and what became of the calls, without the output and the value."""
+    room = math.inf if result.output_tokens is None else result.output_tokens * BYTES_PER_TOKEN // 2
+    return "\n\n".join(filter(None, (_failure_of(result), _list_calls(result, room))))
 
 
-def _list_calls(calls: list[Call]) -> list[str]:
-    # Calls of unknown outcome matter most, and then the latest.
-    listed = sorted(calls, key=lambda call: call.status == "unknown")[-_LISTED_CALLS:]
-    others = Counter((call.tool, call.status) for call in calls) - Counter((c.tool, c.status) for c in listed)
-    lines = [
-        f"- {tool:.100}, {count} more: {_OUTCOMES[status]}"
-        for (tool, status), count in others.most_common(20)
+def _failure_of(result: Result) -> str:
+    if not (error := result.error):
+        return ""
+    where = f" (line {error.line})" if error.line and not error.traceback else ""
+    text = error.traceback or f"{error.type}{where}: {error.message}"
+    advice = error.message.rpartition("\n")[2]
+    return (text if advice in text else f"{text}\n{advice}").strip("\n")
+
+
+def _list_calls(result: Result, room: float) -> str:
+    """Accounts for each call that the reader must know of: by name while there is room, and then by count.
+
+    After a failure that is every call. Else it is those whose fate the script's own ending does not imply.
+    """
+    unsettled = [call for call in result.calls if call.status == "unknown"]
+    unsettled += [call for call in result.calls if call.was_dropped]
+    settled = [
+        call
+        for call in result.calls
+        if (result.error or call.status == "replayed") and call.status != "unknown" and not call.was_dropped
     ]
-    for call in sorted(listed, key=lambda call: call.id):
-        lines.append(f"- {call} {_OUTCOMES[call.status]}" + (f": {call.error:.200}" if call.error else ""))
-    return lines
+    calls = unsettled + settled[::-1]  # Those that matter most come first.
+    if not calls:
+        return ""
+    lines, size = [], 0
+    for call in calls[: len(unsettled) + _LISTED_CALLS]:
+        reason = f": {call.error:.200}" if call.error and not call.was_dropped else ""
+        lines.append(f"- {call} {_outcome_of(call)}{reason}")
+        size += len(lines[-1].encode()) + 1
+        if size > room:
+            break
+    while True:
+        named = [line for _, line in sorted(zip((call.id for call in calls), lines, strict=False))]
+        for groups in (_LISTED_GROUPS,) if lines else (_LISTED_GROUPS, 0):
+            text = "\n".join(("Tool calls:", *_count_calls(calls[len(lines) :], groups), *named))
+            if len(text.encode()) <= room or not groups:  # The totals are never left out.
+                return text
+        del lines[len(lines) * 7 // 8 :]
+
+
+def _count_calls(calls: list[Call], groups: int) -> list[str]:
+    """Counts by tool for the largest `groups`, and by outcome alone for the rest."""
+    counts = Counter((call.tool, _outcome_of(call)) for call in calls).most_common()
+    rest: Counter[str] = Counter()
+    for (_, outcome), count in counts[groups:]:
+        rest[outcome] += count
+    lines = [f"- {tool:.100}, {count} more: {outcome}" for (tool, outcome), count in counts[:groups]]
+    return lines + [f"- {count} more: {outcome}" for outcome, count in rest.items()]
+
+
+def _outcome_of(call: Call) -> str:
+    if call.status == "unknown":
+        return _OPEN if call.error else _RUNNING
+    return _DROPPED if call.was_dropped else _OUTCOMES[call.status]
 
 
 def _fit(text: str, room: int, remedy: str) -> str:

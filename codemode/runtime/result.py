@@ -15,7 +15,17 @@ CallStatus = Literal["ok", "error", "denied", "replayed", "unknown"]
 class Call:
     """One tool call. Its arguments and result are kept encoded, and decoded each time that they are read."""
 
-    __slots__ = ("encoded_arguments", "encoded_result", "error", "id", "status", "took_effect", "tool")
+    __slots__ = (
+        "encoded_arguments",
+        "encoded_result",
+        "error",
+        "id",
+        "images",
+        "status",
+        "took_effect",
+        "tool",
+        "was_dropped",
+    )
 
     def __init__(self, id: int, tool: str, encoded_arguments: bytes) -> None:
         self.id = id
@@ -25,6 +35,11 @@ class Call:
         self.error: str | None = "it was never started"
         self.took_effect = False
         """Whether the tool returned, in this run or one that it resumes, even if the script got an error."""
+        self.was_dropped = True
+        """True until its tool begins, or it is refused or replayed. So it stays true of a call that the
+        script cancelled in time, or that the run did not live to make. Its status is then `error`."""
+        self.images: Sequence[Image] = ()
+        """The images in its result, which are shown again if it is replayed."""
         self.encoded_arguments = encoded_arguments
         self.encoded_result: bytes | None = None
 

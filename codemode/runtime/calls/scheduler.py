@@ -87,6 +87,7 @@ class Scheduler:
         try:
             job.step = job.steps.send(outcome)  # type: ignore[arg-type]
         except StopIteration:
+            job.call.was_dropped = outcome is _CANCELLED
             self._free += 1
             self._values -= job.values
             job.interrupt = None  # it refers back to the job
@@ -112,7 +113,7 @@ class Scheduler:
         if job.call.status != "unknown" and (job.is_cancelled or self._worker.verdict):
             return _CANCELLED
         if job.step[4]:
-            job.call.status, job.call.error = "unknown", None
+            job.call.status, job.call.error, job.call.was_dropped = "unknown", None, False
         return None
 
     def _launch(self, job: Job) -> None:
