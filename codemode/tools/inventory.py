@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from codemode.tools.catalogue import Catalogue
@@ -21,7 +22,7 @@ class Inventory:
         self._own = tuple(map(as_tool, tools))
         self._of_servers: tuple[Tool, ...] | None = None
         self._catalogue = self._list(self._own)
-        self._latest: tuple[object, Catalogue] | None = None
+        self._latest: tuple[tuple[object, ...], Catalogue] | None = None
         self._is_closed = False
         if mcp_servers:
             from codemode.tools import mcp_servers as module
@@ -41,10 +42,10 @@ class Inventory:
 
     def catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
         """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
-        key = self.catalogue(), tuple(tools)
-        latest = self._latest
-        if not latest or latest[0] != key:
-            catalogue = self._list((*key[0].everything, *map(as_tool, key[1])))
+        base, added = self.catalogue(), tuple(tools)
+        key, latest = (base, *added), self._latest
+        if not latest or len(latest[0]) != len(key) or not all(map(_is_same, latest[0], key)):
+            catalogue = self._list((*base.everything, *map(as_tool, added)))
             self._gate.check_patterns(catalogue.everything)
             latest = self._latest = key, catalogue
         return latest[1]
@@ -61,3 +62,10 @@ class Inventory:
         self._is_closed = True
         if self.servers:
             self.servers.close()
+
+
+def _is_same(one: object, other: object) -> bool:
+    """Equal callables may hold different users' state. A method is a new object each time it is named."""
+    if isinstance(one, MethodType) and isinstance(other, MethodType):
+        return one.__self__ is other.__self__ and one.__func__ is other.__func__
+    return one is other
