@@ -6,13 +6,25 @@ from typing import Any
 Arguments = dict[str, Any]
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` was most likely meant to be."""
+def suggestion(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The choice that `word` was most likely meant to be, if any is that much alike."""
     import difflib  # only a mistake needs it
 
-    by_letters = {choice.lower().replace("_", "").replace("-", ""): choice for choice in choices}
-    close = difflib.get_close_matches(word[:100].lower().replace("_", "").replace("-", ""), by_letters, n=1)
+    by_letters = {letters(choice): choice for choice in choices}
+    close = difflib.get_close_matches(letters(word[:100]), by_letters, n=1, cutoff=likeness)
     return by_letters[close[0]] if close else None
+
+
+def letters(name: str) -> str:
+    """What `dry_run`, `dryRun` and `dry-run` have in common."""
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def unknown_key(key: Any, known: Collection[str]) -> str:
+    """Says that an object within an argument has a key that it should not."""
+    close = suggestion(str(key), known)
+    hint = f"Did you mean {close!r}?" if close else f"Its keys are: {', '.join(known) or 'none'}"
+    return f"it has no key {key!r:.100}. {hint}"
 
 
 class Parameters:
@@ -77,6 +89,10 @@ class Parameters:
 
     def refusal(self, problem: str) -> TypeError:
         return TypeError(f"{self.tool}() {problem}")
+
+    def bad_argument(self, path: Iterable[Any], problem: str) -> TypeError:
+        where = ".".join(f"{step!s:.100}" for step in path)
+        return self.refusal(f"got a bad argument{f' {where!r:.200}' if where else ''}: {problem}")
 
     def _listing(self) -> str:
         return f"Its parameters are: {', '.join(self.names)}" if self.names else "It takes no arguments"

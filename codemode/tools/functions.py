@@ -31,6 +31,12 @@ class FunctionParameters(Parameters):
         self._positional_only = [p for p in named if p.kind is _Parameter.POSITIONAL_ONLY]
         self._fields = {p.name: self._field(p) for p in named}
         self._validators = {name: self._validator(name, field) for name, field in self._fields.items()}
+        # A value of exactly such a type is right as it stands.
+        self._plain_types = {
+            name: field.annotation
+            for name, field in self._fields.items()
+            if field.annotation in (int, float, str, bool) and not field.metadata
+        }
         self._other_validator = others and self._validator(others.name, self._field(others))
         required = [name for name, field in self._fields.items() if field.is_required()]
         # Python would pass the Field itself as the default, so these are filled in here.
@@ -73,12 +79,16 @@ class FunctionParameters(Parameters):
     def check(self, arguments: Arguments) -> Arguments:
         checked = {}
         for name, value in arguments.items():
+            if type(value) is self._plain_types.get(name):
+                checked[name] = value
+                continue
             validator = self._validators[name] if name in self._validators else self._for_other(name)
             try:
-                checked[name] = value if validator is None else typed.validate(validator, value)
+                checked[name] = value if validator is None else validator(value)
             except pydantic.ValidationError as error:
                 if value is not None or name in self.required:
-                    raise self._bad_argument(name, error) from None
+                    path, problem = typed.explain(error, value)
+                    raise self.bad_argument([name, *path], problem) from None
         if self.takes_others or len(checked) < len(self.names):
             self._complete(checked)
         return checked
@@ -88,12 +98,6 @@ class FunctionParameters(Parameters):
             raise self.refusal(f"has no parameter {name!r}")
         self.check_names([name])
         return self._other_validator
-
-    def _bad_argument(self, name: str, error: pydantic.ValidationError) -> TypeError:
-        first = error.errors(include_url=False)[0]
-        where = ".".join(map(str, (name, *first["loc"])))
-        got = type(first["input"]).__name__
-        return self.refusal(f"got a bad argument {where!r:.200}: {first['msg']} (got {got})")
 
     def _complete(self, checked: Arguments) -> None:
         for name in self.required:
