@@ -1,6 +1,9 @@
 """The macOS profile and launch, as far as they can be tried on any machine."""
 
 import json
+import os
+import re
+import subprocess
 import sys
 
 import pytest
@@ -44,6 +47,68 @@ def test_strict_denies_by_default_and_grants_no_fork_write_or_network(launch):
     assert text.count("(") == text.count(")")
     assert command[0].endswith("/true")
     assert command[1:] == ["-x"]
+
+
+def forms(text):
+    """A profile as nested lists."""
+    stack = [[]]
+    for token in re.findall(r'"[^"]*"|;.*|[()]|[^\s()]+', text):
+        if token == "(":
+            stack.append([])
+        elif token == ")":
+            stack[-2].append(stack.pop())
+        elif not token.startswith(";"):
+            stack[-1].append(token.strip('"'))
+    (top,) = stack
+    return top
+
+
+@pytest.mark.parametrize("name", sandbox.PROFILES)
+def test_what_deny_default_leaves_open_is_denied_and_other_processes_stay_out_of_sight(launch, name):
+    _, text, _ = launch(sandbox.Policy.load(name).grant(network=True))
+    denied, allowed = set(), []
+    for action, *rest in forms(text):
+        operations = [each for each in rest if isinstance(each, str)]
+        filters = [each for each in rest if isinstance(each, list)]
+        if action == "deny" and not filters:
+            assert not allowed, "a blanket denial must come before what is allowed back"
+            denied.update(operations)
+        elif action == "allow":
+            allowed += [(operation, filters) for operation in operations]
+    assert denied >= {"process-info*", "nvram*", "iokit-get-properties", "file-map-executable"}
+    assert ("process-info-pidinfo", [["target", "self"], ["target", "same-sandbox"]]) in allowed
+    for operation, filters in allowed:
+        assert not operation.startswith(("nvram", "iokit"))
+        assert filters or operation in ("process-exec", "process-fork")
+        if operation.startswith("process-info"):
+            assert all(each in (["target", "self"], ["target", "same-sandbox"]) for each in filters)
+        if operation.startswith("sysctl"):  # either this or process-info is enough to read an environment
+            for kind, *names in filters:
+                assert kind in ("sysctl-name", "sysctl-name-prefix")
+                assert not any("kern.proc".startswith(each) or "kern.proc" in each for each in names)
+
+
+READ_ENVIRONMENT = """
+import ctypes, os, sys
+for pid in (os.getpid(), int(sys.argv[1])):
+    name = (ctypes.c_int * 3)(1, 49, pid)  # CTL_KERN, KERN_PROCARGS2
+    found, size = ctypes.create_string_buffer(1 << 18), ctypes.c_size_t(1 << 18)
+    failed = ctypes.CDLL(None).sysctl(name, 3, found, ctypes.byref(size), None, 0)
+    print("denied" if failed else b"CANARY" + b"=1" in found.raw)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "darwin", reason="needs Seatbelt itself")
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_on_a_mac_another_process_keeps_its_environment(py, policy):
+    waiting = [sys.executable, "-c", "print(flush=True); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(waiting, env={**os.environ, "CANARY": "1"}, **pipes) as other:
+        other.stdout.readline()
+        outside = subprocess.check_output([sys.executable, "-c", READ_ENVIRONMENT, str(other.pid)])
+        inside = py("sandbox-exec", READ_ENVIRONMENT, str(other.pid), policy=policy).stdout
+        other.communicate(b"\n")
+    assert (outside.split(), inside.split()) == ([b"False", b"True"], [b"False", b"denied"])
 
 
 def test_a_path_never_becomes_profile_text(launch, tmp_path):
