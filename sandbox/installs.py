@@ -75,7 +75,7 @@ def _is_rustup(real: str) -> bool:
 
 def _rustup(proxies: str) -> Needs:
     """cargo and rustc are proxies, which look for their toolchain in the home folder that we replace."""
-    home = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
+    home = os.path.abspath(os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup"))
     return Needs(read=(proxies, home), env=(("RUSTUP_HOME", home),))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
+from sandbox import checks
 from sandbox.policy import StrPath
 
 _PT_INTERP = 3
@@ -30,6 +31,11 @@ class Needs:
     """Folders in which the names of granted entries must be listable."""
     env: tuple[tuple[str, str], ...] = ()
     """Variables without which it cannot find its own files."""
+
+    def __post_init__(self) -> None:
+        for field in ("read", "hide", "listed"):
+            object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
+        object.__setattr__(self, "env", checks.variables("env", self.env))
 
     def __or__(self, other: "Needs") -> "Needs":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -78,7 +84,7 @@ def libraries(executable: str, modules: Iterable[str] = ()) -> list[str]:
     plain, awkward = ["libgcc_s.so.1"], list[str]()
     for module in modules:
         (awkward if re.search(r"[\s:]", module) else plain).append(module)
-    found = [loader] if _is_elf(loader) else []
+    found = [loader] if os.path.isabs(loader) and _is_elf(loader) else []
     for start in range(0, len(plain), _PRELOADS_A_RUN):
         found += _trace(executable, plain[start : start + _PRELOADS_A_RUN])
     for module in awkward:

@@ -2,20 +2,26 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, get_args
 
+from sandbox import checks
 from sandbox.errors import PolicyError
-from sandbox.limits import format_size
-from sandbox.profile_file import PROFILES, Network, read_table
+from sandbox.limits import format_size, parse_size
+from sandbox.profile_file import PROFILES, read_table
 
 StrPath = str | os.PathLike[str]
+Network = Literal["deny", "allow"]
+WorkingDirectory = Literal["none", "read", "write"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """An allow list. Start from `Policy.load`, and widen it with `grant`."""
+    """An allow list. Start from `Policy.load`, and widen it with `grant`.
+
+    Every way to make one, `dataclasses.replace` included, raises `PolicyError` for a malformed field.
+    """
 
     name: str = "strict"
     read: tuple[str, ...] = ()
@@ -30,7 +36,17 @@ class Policy:
     """Whether scripts may read every installed Python package."""
     locks: bool = False
     """Whether it may use the file locks through which two sandboxes could signal each other."""
-    working_directory: Literal["none", "read", "write"] = "none"
+    working_directory: WorkingDirectory = "none"
+
+    def __post_init__(self) -> None:
+        checks.text("name", self.name)
+        for field in ("read", "write", "system"):
+            object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
+        for field in ("processes", "packages", "locks"):
+            checks.flag(field, getattr(self, field))
+        checks.size("scratch", self.scratch)
+        checks.choice("network", self.network, get_args(Network))
+        checks.choice("working_directory", self.working_directory, get_args(WorkingDirectory))
 
     @property
     def writable(self) -> bool:
@@ -55,13 +71,12 @@ class Policy:
         """A copy that also allows these. The paths must exist, and what is writable is readable."""
         if isinstance(network, bool):
             network = "allow" if network else "deny"
-        if network not in (None, "deny", "allow"):
-            raise PolicyError(f'network must be "deny" or "allow", not {network!r}')
+        read, write = ([paths] if isinstance(paths, str | os.PathLike) else paths for paths in (read, write))
         return replace(
             self,
             read=_extended(self.read, read, "read"),
             write=_extended(self.write, write, "write"),
-            network=network or self.network,
+            network=self.network if network is None else network,
         )
 
     def describe(self) -> str:
@@ -83,45 +98,55 @@ class Policy:
         return f"policy {self.name!r} allows {'; '.join(parts)}"
 
 
-def _extended(
-    granted: tuple[str, ...], paths: StrPath | Iterable[StrPath], where: str, base: str = ""
-) -> tuple[str, ...]:
+def _extended(granted: tuple[str, ...], paths: object, field: str, base: str = "") -> tuple[str, ...]:
     added = []
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise PolicyError(f"{where}: {path!r} is not a path")
-        added.append(os.path.abspath(os.path.join(base, os.path.expanduser(path))))
+    for path in checks.items(field, paths):
+        added.append(os.path.abspath(os.path.join(base, os.path.expanduser(checks.path(field, path)))))
         if not os.path.exists(added[-1]):
-            raise PolicyError(f"{where}: {added[-1]!r} does not exist; create it, or drop the grant")
+            raise PolicyError(f"{field}: {added[-1]!r} does not exist; create it, or drop the grant")
     return tuple(dict.fromkeys([*granted, *added]))
 
 
 @cache
 def _built_in(name: str) -> Policy:
     path = os.path.join(os.path.dirname(__file__), "profiles", f"{name}.toml")
-    return replace(_from_file(path, is_ours=True), name=name)
+    return replace(_from_file(path), name=name)
 
 
-def _from_file(path: str, extended_by: tuple[str, ...] = (), is_ours: bool = False) -> Policy:
-    table, folder = read_table(path, is_ours), os.path.dirname(path)
+def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
+    table = read_table(path)
+    try:
+        base = _parent(table.pop("extends"), path, extended_by) if "extends" in table else Policy()
+        return _applied(table, base, path)
+    except PolicyError as error:
+        raise PolicyError(f"{path}: {error}") from None
+
+
+def _parent(name: object, path: str, extended_by: tuple[str, ...]) -> Policy:
+    """The policy that the file at `path` extends."""
+    if name in PROFILES:
+        return _built_in(name)
+    parent = os.path.join(os.path.dirname(path), os.path.expanduser(checks.text("extends", name)))
+    if not os.path.isfile(parent):
+        raise PolicyError(f"extends: {parent!r} is neither a file nor one of {', '.join(PROFILES)}")
     chain = (*extended_by, os.path.realpath(path))
-    parent = table.pop("extends", None)
-    if parent is None:
-        base = Policy()
-    elif parent in PROFILES:
-        base = _built_in(parent)
-    else:
-        parent = os.path.join(folder, os.path.expanduser(parent))
-        if not os.path.isfile(parent):
-            raise PolicyError(
-                f"{path}: extends: {parent!r} is neither a file nor one of {', '.join(PROFILES)}"
-            )
-        if os.path.realpath(parent) in chain:
-            raise PolicyError(f"{path}: extends: {parent!r} leads back to this file")
-        base = _from_file(parent, chain)
+    if os.path.realpath(parent) in chain:
+        raise PolicyError(f"extends: {parent!r} leads back to this file")
+    return _from_file(parent, chain)
+
+
+def _applied(table: dict[str, Any], base: Policy, path: str) -> Policy:
+    """`base` with the keys of the file at `path`. Lists are added to, and other values are replaced."""
+    keys = ["extends", *(field.name for field in fields(Policy) if field.name != "name")]
+    for key in table:
+        if key not in keys:
+            raise PolicyError(f"unknown key {key!r}; the keys are {', '.join(keys)}")
     for key in ("read", "write"):
-        table[key] = _extended(getattr(base, key), table.get(key, ()), f"{path}: {key}", folder)
-    if not all(map(os.path.isabs, table.get("system", ()))):
-        raise PolicyError(f"{path}: system: each pattern must be an absolute path")
-    table["system"] = (*base.system, *table.get("system", ()))
+        table[key] = _extended(getattr(base, key), table.get(key, ()), key, os.path.dirname(path))
+    table["system"] = (*base.system, *checks.items("system", table.get("system", ())))
+    if isinstance(table.get("scratch"), str):
+        try:
+            table["scratch"] = parse_size(table["scratch"])
+        except ValueError as error:
+            raise PolicyError(f"scratch: {error}") from None
     return replace(base, name=path, **table)

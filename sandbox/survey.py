@@ -82,7 +82,8 @@ def _places(module: str) -> tuple[str | None, list[str]]:
 def _site_folders() -> list[str]:
     known = {*site.getsitepackages(), site.getusersitepackages()}
     suffixes = ("site-packages", "dist-packages")
-    return [p for p in dict.fromkeys(sys.path) if (p in known or p.endswith(suffixes)) and os.path.isdir(p)]
+    paths = dict.fromkeys(map(os.path.abspath, sys.path))
+    return [p for p in paths if (p in known or p.endswith(suffixes)) and os.path.isdir(p)]
 
 
 def _installed(folders: list[str]) -> dict[str, Distribution]:
