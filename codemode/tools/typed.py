@@ -104,7 +104,8 @@ def _exact(original: Schema, config: dict[str, Any]) -> Schema:
     match schema.get("type"):
         case "lax-or-strict":
             schema = {"type": "chain", "steps": [schema["strict_schema"]]}
-        case "dataclass":  # pydantic lends it the config of the model that holds it
+        # pydantic lends these the config of the model that holds them, but only a type itself may drop keys.
+        case "dataclass" | "typed-dict" if "cls" in schema and schema.get("extra_behavior") != "allow":
             own = getattr(schema["cls"], "__pydantic_config__", {})
             config = {**config, "extra_fields_behavior": own.get("extra")}
         case "model" if schema.get("custom_init") and not schema.get("root_model"):

@@ -94,6 +94,10 @@ class Open(pydantic.BaseModel, extra="allow"):
     options: AsDataclass | None = None
 
 
+class Lenient(pydantic.BaseModel, extra="ignore"):
+    options: AsTypedDict | None = None
+
+
 class Aliased(pydantic.BaseModel):
     dry_run: bool = pydantic.Field(False, alias="dryRun")
 
@@ -147,6 +151,7 @@ def received(annotation, value):
         (AsModelWithInit, {"path": "/a", "folder": "b"}, AsModelWithInit(path="/a")),
         (Upload | AsModel, {"path": "/a"}, AsModel(path="/a")),
         (Open, {"other": 1}, Open(other=1)),
+        (Lenient, {"other": 1}, Lenient()),
         (Aliased, {"dryRun": True}, Aliased(dryRun=True)),
     ],
 )
@@ -276,6 +281,7 @@ def test_an_unknown_key_is_refused_at_any_depth_with_the_right_spelling(record):
     [
         (Tree, {"children": [{"children": [{"sise": 1}]}]}, "size"),
         (Open, {"options": {"path": "/a", "dryrun": True}}, "dry_run"),
+        (Lenient, {"options": {"dryrun": True}}, "dry_run"),
         (Aliased, {"dry_run": True}, "dryRun"),
     ],
 )
