@@ -1,6 +1,5 @@
 """The calls of one run that wait for the user's word, and the form in which each is put to them."""
 
-import json
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ from mcp import MCPError, types
 
 from codemode import Call
 from codemode.service.mcp.reports import Context
-from codemode.tools.declarations import one_line
+from codemode.tools.approval_text import approval_text
 
-_SHOWN_CHARACTERS = 4000
 _FORM: dict[str, Any] = {
     "type": "object",
     "properties": {
@@ -34,29 +32,20 @@ def can_ask(context: Context) -> bool:
 @dataclass(eq=False)
 class Question:
     call: Call
+    message: str
     key: str = field(default_factory=lambda: secrets.token_hex(8))
     answered: anyio.Event = field(default_factory=anyio.Event)
     approved: bool = False
 
     def as_request(self) -> types.ElicitRequest:
-        params = types.ElicitRequestFormParams(message=self._message(), requested_schema=_FORM)
+        params = types.ElicitRequestFormParams(message=self.message, requested_schema=_FORM)
         return types.ElicitRequest(params=params)
 
     async def ask(self, context: Context) -> types.ElicitResult | None:
         try:
-            return await context.session.elicit_form(self._message(), _FORM, context.request_id)
+            return await context.session.elicit_form(self.message, _FORM, context.request_id)
         except (MCPError, ValueError):  # no reply, or a malformed one, is a refusal
             return None
-
-    def _message(self) -> str:
-        lines = [f"A script wants to call {one_line(self.call.tool)}"]
-        # Cut one by one, so that a long argument cannot push another out of sight.
-        for name, value in self.call.arguments.items():
-            shown = json.dumps(value, ensure_ascii=False, default=repr)
-            if (excess := len(shown) - _SHOWN_CHARACTERS) > 0:
-                shown = f"{shown[:_SHOWN_CHARACTERS]}... and {excess:,} more characters"
-            lines.append(one_line(f"{name}: {shown}"))
-        return "\n".join(lines)
 
 
 class Approvals:
@@ -68,7 +57,7 @@ class Approvals:
     async def approve(self, call: Call) -> bool:
         if call.tool in self._allowed:
             return True
-        question = Question(call)
+        question = Question(call, approval_text(call.tool, call.arguments))
         self._questions.append(question)
         self._wake()
         try:

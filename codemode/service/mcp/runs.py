@@ -44,8 +44,8 @@ class _Run:
 
 
 class Runs:
-    def __init__(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: TaskGroup, asks_client: bool) -> None:
+        self._tasks, self._asks_client = tasks, asks_client
         self._parked: dict[str, _Run] = {}
 
     async def start(self, context: Context, start: Start, owner: object, logged: set[str]) -> Outcome:
@@ -57,7 +57,7 @@ class Runs:
                 )
         run = _Run(owner)
         on_event = run.reports.on_event if logged or "progress_token" in (context.meta or {}) else None
-        approve = run.approvals.approve if can_ask(context) else None
+        approve = run.approvals.approve if self._asks_client and can_ask(context) else None
         self._tasks.start_soon(self._perform, run, lambda: start(on_event=on_event, approve=approve))
         return await self._attend(context, run, logged)
 

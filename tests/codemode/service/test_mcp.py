@@ -190,6 +190,23 @@ async def test_the_user_is_asked_about_each_gated_call_and_nothing_runs_twice(cm
 
 
 @on_both_revisions
+async def test_the_user_sees_the_end_of_a_call_or_is_not_asked(cm, revision):
+    elicit = user(ACCEPT, ACCEPT)
+    async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
+        text = await run(client, "tools.send(to='a' + ' ' * 4000 + 'b'); tools.send(to='c' * 50_000)")
+    assert elicit.asked == ['A script wants to call send\nto: "a" + 4,000 spaces + "b"']
+    assert len(SENT) == 1 and "must see all that they approve" in text
+
+
+async def test_with_no_ask_patterns_the_user_is_not_asked():
+    elicit = user()
+    with CodeMode([send]) as cm:
+        async with Client(build_server(cm), elicitation_callback=elicit) as client:
+            assert await run(client, "tools.send(to='a')") == "sent"
+    assert elicit.asked == []
+
+
+@on_both_revisions
 async def test_allowing_the_rest_lasts_for_one_script(cm, revision):
     elicit = user(types.ElicitResult(action="accept", content={"repeat": True}), DECLINE)
     async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
