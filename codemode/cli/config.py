@@ -1,11 +1,10 @@
 """Reads the file given to `--config`: an MCP client's JSON, or our own TOML."""
 
 import dataclasses
-import difflib
 import json
 import os
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,9 @@ import msgspec
 from codemode import Limits
 from codemode.cli import jsonc
 from codemode.runtime.languages import Language
+from codemode.tools.arguments import suggestion
 from codemode.tools.mcp_config import parse_servers
+from codemode.tools.settings import misspelling_of, restriction_in
 from sandbox import lookalike_hint
 
 MAX_BYTES = 16 * 2**20
@@ -31,6 +32,12 @@ _KEYS: dict[str, Any] = {
     "deny": list[str],
     "mode": Literal["on", "only"],
     **dict.fromkeys(_SERVER_TABLES, dict[str, Any]),
+}
+_LIMITS = [field.name for field in dataclasses.fields(Limits)]
+_INSTEAD = {
+    "deny": "did you mean 'deny'?",
+    "ask": "did you mean 'ask'?",
+    "allow": "list the tools to leave out in 'deny'",
 }
 # Handed down to the servers that a file starts, so that one which leads back to the file is caught.
 _ANCESTORS = "CODEMODE_CONFIGS_IN_USE"
@@ -64,6 +71,7 @@ def _read(file: Path) -> str:
 def _parse(text: str, file: Path) -> dict[str, Any]:
     if file.suffix.lower() != ".json" and not text.lstrip().startswith(("{", "//", "/*")):
         document = tomllib.loads(text)
+        _refuse_slips(document)
         _refuse_unknown(document, _KEYS)
         return document
 
@@ -71,18 +79,35 @@ def _parse(text: str, file: Path) -> dict[str, Any]:
     if not isinstance(document, dict) or not document.keys() & _KEYS:
         raise ValueError('expected an object with the key "mcpServers"')
     # A client keeps its own settings in the same file, so only likely slips are refused.
-    _refuse_unknown((key for key in document if _close_match(key, _KEYS, cutoff=0.85)), _KEYS)
+    _refuse_slips(document)
     return {key: value for key, value in document.items() if key in _KEYS}
 
 
-def _close_match(key: str, known: Iterable[str], cutoff: float) -> str | None:
-    return next(iter(difflib.get_close_matches(key.lower(), known, n=1, cutoff=cutoff)), None)
+def _refuse_slips(document: dict[str, Any]) -> None:
+    for key, value in document.items():
+        if key not in _KEYS and (remedy := _remedy(key, value)):
+            raise ValueError(f"unknown key {key!r}; {remedy}")
 
 
-def _refuse_unknown(keys: Iterable[str], known: dict[str, Any], table: str = "") -> None:
+def _remedy(key: str, value: Any) -> str | None:
+    """What to write instead, if an unknown setting looks meant for us."""
+    if close := misspelling_of(key, _KEYS):
+        return f"did you mean {close!r}?"
+    if kind := restriction_in(key, value):
+        return _INSTEAD[kind]
+    if isinstance(value, str) and (key.lower() == "profile" or suggestion(key, ["policy"], likeness=0.7)):
+        return "did you mean 'policy'?"
+    if isinstance(value, dict) and suggestion(key, ["limits"]) and value.keys() & _LIMITS:
+        return "did you mean 'limits'?"
+    if type(value) in (int, float) and (close := suggestion(key, _LIMITS, likeness=0.85)):
+        return f"put {close!r} under 'limits'"
+    return None
+
+
+def _refuse_unknown(keys: Iterable[str], known: Collection[str], table: str = "") -> None:
     for key in keys:
         if key not in known:
-            close = _close_match(key, known, cutoff=0.6)
+            close = suggestion(key, known)
             hint = f"did you mean {close!r}?" if close else f"the keys are {', '.join(known)}"
             raise ValueError(f"unknown key {table + key!r}; {hint}")
 
@@ -108,7 +133,7 @@ def _options(document: dict[str, Any], file: Path) -> dict[str, Any]:
 
 
 def _limits(table: dict[str, Any]) -> Limits:
-    _refuse_unknown(table, {field.name: field for field in dataclasses.fields(Limits)}, "limits.")
+    _refuse_unknown(table, _LIMITS, "limits.")
     values: dict[str, Any] = {name: None if value == "none" else value for name, value in table.items()}
     try:
         return Limits(**values)

@@ -1,23 +1,34 @@
 """The `mcpServers` mapping, as Claude Desktop, Claude Code, Cursor and VS Code write it."""
 
-import difflib
+import logging
 import os
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from codemode.tools.arguments import letters, suggestion
+from codemode.tools.settings import misspelling_of, restriction_in
+
+_log = logging.getLogger("codemode")
+
 # `${NAME}`, `${NAME:-fallback}` and `${env:NAME}`
 _VARIABLE = re.compile(r"\$\{(?P<explicit>env:)?(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>[^}]*))?\}")
+_LEAVE_OUT = "list the tools to leave out in `disabledTools`"
 # Other clients' keys that it would be wrong to pass over.
 _UNSUPPORTED = {
     "envFile": 'put the variables in `env`, as "${env:NAME}" if secret',
     **dict.fromkeys(
-        ("includeTools", "excludeTools", "allowedTools", "enabledTools", "enabled_tools"),
-        "list the tools to leave out in `disabledTools`",
+        ("includeTools", "excludeTools", "allowedTools", "enabledTools", "enabled_tools"), _LEAVE_OUT
     ),
+}
+_INSTEAD = {
+    "deny": "did you mean 'disabledTools'?",
+    "ask": "put 'server.tool' patterns in `ask`, beside the servers",
+    "allow": _LEAVE_OUT,
 }
 
 
@@ -42,6 +53,11 @@ def parse_servers(mapping: Mapping[str, Any]) -> dict[str, Server]:
     if not isinstance(mapping, Mapping):
         raise TypeError("MCP servers must be a mapping from each server's name to its `command` or `url`")
     if isinstance(mapping.get("mcpServers"), Mapping):
+        for key, value in mapping.items():
+            if restriction_in(str(key), value):
+                raise ValueError(
+                    f"{key!r} has no effect beside 'mcpServers'; give `deny` and `ask` to CodeMode"
+                )
         mapping = mapping["mcpServers"]
     servers = {}
     for name, entry in mapping.items():
@@ -57,13 +73,45 @@ def parse_servers(mapping: Mapping[str, Any]) -> dict[str, Server]:
     return servers
 
 
+def check_disabled_tools(name: str, server: Server, offered: list[str]) -> None:
+    """Refuses an entry that leaves running a tool that it was most likely meant for."""
+    running = [tool for tool in offered if tool not in server.disabled_tools]
+    for entry in server.disabled_tools:
+        if entry in offered:
+            continue
+        # It may have been taken for a pattern, or have the server's name before it, as in `deny`.
+        matches = (
+            tool for tool in running if fnmatchcase(tool, entry) or fnmatchcase(f"{name}.{tool}", entry)
+        )
+        bare = letters(entry).removeprefix("mcp").removeprefix(letters(name))
+        if close := next(matches, None) or suggestion(entry, running, 0.7) or suggestion(bare, running, 0.7):
+            raise ValueError(
+                f"MCP server {name!r}: `disabledTools` takes exact names, and there is no tool {entry!r}; "
+                f"did you mean {close!r}? If not, remove it"
+            )
+        _log.warning("MCP server %r has no tool %r, which its `disabledTools` names", name, entry)
+
+
 def _check_keys(entry: Mapping[str, Any]) -> None:
     known = Server.__struct_encode_fields__
-    for key in entry:
+    for key, value in entry.items():
         if key in _UNSUPPORTED:
             raise ValueError(f"`{key}` is not supported; {_UNSUPPORTED[key]}")
-        if key not in known and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
-            raise ValueError(f"unknown key {key!r}; did you mean {close[0]!r}?")
+        if key == "sandboxEnabled" and value:
+            raise ValueError(
+                f"`{key}` is not supported, and the server would run unconfined; remove it to accept that"
+            )
+        if (
+            key == "tools"
+            and isinstance(value, list)
+            and "*" not in value
+            and all(type(one) is str for one in value)
+        ):
+            raise ValueError(f"`{key}` is not supported; {_LEAVE_OUT}")
+        if close := misspelling_of(key, known):
+            raise ValueError(f"unknown key {key!r}; did you mean {close!r}?")
+        if key not in known and (kind := restriction_in(key, value)):
+            raise ValueError(f"unknown key {key!r}; {_INSTEAD[kind]}")
 
 
 def _checked(server: Server) -> Server:

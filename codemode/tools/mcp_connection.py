@@ -4,7 +4,9 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import httpx2
@@ -16,12 +18,13 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from codemode.tools.mcp_config import Server
-from codemode.tools.tool import OutcomeUnknown
+from codemode.tools.mcp_outcomes import failure, status_line
 
 logger = logging.getLogger(__name__)
 
 _RELISTEN_DELAY = 2.0
 _MAX_PAGES = 10_000
+_MAX_EVENT = 256 * 2**20  # as much as a script may be sent; the SDK would stop at 1 MiB
 
 
 @dataclass
@@ -32,13 +35,27 @@ class _Link:
     ended: trio.Event = field(default_factory=trio.Event)
 
 
+@dataclass
+class _Request:
+    """One attempt at a call."""
+
+    statuses: list[int] = field(default_factory=list)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+# The SDK hides HTTP statuses, but it sends each request in its caller's context, where our hook finds this.
+_request: ContextVar[_Request | None] = ContextVar("request", default=None)
+
+
 class Connection:
     def __init__(
         self, name: str, server: Server, nursery: trio.Nursery, on_change: Callable[["Connection"], None]
     ) -> None:
         self.name = name
         self.listing: list[types.Tool] = []
+        self.offered: list[str] = []  # the names of all its tools, the disabled among them
         self._server = server
+        self._last_status = 0
         self._nursery = nursery
         self._on_change = on_change
         self._link = _Link()
@@ -55,36 +72,43 @@ class Connection:
         return self._link
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        try:
-            result = await self._call_once(tool, arguments)
-        except SessionNotFoundError:
-            # The server was restarted and turned the request away unread, so it is safe to send again.
-            result = await self._call_once(tool, arguments)
+        """Raises OutcomeUnknown for any failure but a definite refusal."""
+        result = await self._send(tool, arguments, may_resend=True)
         if self._listing.locked():  # the call changed the list, and the next script should see that
             async with self._listing:
                 pass
         return result
 
-    async def _call_once(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def _send(self, tool: str, arguments: dict[str, Any], may_resend: bool) -> types.CallToolResult:
         link = await self.connected()
         assert link.client is not None
+        token = _request.set(request := _Request())
         try:
-            return await link.client.call_tool(tool, arguments)
-        except SessionNotFoundError:
+            with request.scope:
+                return await link.client.call_tool(tool, arguments)
             link.ended.set()
-            raise
-        except ConnectionClosedError:
-            raise OutcomeUnknown(
-                f"the connection to MCP server {self.name!r} was lost, so this call may or may not have "
-                "taken effect; the next call connects again"
-            ) from None
-        except MCPError as error:
-            raise (ValueError if error.code == types.INVALID_PARAMS else RuntimeError)(
-                error.message
-            ) from None
+            raise RuntimeError("the server did not take the request")
+        except Exception as error:
+            if is_lost := isinstance(error, SessionNotFoundError):
+                link.ended.set()
+            if not (is_lost and may_resend):
+                raise failure(self.name, error, request.statuses) from None
+        finally:
+            _request.reset(token)
+        # The server was restarted and turned the request away unread, so it is safe to send again.
+        return await self._send(tool, arguments, may_resend=False)
+
+    async def _on_response(self, response: httpx2.Response) -> None:
+        self._last_status = response.status_code
+        request = _request.get()
+        if request and response.request.method == "POST" and not response.has_redirect_location:
+            request.statuses.append(response.status_code)
+            # On the older transport the SDK now stops sending, and would leave the call waiting for ever.
+            if response.is_error and self._server.type == "sse":
+                request.scope.cancel()
 
     async def _connect(self) -> _Link:
-        link = _Link()
+        link, self._last_status = _Link(), 0
         try:
             with trio.fail_after(self._server.startup_timeout):
                 try:
@@ -97,7 +121,7 @@ class Connection:
                     await self._nursery.start(self._hold, link, "legacy")
                     self._mode = "legacy"
         except Exception as error:
-            raise ConnectionError(f"MCP server {self.name!r} {self._explain(_cause(error))}") from None
+            raise ConnectionRefusedError(f"MCP server {self.name!r} {self._explain(_cause(error))}") from None
         return link
 
     def _explain(self, error: BaseException) -> str:
@@ -108,6 +132,8 @@ class Connection:
             return f"could not be started: {error}. Check its `command` and `cwd`"
         if command and isinstance(error, ConnectionClosedError):
             return f"exited as it started. See what {command!r} wrote to standard error"
+        if self._last_status >= 400:
+            return f"answered {status_line(self._last_status)}. Check its `url` and `headers`"
         reason = error.__cause__ or error
         return f"could not be reached: {reason or type(reason).__name__}"
 
@@ -140,19 +166,28 @@ class Connection:
     @asynccontextmanager
     async def _transport(self, ended: trio.Event) -> AsyncIterator[Any]:
         server = self._server
+        http_client = partial(httpx2.AsyncClient, event_hooks={"response": [self._on_response]})
         async with AsyncExitStack() as stack:
             if server.command:
                 fields = {key: getattr(server, key) for key in ("command", "args", "env", "cwd")}
                 # Not `sys.stderr`, which in a notebook is no file.
                 transport = stdio_client(StdioServerParameters(**fields), sys.__stderr__ or sys.stderr)
             elif server.type == "sse":
-                transport = sse_client(server.url, server.headers)
+                transport = sse_client(
+                    server.url,
+                    server.headers,
+                    httpx_client_factory=http_client,
+                    max_sse_event_size=_MAX_EVENT,
+                )
             else:
                 # A run's own timeout bounds its calls.
-                http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
+                http = http_client(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
                 await stack.enter_async_context(http)
                 transport = streamable_http_client(
-                    server.url, http_client=http, keep_open_on_network_error=True
+                    server.url,
+                    http_client=http,
+                    keep_open_on_network_error=True,
+                    max_sse_event_size=_MAX_EVENT,
                 )
             incoming, outgoing = await stack.enter_async_context(transport)
             yield _Watched(incoming, ended), outgoing
@@ -173,6 +208,7 @@ class Connection:
                     break
             else:
                 raise RuntimeError(f"its list of tools has more than {_MAX_PAGES:,} pages")
+            self.offered = list(tools)
             listing = [tool for tool in tools.values() if tool.name not in self._server.disabled_tools]
             if listing != self.listing:
                 self.listing = listing

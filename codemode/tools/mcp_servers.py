@@ -5,13 +5,14 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from codemode.tools.extras import require
-from codemode.tools.mcp_config import Server, parse_servers
+from codemode.tools.mcp_config import Server, check_disabled_tools, parse_servers
 from codemode.tools.mcp_results import value_of, value_schema
 from codemode.tools.tool import OutcomeUnknown, Tool
 from sandbox.futures import resolved
@@ -98,11 +99,16 @@ class _Hub:
             except ConnectionError as error:
                 failures.append(str(error))
 
+        connections = [
+            Connection(name, server, self._nursery, self._publish) for name, server in servers.items()
+        ]
         async with trio.open_nursery() as connecting:
-            for name, server in servers.items():
-                connecting.start_soon(connect, Connection(name, server, self._nursery, self._publish))
+            for connection in connections:
+                connecting.start_soon(connect, connection)
         if failures:
             raise ConnectionError("\n".join(sorted(failures)))
+        for connection in connections:
+            check_disabled_tools(connection.name, servers[connection.name], connection.offered)
 
     def _publish(self, connection: "Connection") -> None:
         self._tools_by_server[connection.name] = [
@@ -112,7 +118,7 @@ class _Hub:
                 input_schema=listed.input_schema,
                 handler=partial(self._call, connection, listed),
                 output_schema=value_schema(listed.output_schema),
-                read_only=bool(listed.annotations and listed.annotations.read_only_hint),
+                read_only=_is_read_only(listed),
             )
             for listed in connection.listing
         ]
@@ -127,7 +133,7 @@ class _Hub:
             raise TypeError(f"an MCP tool takes JSON data only: {error}") from None
         outcome: Future[types.CallToolResult] = Future()
         scope = trio.CancelScope()
-        closed = ConnectionError(f"the connection to MCP server {connection.name!r} is closed")
+        closed = ConnectionRefusedError(f"the connection to MCP server {connection.name!r} is closed")
 
         async def request() -> None:
             try:
@@ -147,11 +153,16 @@ class _Hub:
 
         try:
             self._token.run_sync_soon(start)
-            try:
-                result = await resolved(outcome)
-            finally:
-                if not outcome.done():
-                    self._token.run_sync_soon(scope.cancel)
         except trio.RunFinishedError:
             raise closed from None
-        return value_of(result, listed.output_schema)
+        try:
+            result = await resolved(outcome)
+        finally:
+            if not outcome.done():
+                with suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(scope.cancel)
+        return value_of(result, listed.output_schema, _is_read_only(listed))
+
+
+def _is_read_only(listed: "types.Tool") -> bool:
+    return bool(listed.annotations and listed.annotations.read_only_hint)

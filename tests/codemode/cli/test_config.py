@@ -123,3 +123,65 @@ def test_a_fault_is_named_with_its_file(saved, name, content, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"cannot read .*absent\.toml"):
         load(tmp_path / "absent.toml")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "remedy"),
+    [
+        *(
+            (key, ["git.*"], "did you mean 'deny'")
+            for key in (
+                "denied",
+                "denyList",
+                "deny_tools",
+                "deniedTools",
+                "dney",
+                "blocklist",
+                "disabledTools",
+            )
+        ),
+        *(
+            (key, ["git.*"], "did you mean 'ask'")
+            for key in ("askList", "aks", "askBefore", "requireApproval")
+        ),
+        ("denied", "git.*", "did you mean 'deny'"),
+        ("allowedTools", ["git.status"], "list the tools to leave out in 'deny'"),
+        ("profile", "strict", "did you mean 'policy'"),
+        ("policyFile", "mine.toml", "did you mean 'policy'"),
+        ("resourceLimits", {"timeout": 5}, "did you mean 'limits'"),
+        ("toolCalls", 5, "put 'tool_calls' under 'limits'"),
+    ],
+)
+def test_a_restriction_under_a_wrong_name_is_refused(saved, key, value, remedy):
+    with pytest.raises(ValueError, match=f"unknown key '{key}'; {remedy}"):
+        load(saved("c.json", json.dumps({"mcpServers": {}, key: value})))
+
+
+def test_other_programs_keys_are_passed_over(saved):
+    entry = {
+        "command": "serve",
+        "autoApprove": ["read"],
+        "alwaysAllow": ["read"],
+        "description": "Mine",
+        "dev": {"watch": "*.py"},
+        "gallery": True,
+        "sandboxEnabled": False,
+        "startup_timeout_sec": 20,
+        "timeout": 60,
+        "tools": ["*"],
+        "transportType": "stdio",
+        "version": "1",
+    }
+    document = {
+        "$schema": "mcp.schema.json",
+        "allowedTools": [],
+        "globalShortcut": "Alt+Space",
+        "inputs": [{"id": "key", "type": "promptString"}],
+        "isUsingBuiltInNodeForMcp": True,
+        "locale": "en-US",
+        "preferences": {"menuBarEnabled": False},
+        "tasks": ["build"],
+        "theme": "dark",
+        "mcpServers": {"mine": entry},
+    }
+    assert list(load(saved("c.json", json.dumps(document)))["mcp_servers"]) == ["mine"]

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import json
 import socket
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import psutil
 import pytest
 import trio
 
-from codemode import CodeMode
+from codemode import CodeMode, Tool
+from codemode.tools.declarations import declare
 from codemode.tools.images import Image
 from codemode.tools.mcp_config import parse_servers
+from codemode.tools.mcp_results import value_schema
 from codemode.tools.mcp_servers import McpServers
 
 HERE = Path(__file__).parent
@@ -75,7 +78,6 @@ def test_seven_calls_from_either_event_loop_reach_one_server_process(servers):
         ({"content": [text('{"a": 1}')]}, '{"a": 1}'),
         ({"content": [text("a"), text("b")]}, ["a", "b"]),
         ({"content": []}, None),
-        ({"content": [text("ignored")], "structuredContent": {"a": None}}, {"a": None}),
         ({"structuredContent": [1, 2]}, [1, 2]),
         ({"structuredContent": {"result": 1}}, {"result": 1}),
         ({"content": [DRAWING]}, DRAWING),
@@ -87,8 +89,47 @@ async def test_a_result_is_its_structured_content_or_else_its_blocks(servers, re
 
 @pytest.mark.parametrize("value", [[1, 2], None])
 async def test_a_declared_result_wrapper_is_taken_off_the_value_and_its_type(servers, value):
-    assert await call(servers, "wrapped", content=[text("x")], structuredContent={"result": value}) == value
+    assert (
+        await call(servers, "wrapped", content=[text(json.dumps(value))], structuredContent={"result": value})
+        == value
+    )
     assert tool(servers, "wrapped").output_schema["type"] == ["array", "null"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured"),
+    [
+        (['{\n  "b": 2, "a": 1}'], {"a": 1, "b": 2, "c": None}),
+        (["[1, 2]"], {"rows": [1, 2]}),
+        (['{"id": 1}', "two", "3"], {"result": [{"id": 1}, ["two", None, 3]]}),
+        (["hello"], {"file": {"name": "a", "body": "hello"}, "size": 5}),
+        (["True"], {"result": True}),
+        ([""], {"a": 1}),
+    ],
+)
+async def test_text_that_only_repeats_structured_content_changes_nothing(servers, texts, structured):
+    value = await call(servers, "reply", content=list(map(text, texts)), structuredContent=structured)
+    assert value == structured
+
+
+async def test_what_structured_content_does_not_hold_comes_beside_it(servers):
+    async def value(structured, *content, name="reply"):
+        return await call(servers, name, content=list(content), structuredContent=structured)
+
+    file = {"type": "resource", "resource": {"uri": "file:///a", "text": "hello"}}
+    assert await value({"name": "a"}, text("hello")) == {"name": "a", "_text": "hello"}
+    assert await value({"name": "a", "size": 1}, text("1")) == {"name": "a", "size": 1, "_text": "1"}
+    assert await value({"name": "a"}, text('{"name": "b"}')) == {"name": "a", "_text": '{"name": "b"}'}
+    assert await value({"name": "a"}, file) == {"name": "a", "_blocks": [file]}
+    assert await value({"content": [file]}, file) == {"content": [file]}
+    assert await value({"_text": 1}, text("hello")) == {"result": {"_text": 1}, "_text": "hello"}
+    assert await value({"result": [1]}, text("more"), name="wrapped") == {"result": [1], "_text": "more"}
+
+
+def test_a_declaration_shows_where_the_text_is():
+    schema = value_schema({"properties": {"name": {"type": "string"}}, "required": ["name"]})
+    stub = declare(Tool("read", handler=dict, output_schema=schema), "tools.read")
+    assert '-> {"name": str, "_text": NotRequired[str]}' in stub
 
 
 async def test_an_image_is_kept_even_beside_structured_content(servers):
@@ -218,12 +259,24 @@ def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered
         ({"type": "stdio", "url": "http://127.0.0.1"}, "needs `command`"),
         ({"command": "a", "env": {"KEY": "${env:NO_SUCH_VARIABLE}"}}, "NO_SUCH_VARIABLE is not set"),
         ({"command": "a", "excludeTools": ["b"]}, "`disabledTools`"),
+        ({"command": "a", "denyList": ["b"]}, "did you mean 'disabledTools'"),
+        ({"command": "a", "blocked_tools": ["b"]}, "did you mean 'disabledTools'"),
+        ({"command": "a", "DISABLED": True}, "did you mean 'disabled'"),
+        ({"command": "a", "requireApproval": ["b"]}, "`ask`"),
+        ({"command": "a", "allowList": ["b"]}, "`disabledTools`"),
+        ({"command": "a", "tools": ["b"]}, "`disabledTools`"),
+        ({"command": "a", "sandboxEnabled": True}, "unconfined"),
         ("npx server", "object"),
     ],
 )
 def test_a_bad_entry_is_refused_by_name_before_anything_starts(entry, message):
     with pytest.raises(ValueError, match=f"MCP server 'git': .*{message}"):
         McpServers({"git": entry})
+
+
+def test_a_restriction_beside_the_servers_is_not_passed_over():
+    with pytest.raises(ValueError, match="'deny' has no effect"):
+        CodeMode(mcp_servers={"mcpServers": {"peer": PEER}, "deny": ["peer.die"]})
 
 
 def test_entries_are_read_as_clients_write_them():
