@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from _thread import allocate_lock
 from os import _exit, read, write
 from select import POLLIN, poll
@@ -17,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from _thread import LockType
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, NoReturn
 
     from .reader import Message
 
@@ -45,13 +46,18 @@ class Bridge:
         """In a process that the script forked, whose messages would mix with its parent's."""
         self.is_open = False
         self.fd = -1
+        self.sending = allocate_lock()  # a thread that held it is not here to release it
+        self.waiting.clear()
+        self._outbox.clear()
 
     def request(self, message: Message, on_reply: Callable[[Message], object], flush: bool = True) -> int:
         """Sends `message` under a new id."""
-        if not self.is_open:
-            raise RuntimeError("tools can be called only while a run lasts, and only from its own process")
         body = encode(message)
         with self.sending:
+            if not self.is_open:
+                raise RuntimeError(
+                    "tools can be called only while a run lasts, and only from its own process"
+                )
             number = self.last_id = self.last_id + 1
             self.waiting[number] = on_reply
             self._outbox.append(b'{"id":%d,%b\n' % (number, body[1:]))
@@ -86,9 +92,23 @@ class Bridge:
         while sent < len(data):
             sent += self._write(self.fd, memoryview(data)[sent:])
 
-    def close(self) -> None:
-        """Ends a run. The host answers nothing more, so whoever still waits must be told."""
-        self.is_open = False
+    def send_last(self, line: bytes) -> NoReturn:
+        """Ends the last run, and then only waits: the host reads our usage from the kernel, and kills us."""
+        self.sending.acquire()  # for good, so that a daemon's next call stops it as silently as an exit would
+        self._outbox.append(line)
+        try:
+            self._flush()
+            while read(self.fd, READ_BYTES):
+                pass
+        finally:
+            _exit(0)
+
+    def close(self, line: bytes) -> None:
+        """Ends a session's run. The host answers nothing more, so whoever still waits must be told."""
+        with self.sending:
+            self.is_open = False
+            self._outbox.append(line)
+            self._flush()
         while self.waiting:
             number, on_reply = self.waiting.popitem()
             error = {"type": "RuntimeError", "message": "the run ended before this call"}
@@ -120,14 +140,7 @@ class Bridge:
                 (spin and self.spinner.is_on and self.spinner.spin(self.poll))
                 or self.poll(seconds and seconds * 1000)
             ):
-                data = read(self.fd, READ_BYTES) or _exit(0)
-                if data == b"\n":  # a nudge: a script is about to come
-                    self.spinner.is_on = True
-                for message in self._reader.feed(data):
-                    if message["type"] == "run":
-                        self.runs.append(message)
-                    elif on_reply := self.waiting.pop(message["id"], None):
-                        on_reply(message)
+                self._dispatch(read(self.fd, READ_BYTES) or _exit(0))
         except ConnectionError:
             _exit(0)
         finally:
@@ -138,3 +151,18 @@ class Bridge:
                 except IndexError:  # the next reader took the last one
                     break
         return True
+
+    def _dispatch(self, data: bytes) -> None:
+        # Fresh JSON has no cycles, yet would set off one collection after another. And a finalizer that
+        # called a tool from here would wait for ever, since this thread is the one that reads.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            for message in self._reader.feed(data):
+                if message["type"] == "run":
+                    self.runs.append(message)
+                elif on_reply := self.waiting.pop(message["id"], None):
+                    on_reply(message)
+        finally:
+            if was_collecting:
+                gc.enable()

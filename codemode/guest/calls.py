@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from _thread import _count as other_threads
 from _thread import get_ident
 
 from .failures import Slip
@@ -14,14 +15,20 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from .bridge import Bridge
+    from .loops import Link
     from .reader import Message
 
+    Origin = tuple[str, str, int, bool]
+    """A call's tool, the script and line that made it, and whether that was on the main thread."""
+
 _GRACE_SECONDS = 0.5  # for calls under way when the script fails, so that their outcome is known
+_MAX_NOTES = 20
 
 
 def running_loop() -> Any:
-    asyncio = sys.modules.get("asyncio.events")
-    return asyncio and asyncio._get_running_loop()
+    # Another thread may be part of the way through importing asyncio.
+    getter = getattr(sys.modules.get("asyncio.events"), "_get_running_loop", None)
+    return getter and getter()
 
 
 class Caller:
@@ -30,30 +37,68 @@ class Caller:
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
         self.is_async: dict[str, bool] = {}  # by the script's file name
-        self.unsent: dict[Call, None] = {}
-        self.scheduled: set[int] = set()  # sent, neither answered nor cancelled
+        self.is_ending = False  # whether the script's own last line has run
+        self.unsent: dict[int, Origin] = {}  # by the id of each Call
+        self.forgotten: list[Origin] = []  # calls that were freed unsent, and so can never be awaited
+        self.scheduled: set[int] = set()  # sent from an event loop in this run, and not withdrawn
+        self.notes: dict[str, int] = {}  # what was dropped, and how many times
         self.known: set[str] = set()
         self.tools = Tools(self)
         self._main_thread = get_ident()
-        self._futures: Any = None
+        self._links: dict[Any, Link] = {}  # by event loop
 
     def begin(self, known: list[str]) -> None:
-        self.known = set(known)
+        self.known, self.is_ending = set(known), False
         vars(self.tools).clear()
         self.unsent.clear()
+        self.forgotten.clear()
+        self.scheduled.clear()
 
     def finish(self) -> None:
         """Fails for a call that was never awaited, and waits for those that were only scheduled."""
-        for call in self.unsent:
-            message = f"the call to {call.tool} was never awaited, so it was not made: put `await` before it"
-            raise Slip("RuntimeError", message, call.filename, call.line)
-        self.bridge.send()
-        self.bridge.wait(lambda: self.scheduled.isdisjoint(self.bridge.waiting.copy()))
+        if self.forgotten:
+            raise _never_awaited(self.forgotten[0])
+        if self.unsent:
+            for origin in list(self.unsent.values()):
+                if origin[3] or not other_threads():  # a daemon may be just about to await its own
+                    raise _never_awaited(origin)
+        if self.scheduled:
+            self.wait_for_scheduled()
 
-    def abandon(self) -> None:
-        for number in list(self.scheduled):
-            self.bridge.cancel(number)
-        self.bridge.wait(lambda: not self.scheduled, _GRACE_SECONDS)
+    def wait_for_scheduled(self) -> None:
+        self.bridge.send()
+        self._wait_for(self.scheduled.copy(), None)
+
+    def withdraw(self, number: int) -> None:
+        if number in self.scheduled:
+            self.scheduled.discard(number)
+            if number in self.bridge.waiting:
+                self.bridge.cancel(number)
+
+    def abandon(self) -> set[int]:
+        """Withdraws the calls that a failed script had scheduled, and gives their ids."""
+        numbers = self.scheduled.copy()
+        for number in sorted(numbers, reverse=True):  # or one could start in the place of another
+            self.withdraw(number)
+        return numbers
+
+    def wait_briefly(self, numbers: set[int]) -> None:
+        self._wait_for(numbers, _GRACE_SECONDS)
+
+    def _wait_for(self, numbers: set[int], seconds: float | None) -> None:
+        waiting = self.bridge.waiting
+        self.bridge.wait(lambda: numbers.isdisjoint(waiting.copy()), seconds)
+
+    def note(self, sentence: str) -> None:
+        self.notes[sentence] = self.notes.get(sentence, 0) + 1
+
+    def take_notes(self) -> list[str]:
+        counts, self.notes = list(self.notes.items()), {}
+        notes = [f"{note} ({count:,} times)" if count > 1 else note for note, count in counts]
+        if len(notes) > _MAX_NOTES:
+            left_out = sum(count for _, count in counts[_MAX_NOTES - 1 :])
+            notes[_MAX_NOTES - 1 :] = [f"{left_out:,} more calls or tasks were cancelled."]
+        return [note.encode(errors="replace").decode() for note in notes]
 
     def call(self, tool: str, args: Any, kwargs: Any) -> Any:
         message = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}
@@ -62,9 +107,18 @@ class Caller:
         frame: Any = sys._getframe(2)
         while frame and (filename := frame.f_code.co_filename) not in self.is_async:
             frame = frame.f_back
-        if frame and self.is_async[filename] and (get_ident() == self._main_thread or running_loop()):
-            return Call(self, message, filename, frame.f_lineno)
+        if frame and self.is_async[filename]:
+            is_main = get_ident() == self._main_thread
+            if (is_main and not self.is_ending) or running_loop():
+                return Call(self, message, (tool, filename, frame.f_lineno, is_main))
+        if self.forgotten:
+            self.refuse_to_go_on()
         return self.bridge.exchange(message)
+
+    def refuse_to_go_on(self) -> None:
+        """The run is bound to fail, and the script may have taken a call for its result. It may clean up."""
+        if not self.is_ending and sys.exception() is None:
+            raise _never_awaited(self.forgotten[0])
 
     def call_tool(self, name: str, args: dict[str, Any] | None = None, /, **kwargs: Any) -> Any:
         """Calls the tool of exactly this name."""
@@ -72,13 +126,14 @@ class Caller:
             raise TypeError("call_tool takes a tool's name and a dict of arguments")
         return self.call(name, (), {**(args or {}), **kwargs})
 
-    def on_loops(self) -> Any:
-        """The `futures` module. Importing it imports asyncio, and teaches its loops to send calls."""
-        if self._futures is None:
-            from . import futures
+    def link(self, loop: Any) -> Link:
+        if not (link := self._links.get(loop)):
+            from .loops import Link
 
-            self._futures = futures
-        return self._futures
+            for closed in [known for known in list(self._links) if known.is_closed()]:
+                self._links.pop(closed, None)
+            link = self._links[loop] = Link(self, loop)
+        return link
 
     def find(self, path: str, error: type[Exception]) -> Tools:
         if path not in self.known:
@@ -120,51 +175,70 @@ class Tools:
 
 
 class Call:
-    """A call that is sent when awaited or scheduled. To asyncio it is a coroutine."""
+    """A call that is sent when awaited or scheduled. To asyncio it is a coroutine.
 
-    __slots__ = ("_steps", "caller", "filename", "line", "message")
+    Using it as if it were its result is an error, and it has no public attribute that a result might have.
+    """
 
-    def __init__(self, caller: Caller, message: Message, filename: str, line: int) -> None:
-        self.caller, self.message, self.filename, self.line = caller, message, filename, line
+    __slots__ = ("__weakref__", "_caller", "_message", "_origin", "_steps")
+
+    def __init__(self, caller: Caller, message: Message, origin: Origin) -> None:
+        self._caller, self._message = caller, message
         self._steps: Generator[Any, Any, Any] | None = None
-        caller.unsent[self] = None
-
-    @property
-    def tool(self) -> str:
-        return self.message["tool"]  # type: ignore[no-any-return]
-
-    def claim(self) -> None:
-        if self.caller.unsent.pop(self, True):
-            raise RuntimeError(f"this call to {self.tool} was already awaited; call the tool again")
+        self._origin = caller.unsent[id(self)] = origin
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        self.claim()
-        loop = running_loop()
-        if not loop:
-            return self.caller.bridge.exchange(self.message)
-        return (yield from self.caller.on_loops().await_reply(self, loop))
+        caller = self._caller
+        if not caller.unsent.pop(id(self), None):
+            raise RuntimeError(f"this call to {self._origin[0]} was already awaited; call the tool again")
+        if caller.forgotten:
+            caller.refuse_to_go_on()
+        if loop := running_loop():
+            return (yield from caller.link(loop).send(self._message))
+        return caller.bridge.exchange(self._message)
 
     def send(self, value: Any) -> Any:
-        self._steps = self._steps or self.__await__()
+        if not self._steps:
+            self._steps = self.__await__()
         return self._steps.send(value)
 
     def throw(self, *error: Any) -> Any:
-        self.caller.unsent.pop(self, None)
-        self._steps = self._steps or self.__await__()
+        self._drop()
+        if not self._steps:
+            self._steps = self.__await__()
         return self._steps.throw(*error)
 
     def close(self) -> None:
-        self.caller.unsent.pop(self, None)
+        self._drop()
         if self._steps:
             self._steps.close()
 
+    def _drop(self) -> None:
+        if self._caller.unsent.pop(id(self), None):
+            tool, _, line, _ = self._origin
+            self._caller.note(f"The call to {tool:.200} on line {line} was cancelled before it was made.")
+
+    def __del__(self) -> None:
+        if self._caller.unsent.pop(id(self), None):
+            self._caller.forgotten.append(self._origin)
+
     def _not_awaited(self, *_: object) -> NoReturn:
-        raise TypeError(f"the call to {self.tool} has no result yet: put `await` before it")
+        raise TypeError(f"the call to {self._origin[0]} has no result yet: put `await` before it")
 
-    __getitem__ = __iter__ = __len__ = __contains__ = _not_awaited
+    # Arithmetic, ordering and conversion to a number fail by themselves.
+    __bool__ = __str__ = __format__ = __getitem__ = __iter__ = __len__ = __contains__ = _not_awaited
+    __hash__ = object.__hash__  # asyncio keeps coroutines in sets and dicts
 
-    def __bool__(self) -> bool:
-        return True
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Call or (other is not self and id(self) in self._caller.unsent):
+            self._not_awaited()
+        return other is self  # the script is looking for one call among those that it has scheduled
 
     def __repr__(self) -> str:
-        return f"<call to {self.tool}, not awaited>"
+        return f"<call to {self._origin[0]}, not awaited>"
+
+
+def _never_awaited(origin: Origin) -> Slip:
+    tool, filename, line, _ = origin
+    message = f"the call to {tool} was never awaited, so it was not made: put `await` before it"
+    return Slip("RuntimeError", message, filename, line)

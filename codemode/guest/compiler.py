@@ -1,8 +1,14 @@
-"""Compiles a script so that top-level `await` and `return` work, and its value can be read afterwards."""
+"""Compiles a script so that top-level `await` and `return` work, and its value can be read afterwards.
+
+The text is parsed into a tree, and all else is decided from that tree or from the code compiled from it.
+Walking a whole tree costs more than compiling it, so the code's names are asked first where they can tell.
+"""
 
 from __future__ import annotations
 
 import _ast as ast
+import _warnings
+from sys import modules
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,76 +16,97 @@ if TYPE_CHECKING:
     from types import CodeType
     from typing import Any
 
-# Globals that no script can spell.
-VALUE, SETTLE, _TAIL = "<value>", "<settle>", "<module>"
+VALUE, _TAIL = "<value>", "<module>"  # globals that no script can spell
 CO_COROUTINE, CO_ASYNC_GENERATOR = 0x80, 0x200
-HELPERS = ("text", "image", "store", "load", "ALL_TOOLS", "describe_tool", "search_tools", "last_output")
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-# How a line begins that starts no statement.
-_GOES_ON = (*" \t\f\n\\#)]}", "else:", "elif ", "except ", "except:", "finally:")
-_TOP_LEVEL_AWAIT = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-_LOAD, _STORE = ast.Load(), ast.Store()
+HELPERS = frozenset(
+    ("text", "image", "store", "load", "ALL_TOOLS", "describe_tool", "search_tools", "last_output")
+)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SCOPES = (*DEFINITIONS, ast.Lambda)
+_ASSIGNMENTS = (ast.Assign, ast.AnnAssign, ast.AugAssign)
+_BLOCKS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys((ast.If, ast.For, ast.AsyncFor, ast.While), ("body", "orelse")),
+    **dict.fromkeys((ast.With, ast.AsyncWith, ast.ExceptHandler, ast.match_case), ("body",)),
+    **dict.fromkeys((ast.Try, ast.TryStar), ("body", "handlers", "orelse", "finalbody")),
+    ast.Match: ("cases",),
+}
+_TO_CODE = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+_TO_TREE = _TO_CODE | ast.PyCF_ONLY_AST
+_STORE = ast.Store()
 
 
 class Script:
-    """Its `parts` are to be evaluated in turn. The last gives the script's value, or leaves it in VALUE."""
+    """Evaluating its `code` leaves the script's value, if it has one, in the global VALUE."""
 
-    def __init__(self, source: str, filename: str, needs_tree: bool) -> None:
+    def __init__(self, source: str, filename: str) -> None:
         self.source, self.filename = source, filename
-        self.statements: list[Any] = []  # all of them, if it `needs_tree`
-        self.assigned: list[str] = []  # the names that a final assignment binds
-        self._awaits_helpers = "await" in source and any(f"await {helper}" in source for helper in HELPERS)
-        needs_tree = needs_tree or self._awaits_helpers or "__future__" in source
-        self.parts = (not needs_tree and self._in_two()) or [self._through_tree(source)]
-        self.awaits = bool((self.parts[0].co_flags | self.parts[-1].co_flags) & CO_COROUTINE)
-        self.is_async = self.awaits or ("async" in source and any(map(_uses_async, self.parts)))
-
-    def _compile(self, source: Any, mode: str = "exec", flags: int = 0) -> Any:
-        return compile(source, self.filename, mode, _TOP_LEVEL_AWAIT | flags, True)
-
-    def _in_two(self) -> list[CodeType] | None:
-        """A syntax tree is slow to make, and usually at most the last statement needs one.
-
-        Where that starts is a guess from the text, which is right if both halves compile.
-        """
-        source = self.source
-        start = len(source)
-        while start and (start == len(source) or source.startswith(_GOES_ON, start)):
-            start = source.rfind("\n", 0, start - 1) + 1
-        head, last = source[:start], source[start:]
-        if "return" in head and "def " not in head:
-            return None
-        blank_lines = "\n" * head.count("\n")
         try:
-            parts = [self._compile(head)] if head else []
-            first_line = last.partition("\n")[0]
-            if " = " not in first_line and first_line[-1:] != ":":
-                try:
-                    return [*parts, self._compile(blank_lines + last.removeprefix("return "), "eval")]
-                except SyntaxError:
-                    pass
-            return [*parts, self._through_tree(blank_lines + last)]
-        except SyntaxError:
-            return None
+            tree = compile(source, filename, "exec", _TO_TREE, True)
+        except IndentationError:
+            if not (indent := _first_indent(source)):
+                raise
+            tree = None
+        if tree is None:
+            tree = self._parse_without(indent)
+        self.statements: list[Any] = tree.body
+        """The script's own, before any was changed to keep its value."""
+        tree.body = self._keeping_the_value(tree.body)
+        self.code: CodeType = compile(tree, filename, "exec", _TO_CODE, True)
+        self.names: set[str] = set()
+        """Every global, attribute and module that it names, at any depth."""
+        flags = _gather_names(self.code, self.names)
+        self.awaits = bool(self.code.co_flags & CO_COROUTINE)
+        self.has_async = bool(flags & (CO_COROUTINE | CO_ASYNC_GENERATOR))
+        if self.has_async and not HELPERS.isdisjoint(self.names) and self._allow_awaiting_helpers(tree):
+            self.code = self._compile_again(tree, _TO_CODE)
 
-    def _through_tree(self, source: str) -> CodeType:
-        tree = self._compile(source, flags=ast.PyCF_ONLY_AST)
-        body = tree.body
-        self.statements = body[:]
-        if self._awaits_helpers:
-            _allow_awaiting_helpers(tree)
-        last = body[-1] if body else None
-        if type(last) in (ast.Assign, ast.AnnAssign, ast.AugAssign):
-            self.assigned = _assigned_names(last)
+    def names_asyncio(self) -> bool:
+        for name in self.names:  # noqa: SIM110, since a generator costs more, and every run comes here
+            if name[:8] in ("asyncio", "asyncio."):
+                return True
+        return False
 
-        early = (
-            next((i for i, node in enumerate(body) if _returns(node)), None) if "return" in source else None
-        )
-        if early is not None and not (early == len(body) - 1 and type(last) is ast.Return):
-            body[early:] = self._as_function(body[early:])
-        elif isinstance(last, (ast.Expr, ast.Return)):
-            body[-1] = _keep(last.value or ast.Constant(None, **_at(last)), last)
-        return self._compile(tree)  # type: ignore[no-any-return]
+    def assigned(self) -> list[str]:
+        """The names that a final assignment binds."""
+        if not self.statements or type(last := self.statements[-1]) not in _ASSIGNMENTS:
+            return []
+        target = last.targets[0] if type(last) is ast.Assign else last.target
+        return [node.id for node in getattr(target, "elts", [target]) if type(node) is ast.Name]
+
+    def _compile_again(self, source: Any, flags: int) -> Any:
+        """Compiles without repeating the warnings that the first time gave."""
+        filters: Any = modules.get("warnings", _warnings).filters
+        filters.insert(0, ("ignore", None, Warning, None, 0))
+        try:
+            return compile(source, self.filename, "exec", flags, True)
+        finally:
+            del filters[0]
+
+    def _parse_without(self, indent: str) -> Any:
+        """Parses a script that is indented as a whole. Lines that begin inside a string keep their indent."""
+        written = self.source.split("\n")
+        lines = [line.removeprefix(indent) for line in written]
+        self.source = "\n".join(lines)
+        tree = compile(self.source, self.filename, "exec", _TO_TREE, True)
+        for node in walk(tree, _outside_strings):
+            if _is_literal(node):
+                lines[node.lineno : node.end_lineno] = written[node.lineno : node.end_lineno]
+        if (restored := "\n".join(lines)) == self.source:
+            return tree
+        self.source = restored
+        return self._compile_again(restored, _TO_TREE)
+
+    def _keeping_the_value(self, body: list[Any]) -> list[Any]:
+        if not body:
+            return body
+        last = body[-1]
+        for index, statement in enumerate(body):
+            kind = type(statement)
+            if (kind in _BLOCKS and _returns(statement)) or (kind is ast.Return and statement is not last):
+                return body[:index] + self._as_function(body[index:])
+        if (kind is ast.Expr or kind is ast.Return) and last.value:
+            return [*body[:-1], _keep(last.value)]
+        return body[:-1] if kind is ast.Return else body
 
     def _as_function(self, tail: list[Any]) -> list[Any]:
         """The statements from the first `return` on, as a function whose every variable is global.
@@ -88,27 +115,29 @@ class Script:
         """
         if type(tail[-1]) is ast.Expr:
             tail[-1] = ast.Return(tail[-1].value, **_at(tail[-1]))
-        awaits = False
-        for node in (node for statement in tail for node in walk(statement, skip=_SCOPES)):
-            if isinstance(node, (ast.Yield, ast.YieldFrom)):
+        awaits, bound = False, {_TAIL}
+        for node in walk(tail, in_this_scope):
+            kind = type(node)
+            if kind is ast.Yield or kind is ast.YieldFrom:
                 raise SyntaxError("'yield' outside function", (self.filename, node.lineno, 1, None))
-            if type(node) is ast.AnnAssign:
+            if kind is ast.AnnAssign:
                 node.simple = 0  # or its name could not be declared global
-            awaits = awaits or isinstance(node, (ast.Await, ast.AsyncFor, ast.AsyncWith))
-            awaits = awaits or (type(node) is ast.comprehension and bool(node.is_async))
-            for field in ("body", "orelse", "finalbody"):
-                if type(getattr(node, field, None)) is list and not isinstance(node, _SCOPES):
-                    setattr(node, field, self._without_star_imports(getattr(node, field)))
+            elif kind in (ast.Await, ast.AsyncFor, ast.AsyncWith):
+                awaits = True
+            elif kind is ast.comprehension:
+                awaits = awaits or bool(node.is_async)
+            elif name := name_bound_by(node):
+                bound.add(name)
+            for field in _BLOCKS.get(kind, ()):
+                setattr(node, field, self._without_star_imports(getattr(node, field)))
 
-        template = "async def f(): pass\nawait f()" if awaits else "def f(): pass\nf()"
+        template = "async def f(): global f; del f\nawait f()" if awaits else "def f(): global f; del f\nf()"
         function, call = self._snippet(template, tail[0])
-        function.name = (call.value.value if awaits else call.value).func.id = _TAIL
-        function.body = self._without_star_imports(tail)
-        draft = self._compile(ast.Module([function], []))
-        [inner] = [constant for constant in draft.co_consts if type(constant) is type(draft)]
-        if names := [*inner.co_varnames, *inner.co_cellvars]:
-            function.body.insert(0, ast.Global(names, **_at(tail[0])))
-        return [function, _keep(call.value, call)]
+        declaration, deletion = function.body
+        declaration.names = sorted(bound)
+        function.name = deletion.targets[0].id = (call.value.value if awaits else call.value).func.id = _TAIL
+        function.body += self._without_star_imports(tail)
+        return [function, _keep(call.value)]
 
     def _without_star_imports(self, statements: list[Any]) -> list[Any]:
         return [
@@ -118,62 +147,97 @@ class Script:
             for node in statements
         ]
 
+    def _allow_awaiting_helpers(self, tree: Any) -> bool:
+        """Whether there was any `await` of a helper's name to change."""
+        found = [
+            (node, named)
+            for node in walk(tree)
+            if type(node) is ast.Await
+            and type(named := node.value.func if type(node.value) is ast.Call else node.value) is ast.Name
+            and named.id in HELPERS
+        ]
+        for node, named in found:
+            adapter = f"__import__('{__package__}.helpers', fromlist=['awaitable']).awaitable('{named.id}')"
+            call = self._snippet(adapter, node)[0].value
+            call.args += named, node.value
+            node.value = call
+        return bool(found)
+
     def _snippet(self, source: str, place: Any) -> Any:
-        return self._compile("\n" * (place.lineno - 1) + source, flags=ast.PyCF_ONLY_AST).body
+        tree: Any = compile("\n" * (place.lineno - 1) + source, self.filename, "exec", _TO_TREE, True)
+        return tree.body
 
 
-def children(node: Any) -> Iterator[Any]:
-    for field in node._fields:
-        value = getattr(node, field, None)
-        if type(value) is list:
-            yield from (item for item in value if isinstance(item, ast.AST))
-        elif isinstance(value, ast.AST):
-            yield value
+def _every_field(node: Any) -> Any:
+    return node._fields
 
 
-def walk(node: Any, skip: tuple[type, ...] = ()) -> Iterator[Any]:
-    """`node` and all below it, but nothing inside a node of the types in `skip`."""
-    stack = [node]
+def in_this_scope(node: Any) -> Any:
+    """The fields of `node` but the body of a function or class."""
+    return [field for field in node._fields if field != "body"] if type(node) in _SCOPES else node._fields
+
+
+def _outside_strings(node: Any) -> Any:
+    return () if _is_literal(node) else node._fields
+
+
+def _is_literal(node: Any) -> bool:
+    return type(node).__name__ in ("Constant", "JoinedStr", "TemplateStr")  # the last is new in Python 3.14
+
+
+def walk(start: Any, fields_of: Any = _every_field) -> Iterator[Any]:
+    """The nodes at and below `start`, which is a node or a list of them."""
+    stack = [start]
     while stack:
-        yield (node := stack.pop())
-        if not isinstance(node, skip):
-            stack += children(node)
+        node = stack.pop()
+        if type(node) is list:
+            stack += node
+        elif isinstance(node, ast.AST):
+            yield node
+            for field in fields_of(node):
+                stack.append(getattr(node, field, None))
 
 
-def _returns(statement: Any) -> bool:
-    if type(statement) is ast.Return:
-        return True
-    if isinstance(statement, _SCOPES):
-        return False
-    fields = ("body", "orelse", "finalbody", "handlers", "cases")
-    return any(_returns(inner) for field in fields for inner in getattr(statement, field, ()))
+def name_bound_by(node: Any) -> Any:
+    if type(node) is ast.Name:
+        return None if type(node.ctx) is ast.Load else node.id
+    if type(node) is ast.alias:
+        return node.asname or node.name.partition(".")[0]
+    if type(node) is ast.MatchMapping:
+        return node.rest
+    return (
+        node.name if isinstance(node, (*DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)) else None
+    )
+
+
+def _first_indent(source: str) -> str:
+    line = next((line for line in source.split("\n") if line.strip()[:1] not in ("", "#")), "")
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _returns(block: Any) -> bool:
+    for field in _BLOCKS[type(block)]:
+        for inner in getattr(block, field):
+            if type(inner) is ast.Return or (type(inner) in _BLOCKS and _returns(inner)):
+                return True
+    return False
 
 
 def _at(node: Any) -> Any:
     return {"lineno": node.lineno, "col_offset": 0, "end_lineno": node.lineno, "end_col_offset": 0}
 
 
-def _keep(value: Any, place: Any) -> Any:
-    position = _at(place)
-    return ast.Assign([ast.Name(VALUE, _STORE, **position)], value, **position)
+def _keep(value: Any) -> Any:
+    line = value.lineno
+    target = ast.Name(VALUE, _STORE, lineno=line, col_offset=0, end_lineno=line, end_col_offset=0)
+    return ast.Assign([target], value, lineno=line, col_offset=0, end_lineno=line, end_col_offset=0)
 
 
-def _assigned_names(statement: Any) -> list[str]:
-    target = statement.targets[0] if type(statement) is ast.Assign else statement.target
-    return [node.id for node in getattr(target, "elts", [target]) if type(node) is ast.Name]
-
-
-def _allow_awaiting_helpers(tree: Any) -> None:
-    for node in walk(tree):
-        if type(node) is ast.Await:
-            named = node.value.func if type(node.value) is ast.Call else node.value
-            if type(named) is ast.Name and named.id in HELPERS:
-                node.value = ast.Call(ast.Name(SETTLE, _LOAD, **_at(node)), [node.value], [], **_at(node))
-
-
-def _uses_async(code: CodeType) -> bool:
-    return (
-        bool(code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR))
-        or any(name.partition(".")[0] == "asyncio" for name in code.co_names)
-        or any(_uses_async(constant) for constant in code.co_consts if type(constant) is type(code))
-    )
+def _gather_names(code: CodeType, names: set[str]) -> int:
+    """Adds the names of `code` and of all the code inside it, and gives the union of their flags."""
+    names.update(code.co_names)
+    flags, kind = code.co_flags, type(code)
+    for constant in code.co_consts:
+        if type(constant) is kind:
+            flags |= _gather_names(constant, names)
+    return flags

@@ -23,8 +23,6 @@ class ToolError(Exception):
 
 def as_exception(described: dict[str, Any]) -> Exception:
     name = described["type"]
-    if name == "MemoryError":  # ours, not the tool's
-        return MemoryError(described["message"])
     if name in _BASES and name not in _classes:
         _classes[name] = type(name, (_BASES[name], ToolError), {"__module__": "builtins"})
     error = _classes.get(name, ToolError)(described["message"])

@@ -33,17 +33,12 @@ def describe(error: BaseException, sources: dict[str, str], current: str) -> dic
     ]
     if not own and isinstance(error, BaseExceptionGroup):
         own = [frame for frame in _frames(error.exceptions[0]) if frame[0] == current]
-    from_tool = isinstance(error, ToolError)
-    limit = None
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == 12 and not from_tool):
-        limit = "memory"
     return {
         "type": _kind(error),
         "message": _message(error),
         "line": own[-1][1] if own else None,
         "traceback": "\n".join(_format(error, sources, set())),
-        "from_tool": from_tool,
-        "limit": limit,
+        "from_tool": isinstance(error, ToolError),
     }
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import io
-import sys
 
+from .figures import render
 from .values import pack
 
 TYPE_CHECKING = False
@@ -29,9 +30,7 @@ class Helpers:
         figure = getattr(source, "figure", source)
         buffer = source if isinstance(source, io.BytesIO) else io.BytesIO()
         if hasattr(figure, "savefig"):
-            figure.savefig(buffer, format="png")
-            if "matplotlib.pyplot" in sys.modules and hasattr(figure, "canvas"):
-                sys.modules["matplotlib.pyplot"].close(figure)  # or the end of the run would show it again
+            render(figure, buffer)
         elif hasattr(source, "getpixel"):
             source.save(buffer, format="png")
         self._bridge.ask("image", buffer.getvalue() or source)
@@ -58,12 +57,10 @@ class Helpers:
         return self._bridge.ask("last_output")
 
 
-async def settle(value: Any) -> Any:
-    """What `await helper(...)` is compiled to. The script may have its own async function of that name."""
-    return await value if hasattr(value, "__await__") else value
+def awaitable(name: str, named: Any, value: Any) -> Any:
+    """Wraps `value` in `await name(...)`, unless the script has given that name to something of its own."""
+    return _ready(value) if named is vars(builtins).get(name, builtins) else value
 
 
-def show_figures() -> None:
-    pyplot = sys.modules["matplotlib.pyplot"]
-    for number in pyplot.get_fignums():
-        sys.modules["builtins"].image(pyplot.figure(number))
+async def _ready(value: Any) -> Any:
+    return value

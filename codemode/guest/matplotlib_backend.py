@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from .helpers import show_figures
+from .figures import show_figures
 
 FigureCanvas = import_module("matplotlib.backends.backend_agg").FigureCanvasAgg
 

@@ -45,10 +45,9 @@ re.purge()
 when = datetime.fromisoformat("2024-01-02T03:04:05+00:00").strftime("%Y-%m")
 json.loads(json.dumps([rows, counts, when, defaultdict(list)], indent=1))
 """
-_THROUGH_A_TREE = "rows = await tools.echo(page=len([1]))"
 _RUN = {
     "type": "run", "id": 0, "inputs": {}, "tools": ["echo"], "spin": True, "last": False,
-    "address_space": None, "memory": None,
+    "parameters": {"echo": ["page", "q"]},
 }  # fmt: skip
 _ROWS = b'[{"n":1.5,"name":"a","tags":[1,null,true]}]'
 
@@ -66,13 +65,13 @@ def rehearse(settings: dict[str, Any], is_called_off: Callable[[], object] = boo
         return os.write(fd, data)
 
     bridge = Bridge(ours.fileno(), write_and_answer)
-    for script in (_WITH_IMPORTS if "asyncio" in sys.modules else "1", _THROUGH_A_TREE, _PLAIN):
+    for script in (_WITH_IMPORTS if "asyncio" in sys.modules else "1 + 1", _PLAIN):
         if is_called_off():
             break
-        hosts.send(encode(_RUN | {"script": script, "checked": script != _THROUGH_A_TREE}) + b"\n")
+        hosts.send(encode(_RUN | {"script": script}) + b"\n")
         worker = Worker(bridge, settings)
         worker.serve_one()
-        if worker.loop:
-            worker.loop.close()
+        if worker.top_level.loop:
+            worker.top_level.loop.close()
     ours.close()
     hosts.close()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import builtins
 import faulthandler
-import gc
 import os
 import sys
 
 from .bridge import Bridge
 from .calls import Tools
+from .imports import AfterImport
 from .rehearsal import rehearse
+from .seeds import import_and_find_generators
 from .worker import Worker
 
 TYPE_CHECKING = False
@@ -20,14 +21,13 @@ if TYPE_CHECKING:
 
 def start(settings: dict[str, Any]) -> NoReturn:
     _imitate_a_plain_run(settings)
+    _adapt_libraries(settings)
     for name in settings["modules"]:
         try:
             __import__(name)
         except ImportError:  # some builds leave a module out
             pass
-    for name in settings["preload"]:
-        __import__(name)
-    _adapt_libraries(settings)
+    settings["reseeding"] = import_and_find_generators(settings["preload"])
 
     if settings["seal"]:
         from .zygote import Zygote
@@ -39,7 +39,6 @@ def start(settings: dict[str, Any]) -> NoReturn:
     os.set_inheritable(bridge.fd, False)
     os.register_at_fork(after_in_child=bridge.disown)
     worker = Worker(bridge, settings)
-    gc.freeze()
     bridge.send(b'{"type":"ready"}\n')
     worker.serve()
 
@@ -50,11 +49,23 @@ def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX", "LD_BIND_NOW"):
         os.environ.pop(name, None)
     vars(builtins).update(exit=sys.exit, quit=sys.exit, help=_help)  # -S leaves these out
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+    sys.stdout = sys.__stdout__ = _open_stream(1, "<stdout>")  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _open_stream(2, "<stderr>")  # type: ignore[misc]
     faulthandler.enable()
     if not settings["processes"]:
         os.system = _refuse_command  # type: ignore[assignment]
+
+
+def _open_stream(fd: int, name: str) -> Any:
+    """A stream remembers whether it can seek. A fork's will be a pipe, so it is opened on one."""
+    original, (reading, writing) = os.dup(fd), os.pipe()
+    os.dup2(writing, fd)
+    stream: Any = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+    stream.buffer.raw.name = name
+    os.dup2(original, fd)
+    for spare in (original, reading, writing):
+        os.close(spare)
+    return stream
 
 
 def _help(subject: Any) -> None:
@@ -77,23 +88,18 @@ def _adapt_libraries(settings: dict[str, Any]) -> None:
         context: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
         context._default_context = multiprocessing.get_context("fork")
     if not settings["writable"]:
-        sys.meta_path.insert(0, SortInMemory())
+        AfterImport("sqlite3", _sort_in_memory)
 
 
-class SortInMemory:
-    """Makes sqlite keep large sorts in memory once it is imported, since it has no folder to spill to."""
+def _sort_in_memory(sqlite3: Any) -> None:
+    """Makes sqlite keep large sorts in memory, since it has no folder to spill to."""
+    connect = sqlite3.connect
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name != "sqlite3":
-            return
-        sys.meta_path.remove(self)
-        import _sqlite3
-
-        connect = _sqlite3.connect
-
-        def connect_in_memory(*args: Any, **kwargs: Any) -> Any:
-            connection = connect(*args, **kwargs)
+    def connect_in_memory(*args: Any, **kwargs: Any) -> Any:
+        connection = connect(*args, **kwargs)
+        # What a factory makes is left alone: it may not be ready, and this would drop its temporary tables.
+        if len(args) < 6 and kwargs.get("factory", sqlite3.Connection) is sqlite3.Connection:
             connection.execute("PRAGMA temp_store = MEMORY")
-            return connection
+        return connection
 
-        _sqlite3.connect = connect_in_memory
+    sqlite3.connect = sqlite3.dbapi2.connect = connect_in_memory

@@ -116,8 +116,8 @@ class Zygote:
             closerange(WORKER_SOCKET + 1, self._highest_fd + 1)
             setrlimit(RLIMIT_NOFILE, WORKER_DESCRIPTORS)
             self._seal.apply()
-            if "numpy.random" in sys.modules:  # `random` reseeds itself at a fork
-                sys.modules["numpy.random"].seed()
+            for reseed in self._settings["reseeding"]:
+                reseed()
             worker = self._worker
             if not worker.bridge.poll(patience):
                 rehearse(self._settings, lambda: worker.bridge.poll(0))

@@ -11,7 +11,6 @@ from codemode.runtime.limits import MIB
 from codemode.runtime.record import Record
 from codemode.runtime.request import Request
 from codemode.runtime.result import Event
-from codemode.runtime.script import is_plainly_right
 from codemode.runtime.workers.channel import READ_BYTES
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.protocol import (
@@ -74,8 +73,6 @@ class Run:
                 for path in request.mentions
                 if (tool := request.catalogue.get(path)) and not request.catalogue.hides(tool)
             },
-            "checked": self._pool.language == "python"
-            and is_plainly_right(request.script, request.catalogue),
             "last": not request.seat,
             "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
             "memory": limits.memory,

@@ -10,12 +10,7 @@ from codemode.tools.catalogue import Catalogue
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})[\w+#.-]*[ \t]*\n")
 _OPTIONS = re.compile(r"\s*(?:#|//)[ \t]*@options:(.*)")
-_FIRST_INDENT = re.compile(r"^([ \t]*+)[^\s#]", re.MULTILINE)
 _MENTION = re.compile(r"tools\.(\w++)(\.\w++)?")
-_USE = re.compile(
-    r"""\btools\b(?! \w)(?:\.([\w.]++)\(((?:[^()"'#]++|"[^"\\\n]*+"|'[^'\\\n]*+'|\([^()"'#]*+\))*+)\))?"""
-)
-_KEYWORD = re.compile(r"\b(\w++)\s*+=(?!=)")
 _MAX_OPTIONS = 200
 
 
@@ -31,7 +26,7 @@ def is_too_long(script: str) -> bool:
 
 
 def clean(script: str) -> str:
-    """Without a BOM, carriage returns, a fence around it, or an indent that it has as a whole."""
+    """Without a BOM, carriage returns or a fence around it. Both languages read any line end as a newline."""
     script = script.removeprefix("\ufeff")
     if "\r" in script:
         script = script.replace("\r\n", "\n").replace("\r", "\n")
@@ -40,8 +35,6 @@ def clean(script: str) -> str:
     if fence := _FENCE.match(script):
         inside = script[fence.end() :].rstrip()
         script = inside.removesuffix(fence[1]).rstrip(" \t") if inside.endswith(fence[1]) else script
-    if (first := _FIRST_INDENT.search(script)) and first[1]:
-        script = "\n".join(line.removeprefix(first[1]) for line in script.split("\n"))
     return script
 
 
@@ -51,22 +44,6 @@ def mentioned_tools(script: str, catalogue: Catalogue) -> list[str]:
         return []
     paths = {path for first, second in _MENTION.findall(script) for path in (first, first + second)}
     return list(filter(catalogue.knows, paths))
-
-
-def is_plainly_right(script: str, catalogue: Catalogue) -> bool:
-    """Whether the text alone shows each use of `tools` to be a call to a real one, with its own keywords.
-
-    If so, the worker can spare itself the exact check, which takes a syntax tree and a round trip.
-    """
-    for use in _USE.finditer(script) if "tools" in script else ():
-        tool = use[1] and catalogue.get(use[1])
-        if not tool or "tools" in use[2]:
-            return False
-        try:
-            tool.parameters.check_names(_KEYWORD.findall(use[2]))
-        except TypeError:
-            return False
-    return True
 
 
 def apply_options(script: str, limits: Limits) -> Limits:

@@ -108,6 +108,20 @@ plt.figure().gca().plot([5, 5])
     assert [image.mime_type for image in result.images] == ["image/png"] * 3, result.text
 
 
+def test_a_figure_outlives_being_shown_and_is_shown_again_only_if_it_changes(plotting):
+    script = """
+import matplotlib.pyplot as plt
+first, second = plt.figure(), plt.figure()
+plt.figure(first)
+plt.title("t"); plt.show()
+assert plt.gca().get_title() == "t"
+plt.show(); plt.savefig("a.png")
+"""
+    for more, count in ("", 2), ("plt.title('u'); first.canvas.draw()", 3):
+        result = plotting.run_sync(script + more)
+        assert (result.status, len(result.images)) == ("ok", count), result.text
+
+
 def test_the_working_directory_is_the_one_at_opening(tmp_path, monkeypatch):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()

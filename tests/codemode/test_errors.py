@@ -34,6 +34,8 @@ def test_an_error_has_the_scripts_own_traceback_output_and_calls(cm):
         ("json.dumps(1)", 1, "import json"),
         ("import asyncio\nawait tools.get()\nasyncio.run(asyncio.sleep(0))", 3, "await main()"),
         ("import requests", 1, "`tools`"),
+        ("x = 1\nglobal x", 2, "before global declaration"),
+        ("def load(): return 1\nawait load()", 2, "drop the `await`"),
         ("x = 1\nx +", 2, "SyntaxError"),
         ("x = 1\nif x:\n    return 1 / 0", 3, "ZeroDivisionError"),
         ("if False:\n    return\nyield 1", 3, "'yield' outside function"),
@@ -92,6 +94,8 @@ def test_a_tools_own_file_error_is_not_blamed_on_the_sandbox(cm, tmp_path):
         ('tools.send(to="a")\ntools.send(body=str(")"),  # )\n  too \\\n= "b")', "'to'?"),
         ('tools.send(to="a")\ntools.send(to=tools.gett())', "tools.get?"),
         ('tools.send(to="a")\ntools .gett()', "tools.get?"),
+        ('tools.send(to="return"); raised = "exit()"\ntools.gett()', "tools.get?"),
+        ('tools.send(to="a"); f = lambda: 1  # return\n1 == tools.gett()', "tools.get?"),
     ],
 )
 def test_a_call_that_could_only_fail_is_refused_before_anything_runs(cm, desk, script, words):
@@ -109,12 +113,51 @@ def test_a_call_that_could_only_fail_is_refused_before_anything_runs(cm, desk, s
         "[tools.gett() for _ in []]",
         "def f():\n    tools.gett()",
         "if not hasattr(tools, 'gett'):\n    return\ntools.gett()",
+        "import sys\ndef stop(): sys.exit()\nif not hasattr(tools, 'gett'): stop()\ntools.gett()",
+        "from sys import exit as stop\nstop ()\ntools.gett()",
         "tools = []\ntools.append(1)",
         "import math as tools\ntools.floor(1)",
     ],
 )
 def test_the_check_leaves_alone_what_may_never_run(cm, script):
     assert cm.run_sync(script).ok
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        "if tools.get(): pass",
+        "not tools.get()",
+        "tools.get() != 'no'",
+        "tools.get() == tools.get()",
+        "0 < tools.get()",
+        "tools.get() + 1",
+        "int(tools.get())",
+        "f'{tools.get()}'",
+        "f'{tools.get():>9}'",
+        "'%s' % tools.get()",
+        "str([tools.get()])",
+        "tools.get().message",
+        "tools.get() is not None",
+        "tools.get() not in {'no'}",
+        "await tools.echo(v=[tools.get()])",
+        "held = tools.get(); held or 1",
+        "held = tools.get(); held in ['no']",
+        "tools.get()",
+    ],
+)
+def test_a_call_taken_for_its_result_is_an_error_before_the_next_call(cm, desk, misuse):
+    script = "{}\nawait tools.send(to='a')"
+    result = cm.run_sync(script.format(misuse))
+    assert (result.status, result.error.line, desk.sent) == ("error", 1, []), result.text
+    assert "`await`" in result.text
+    assert cm.run_sync(script.format("if await tools.get(): pass")).ok
+    assert desk.sent == ["a"]
+
+
+def test_a_script_can_still_clean_up_after_it_has_dropped_a_call(cm, desk):
+    result = cm.run_sync("try:\n    [tools.get(), 1 / 0]\nfinally:\n    await tools.send(to='a')")
+    assert (result.error.type, desk.sent) == ("ZeroDivisionError", ["a"])
 
 
 def test_a_crash_keeps_the_output_and_the_next_run_works(cm, drive):

@@ -13,6 +13,7 @@ def test_helpers_work_with_or_without_await(cm):
     script = "await store('k', [1])\ntext(await load('k'))\nawait text('a')\nload('k'), await load('none', 5)"
     result = cm.run_sync(script)
     assert (result.stdout, result.value) == ("[1]\na\n", [[1], 5])
+    assert cm.run_sync("await  text('a')\nawait(text)('b')\nlen(await\tALL_TOOLS) > 0").stdout == "a\nb\n"
     assert cm.run_sync("async def load(): return 7\nawait load()").value == 7
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from codemode import Limits
+from codemode import CodeMode, Limits
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,9 @@ def test_a_leaf_with_no_json_form_becomes_its_repr(cm):
     [
         lambda s: "\ufeff" + s,
         lambda s: s.replace("\n", "\r\n"),
-        lambda s: "".join(f"    {line}\n" for line in s.split("\n")),
+        lambda s: "    " + s.replace("\nprint", "\n    print").replace("\n1", "\n    1"),
+        lambda s: " " + s,
+        lambda s: "  ```\n  " + s.replace("\nprint", "\n  print").replace("\n1", "\n  1") + "\n  ```",
         lambda s: f"```python\n{s}\n```",
         lambda s: f"\ufeff\n```\r\n{s}\r\n```\r\n",
     ],
@@ -91,6 +93,69 @@ def test_a_leaf_with_no_json_form_becomes_its_repr(cm):
 def test_a_script_as_people_save_it_gives_the_same_result(cm, save):
     result = cm.run_sync(save('text = """a\n  b"""\nprint(repr(text))\n1 / 0'))
     assert (result.stdout, result.error.line) == ("'a\\n  b'\n", 4)
+
+
+@pytest.mark.parametrize(
+    "literal", ['"""a\n  b\n   c"""', "'a\\\n  b'", 'f"""{1}\n  {2}\n  """', '(b"""\n  a"""\n  b"""\n  b""")']
+)
+def test_dropping_an_indent_changes_no_literal(cm, literal):
+    assert cm.run_sync(f"\n  # note\n  if 1:\n      x = {literal}\n  x").value == eval(literal)
+
+
+def test_a_wrong_indent_is_still_an_error_on_its_line(cm):
+    for script in "x = 1\n  y = 2", "  x = 1\n    y = 2":
+        error = cm.run_sync(script).error
+        assert (error.type, error.line) == ("IndentationError", 2)
+
+
+@pytest.mark.parametrize(
+    "script", ["1 is 1\nx = 2", "if 0: return\n1 is 1", "await  text(1 is 1)", ' 1 is 1\n """\n """']
+)
+def test_a_warning_is_printed_once(cm, script):
+    result = cm.run_sync(script)
+    assert (result.status, result.stderr.count("SyntaxWarning")) == ("ok", 1)
+
+
+def test_every_name_in_sight_is_one_that_a_script_could_spell(cm):
+    script = "import builtins\nawait text('')\nif 0: return\n[*dir(builtins), *globals()]"
+    assert all(map(str.isidentifier, cm.run_sync(script).value))
+
+
+@pytest.mark.parametrize("imports", ["", "import json", "import csv"])
+def test_asyncio_works_however_it_is_imported_and_whatever_was_preloaded(cm, imports):
+    script = f"""{imports}
+first = await tools.echo(v=1)
+aio = __import__("asyn" + "cio")
+me = aio.current_task()
+task = aio.create_task(tools.echo(v=2))
+async with aio.timeout(60):
+    await aio.sleep(0.001)
+[first, await task, me is aio.current_task()]
+"""
+    assert cm.run_sync(script).value == [1, 2, True]
+    late = f"{imports}\nawait tools.get()\n__import__('asyn' + 'cio').create_task(tools.send('a'))\n"
+    for last, status in ("1", "ok"), ("exit()", "ok"), ("1 / 0", "error"):
+        result = cm.run_sync(late + last)
+        assert (result.status, len(result.calls), result.stderr) == (status, 2, "")
+
+
+def test_the_standard_streams_can_be_reconfigured(backend):
+    script = "import sys\nfor s in sys.stdout, sys.stderr:\n    s.reconfigure(encoding='utf-8')\n"
+    script += "    print('é', file=s)"
+    with CodeMode(backend=backend) as cm:
+        result = cm.run_sync(script)
+    assert (result.status, result.stdout, result.stderr) == ("ok", "é\n", "é\n")
+
+
+def test_sqlite_leaves_a_scripts_own_connection_class_alone(cm):
+    script = """
+import sqlite3
+class Sub(sqlite3.Connection):
+    def __init__(self, *args, **kwargs): pass
+    def execute(self, *args): 1 / 0
+type(sqlite3.connect(":memory:", factory=Sub)).__name__
+"""
+    assert cm.run_sync(script).value == "Sub"
 
 
 def test_inputs_are_globals_and_cross_unchanged(cm):
