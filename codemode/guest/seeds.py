@@ -21,7 +21,8 @@ def import_and_find_generators(names: list[str]) -> list[Callable[[], object]]:
     """Imports the modules. Gives what a fork must call for its generators to be as after a fresh import."""
     if not names:
         return []
-    random, base = __import__("random"), __import__("_random").Random
+    random: Any = __import__("random")
+    base = __import__("_random").Random
     seed, setstate, urandom = base.seed, base.setstate, random._urandom
     entropy: set[int] = set()  # all that `secrets`, and through it numpy, drew from the system
     is_unseeded: dict[int, tuple[Any, bool]] = {}

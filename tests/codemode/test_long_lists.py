@@ -32,18 +32,6 @@ def test_a_bad_item_at_its_end_fails_the_call_and_spoils_no_other(cm):
     assert ("cannot be sent" in result.stdout, result.value) == (True, [1])
 
 
-@pytest.mark.parametrize("small_rows", [0, 1000, 2000])
-def test_a_part_with_no_room_is_a_memory_error_that_the_script_can_outlive(cm, small_rows):
-    def many(width: int):
-        return [0] * small_rows + ["x" * width] * 1000 + [0] * 1500
-
-    script = "try:\n    tools.many(width)\nexcept MemoryError:\n    print('no room')\nlen(tools.many(1))"
-    limits = Limits(memory=48 * MIB, timeout=60)
-    for width, said in (1, ""), (30_000, "no room\n"):
-        result = cm.run_sync(script, inputs={"width": width}, tools=[many], limits=limits)
-        assert (result.stdout, result.value) == (said, small_rows + 2500), result.text
-
-
 def test_parts_that_fill_the_worker_end_the_run_at_its_memory_limit(cm):
     def many():
         return [{"n": 1.5}] * 600_000

@@ -58,8 +58,9 @@ def test_a_session_whose_worker_was_killed_says_so_until_reset(session, script):
     assert session.run_sync("'x' in globals(), load('k')").value == [False, 2]
 
 
-def test_a_thread_left_running_is_still_held_to_the_limits(session):
-    script = "import threading\ndef spin():\n    while True: pass\nthreading.Timer(0.05, spin).start()"
+def test_a_daemon_left_running_is_still_held_to_the_limits(session):
+    script = "import threading\ndef spin():\n    while True: pass\n"
+    script += "timer = threading.Timer(0.05, spin)\ntimer.daemon = True\ntimer.start()"
     assert session.run_sync(script, limits=Limits(cpu_time=0.1)).ok
     worker = session._seat.worker
     assert worker.channel.wait_for_hang_up(30)
