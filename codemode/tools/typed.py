@@ -26,14 +26,13 @@ from pydantic_core import (
     core_schema,
 )
 
-from codemode.tools.arguments import unknown_key
+from codemode.tools.arguments import suggestion, unknown_key
 
 Schema = Any
 """One of pydantic's core schemas: a dict, whose other keys depend on its "type"."""
 Handler = Callable[[Any], Any]
 
-_REFUSED = "inexact"
-_TELLING = {_REFUSED: 1, "is_instance_of": -1}  # how much an error says, beside others at the same place
+_REFUSED, _UNKNOWN_KEY = "inexact", "unknown_key"
 _DATA = (type(None), bool, int, float, str, bytes, list, dict)
 # The keys under which a schema holds one other, and those under which it holds a list or a dict of them.
 _CHILD = (
@@ -77,12 +76,22 @@ def explain(error: ValidationError, value: Any) -> tuple[list[Any], str]:
 
     A union has an error for each of its members. The one that came furthest was most likely meant.
     """
-    found = [(_path(one, value), one) for one in error.errors(include_url=False)]
-    path, worst = max(found, key=lambda pair: (len(pair[0]), _TELLING.get(pair[1]["type"], 0)))
-    if worst["type"] == "missing":
-        path.append(worst["loc"][-1])
-    got = "" if worst["type"] in (_REFUSED, "missing") else f" (got {type(worst['input']).__name__})"
-    return path, f"{worst['msg']:.400}{got}"
+    errors = error.errors(include_url=False)
+    chosen = max(errors, key=lambda one: (len(_path(one, value)), _helpfulness(one)))
+    path, message = _path(chosen, value), f"{chosen['msg']:.400}"
+    if chosen["type"] == _UNKNOWN_KEY:
+        return path, unknown_key(chosen["ctx"]["key"], chosen["ctx"]["known"])
+    if chosen["type"] == "missing":
+        return [*path, chosen["loc"][-1]], message
+    return path, message if chosen[
+        "type"
+    ] == _REFUSED else f"{message} (got {type(chosen['input']).__name__})"
+
+
+def _helpfulness(error: Any) -> int:
+    if error["type"] == _UNKNOWN_KEY:
+        return 3 if suggestion(str(error["ctx"]["key"]), error["ctx"]["known"]) else 2
+    return {_REFUSED: 1, "is_instance_of": -1}.get(error["type"], 0)
 
 
 def _path(error: Any, value: Any) -> list[Any]:
@@ -300,7 +309,8 @@ def _known_fields(keys: Collection[str], most_items: int | None, value: Any) -> 
     if isinstance(value, dict):
         for key in value:
             if key not in keys:
-                raise _refusal(unknown_key(key, keys))
+                # The right spelling is looked for later, since another member of a union may take the value.
+                raise PydanticCustomError(_UNKNOWN_KEY, "Unknown key", {"key": key, "known": keys})
     elif isinstance(value, list) and most_items is not None and len(value) > most_items:
         raise _refusal(f"Input should have at most {most_items} items")
     return value

@@ -282,6 +282,7 @@ def test_an_unknown_key_is_refused_at_any_depth_with_the_right_spelling(record):
         (Tree, {"children": [{"children": [{"sise": 1}]}]}, "size"),
         (Open, {"options": {"path": "/a", "dryrun": True}}, "dry_run"),
         (Lenient, {"options": {"dryrun": True}}, "dry_run"),
+        (Upload | AsModel, {"path": "/a", "dryrun": True}, "dry_run"),
         (Aliased, {"dry_run": True}, "dryRun"),
     ],
 )
