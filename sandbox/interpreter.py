@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from sandbox import survey
 from sandbox.needs import Needs, libraries, standard_library
 from sandbox.policy import StrPath
+from sandbox.sources import sources
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,20 @@ def python(
 
 @cache
 def _python(executable: str, packages: tuple[str, ...], all_packages: bool) -> Interpreter:
+    from sandbox import survey  # only here, so that commands start without it
+
     if executable == sys.executable:
         facts = survey.survey(list(packages), all_packages)
     else:
-        facts = _ask(executable, packages, all_packages)
+        facts = _ask(executable, survey.__file__, packages, all_packages)
     if name := facts.get("missing"):
         raise ValueError(f"package {name!r} is not installed: run `{executable} -m pip install` for it")
     executable = facts.get("executable", executable)  # a pyenv shim hands over to the real one
     folders, read = tuple(facts["search_path"]), facts["read"]
+    code = [path for package in facts["code"] for path in sources(package).read]
     modules = [
         os.path.join(folder, name)
-        for path in read
+        for path in read + code
         for folder, _, names in (os.walk(path) if os.path.isdir(path) else [("", [], [path])])
         for name in names
         if name.endswith(".so")
@@ -65,13 +68,15 @@ def _python(executable: str, packages: tuple[str, ...], all_packages: bool) -> I
         read += folders
         if os.path.isdir(f"{facts['prefix']}/conda-meta"):  # conda's packages share their libraries
             read.append(f"{facts['prefix']}/lib")
-    needs = standard_library(executable, facts["stdlib"]) | Needs(read=tuple(read), listed=folders)
+    needs = standard_library(executable, facts["stdlib"]) | Needs(
+        read=tuple(read), listed=folders, code=tuple(facts["code"])
+    )
     version, preload = tuple(facts["version"]), tuple(facts["preload"])
     return Interpreter(executable, version, needs, folders, facts["locations"], preload)
 
 
-def _ask(executable: str, packages: tuple[str, ...], all_packages: bool) -> dict[str, Any]:
-    command = [executable, "-E", "-P", survey.__file__, json.dumps([packages, all_packages])]
+def _ask(executable: str, script: str, packages: tuple[str, ...], all_packages: bool) -> dict[str, Any]:
+    command = [executable, "-E", "-P", script, json.dumps([packages, all_packages])]
     try:
         # Versions before 3.11 refuse -P.
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=True)

@@ -1,10 +1,8 @@
 """Turns a policy, a program's needs and a working directory into real paths, each with its access."""
 
-import glob
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal
 
 from sandbox import git
@@ -12,6 +10,8 @@ from sandbox.errors import PolicyError
 from sandbox.needs import Needs
 from sandbox.paths import follow, within
 from sandbox.policy import Policy
+from sandbox.sources import sources
+from sandbox.system import system_folders
 
 Access = Literal["read", "write", "hide"]
 
@@ -19,6 +19,7 @@ Access = Literal["read", "write", "hide"]
 _NETWORK_FILES = (
     "/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols",
     "/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates",
+    "/usr/local/ssl/cert.pem", "/usr/local/etc/openssl@3/cert.pem",
 )  # fmt: skip
 
 
@@ -71,9 +72,16 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
         start = _working_directory(policy, cwd or os.getcwd(), read + write, links)
         read += git.shared_repository(start)
         (write if policy.working_directory == "write" else read).append(start)
-    read += present(_matches(policy.system) + (_NETWORK_FILES if policy.network == "allow" else ()))
-    needed = present(needs.read)
-    hidden = [path for path in present(needs.hide) if path not in needed and not within(path, read + write)]
+    system = system_folders(policy.system)
+    hidden = [path for path in present(system.hide) if not within(path, read + write)]
+    read += present(system.read + (_NETWORK_FILES if policy.network == "allow" else ()))
+    needed, listed = present(needs.read), present(needs.listed)
+    for package in present(needs.code):
+        code = sources(package)
+        needed += present(code.read)
+        listed += code.listed
+    hidden += [path for path in present(needs.hide) if not within(path, read + write)]
+    hidden = [path for path in hidden if path not in needed]
 
     wanted: dict[str, Access] = dict.fromkeys(read + needed, "read")
     wanted.update(dict.fromkeys(write, "write"))
@@ -89,18 +97,13 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
     if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
         start = real
     relocatable = any("/bin/../" in path for path in needs.read)
-    return Layout(dict(sorted(paths.items())), links, tuple(present(needs.listed)), start, relocatable)
+    return Layout(dict(sorted(paths.items())), links, tuple(listed), start, relocatable)
 
 
 def _nearest(path: str, paths: Mapping[str, Access]) -> Access | None:
     while path and path not in paths:
         path = path.rpartition("/")[0]
     return paths.get(path or "/")
-
-
-@cache
-def _matches(patterns: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(path for pattern in patterns for path in glob.glob(pattern))
 
 
 def _granted(policy: Policy, cwd: str | None, links: dict[str, str]) -> tuple[list[str], list[str]]:

@@ -31,9 +31,11 @@ class Needs:
     """Folders in which the names of granted entries must be listable."""
     env: tuple[tuple[str, str], ...] = ()
     """Variables without which it cannot find its own files."""
+    code: tuple[str, ...] = ()
+    """Folders of Python packages in which only the code is readable."""
 
     def __post_init__(self) -> None:
-        for field in ("read", "hide", "listed"):
+        for field in ("read", "hide", "listed", "code"):
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
         object.__setattr__(self, "env", checks.variables("env", self.env))
 

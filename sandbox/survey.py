@@ -3,6 +3,7 @@
 Other interpreters run this file as a script, so it stands alone. It imports none of the packages.
 """
 
+import glob
 import importlib.util
 import json
 import os
@@ -10,15 +11,26 @@ import re
 import site
 import sys
 import sysconfig
+import tomllib
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 _NOT_LIBRARIES = {"tests", "test", "docs", "examples", "benchmarks"}
+_SITE_NAMES = ("site-packages", "dist-packages")
+# This library's own packages hold nothing of the caller's, and are much cheaper to grant whole.
+_OURS = [
+    f"{os.path.dirname(os.path.dirname(os.path.realpath(__file__)))}/{n}" for n in ("sandbox", "codemode")
+]
 
 
 def _canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
+
+
+def _name(info: str) -> str:
+    """A distribution's name, from that of its metadata folder."""
+    return _canonical(os.path.basename(info).rpartition(".")[0].partition("-")[0])
 
 
 def _read(*parts: str) -> str:
@@ -39,7 +51,7 @@ class Distribution:
     def entries(self) -> set[str]:
         """What it put directly in its site folder."""
         names = set(re.findall(r"^[^/,\n]+", _read(self.info, "RECORD"), re.MULTILINE))
-        return names - {"..", "__pycache__"}
+        return names - {".", "..", "__pycache__"}
 
     @cached_property
     def editable(self) -> bool:
@@ -53,6 +65,8 @@ class Distribution:
                 for line in _read(self.folder, entry).splitlines() if entry.endswith(".pth") else ():
                     if os.path.isdir(line):
                         names |= {n for n in os.listdir(line) if os.path.isfile(f"{line}/{n}/__init__.py")}
+            if _places(own := _name(self.info))[0]:  # a lone module, or a package that an import hook finds
+                names.add(own)
         names |= {e.partition(".")[0] for e in self.entries if "." not in e or e.endswith((".py", ".so"))}
         return {name for name in names - _NOT_LIBRARIES if name.isidentifier()}
 
@@ -81,9 +95,8 @@ def _places(module: str) -> tuple[str | None, list[str]]:
 
 def _site_folders() -> list[str]:
     known = {*site.getsitepackages(), site.getusersitepackages()}
-    suffixes = ("site-packages", "dist-packages")
     paths = dict.fromkeys(map(os.path.abspath, sys.path))
-    return [p for p in paths if (p in known or p.endswith(suffixes)) and os.path.isdir(p)]
+    return [p for p in paths if (p in known or p.endswith(_SITE_NAMES)) and os.path.isdir(p)]
 
 
 def _installed(folders: list[str]) -> dict[str, Distribution]:
@@ -91,9 +104,44 @@ def _installed(folders: list[str]) -> dict[str, Distribution]:
     for folder in folders:
         for entry in sorted(os.listdir(folder)):
             if entry.endswith((".dist-info", ".egg-info")):
-                name = _canonical(entry.rpartition(".")[0].partition("-")[0])
-                found.setdefault(name, Distribution(folder, entry))
+                found.setdefault(_name(entry), Distribution(folder, entry))
     return found
+
+
+def _is_checkout(path: str, folders: list[str]) -> bool:
+    """Whether `path` is a package's folder that no installer filled, and so may hold the caller's files."""
+    real = os.path.realpath(path)
+    parent, name = os.path.split(real)
+    if not os.path.isdir(real) or real in _OURS:
+        return False
+    if parent.endswith(_SITE_NAMES) or parent in map(os.path.realpath, folders):
+        return False
+    # `pip install --target` leaves its record beside the package.
+    records = glob.glob("*.dist-info", root_dir=parent)
+    return not any(name in Distribution(parent, info).entries for info in records)
+
+
+def _declared_data(package: str) -> list[str]:
+    """The files in a checked-out package that its project's `pyproject.toml` names as package data."""
+    package = os.path.realpath(package)
+    parent, top = os.path.split(package)
+    text = _read(parent, "pyproject.toml") or _read(os.path.dirname(parent), "pyproject.toml")  # flat, or src
+    try:
+        declared = tomllib.loads(text)["tool"]["setuptools"]["package-data"]
+        found = [
+            path
+            for name, patterns in declared.items()
+            if name.partition(".")[0] in (top, "*") and isinstance(patterns, list)
+            for pattern in patterns
+            for path in glob.glob(
+                os.path.join(glob.escape(package), *name.split(".")[1:], pattern), recursive=True
+            )
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+    # No pattern reaches a dot file, or leaves the package by a link or by "..".
+    inside = [path for path in found if path.startswith(f"{package}/") and os.path.realpath(path) == path]
+    return [path for path in inside if "/." not in path.removeprefix(package) and os.path.isfile(path)]
 
 
 def _identify(name: str, installed: dict[str, Distribution]) -> tuple[list[str], list[str]]:
@@ -128,8 +176,8 @@ def survey(packages: list[str], all_packages: bool) -> dict[str, Any]:
             required.add(item)
             pending += installed[item[0]].requirements(item[1])
     chosen = [installed[name] for name, _ in required]
-    read = {each.info for each in chosen}
-    read |= {f"{each.folder}/{e}" for each in chosen for e in each.entries if not e.endswith(".pth")}
+    infos = {each.info for each in chosen}
+    read = {f"{each.folder}/{e}" for each in chosen for e in each.entries if not e.endswith(".pth")}
     if all_packages:
         chosen += [each for each in installed.values() if each.editable]
     modules = {name.partition(".")[0] for name in preload}.union(*(each.modules for each in chosen))
@@ -141,6 +189,8 @@ def survey(packages: list[str], all_packages: bool) -> dict[str, Any]:
         elif os.path.dirname(places[0]) not in folders:
             locations[module] = os.path.abspath(origin)
         read.update(map(os.path.abspath, places))
+    code = {path for path in read - infos if _is_checkout(path, folders)}
+    read = (read - code).union(infos, *map(_declared_data, code))
     return {
         "version": sys.version_info[:3],
         "stdlib": os.path.dirname(os.__file__),
@@ -148,6 +198,7 @@ def survey(packages: list[str], all_packages: bool) -> dict[str, Any]:
         "time_zones": (sysconfig.get_config_var("TZPATH") or "").split(os.pathsep),
         "search_path": folders,
         "read": sorted(read),
+        "code": sorted(code),
         "locations": locations,
         "preload": list(dict.fromkeys(preload)),
     }

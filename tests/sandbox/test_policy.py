@@ -111,7 +111,7 @@ def test_a_malformed_policy_cannot_be_made(field, value, message):
 @pytest.mark.parametrize(
     ("field", "value", "message"),
     [
-        *((field, *bad) for field in ("read", "hide", "listed") for bad in BAD_PATHS),
+        *((field, *bad) for field in ("read", "hide", "listed", "code") for bad in BAD_PATHS),
         ("env", {"A": "b"}, "must be a list"),
         ("env", ("AB", "cd"), "is not a pair"),
         ("env", [("A=", "b")], "without '='"),
