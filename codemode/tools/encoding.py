@@ -29,15 +29,30 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
     non-finite floats as null and knows nothing of keys that look like a tag.
     """
     option = _ONLY_EXACT_TYPES | orjson.OPT_STRICT_INTEGER if doubles_only else _ONLY_EXACT_TYPES
+    forms: dict[int, tuple[object, Any]] = {}
+
+    def convert_once(item: object) -> Any:
+        if id(item) not in forms:
+            forms[id(item)] = item, convert(item)  # Keeping the item keeps its id from being used again.
+        return forms[id(item)][1]
+
     try:
-        encoded = orjson.dumps(value, convert, option)
+        encoded = orjson.dumps(value, convert_once, option)
         if not is_tagged(encoded) and not (
-            encoded.find(b"null") >= 0 and _NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=convert))
+            encoded.find(b"null") >= 0
+            and _may_hold_non_finite([value, *(form for _, form in forms.values())] if forms else value)
         ):
             return encoded
-    except (TypeError, OverflowError):
+    except TypeError:
         pass
-    return orjson.dumps(pack(value))
+    return orjson.dumps(pack(value, False, convert_once))
+
+
+def _may_hold_non_finite(value: Any) -> bool:
+    try:
+        return bool(_NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=lambda _: None)))
+    except (TypeError, ValueError, OverflowError):
+        return True
 
 
 def is_tagged(encoded: bytes) -> bool:

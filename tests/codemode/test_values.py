@@ -1,0 +1,243 @@
+"""Values cross the bridge whole, or fail clearly."""
+
+import dataclasses
+import datetime as dt
+import decimal
+import enum
+import ipaddress
+import math
+import pathlib
+import uuid
+from collections import OrderedDict, deque, namedtuple
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+import pandas as pd
+import polars as pl
+import pydantic
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from starlette.datastructures import Headers
+
+from codemode import CodeMode, Image
+from codemode.guest.values import pack
+from codemode.tools import encoding
+
+INF, NAN = math.inf, math.nan
+PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+NANO = "2024-01-02T03:04:05.000000006"
+
+
+@dataclasses.dataclass
+class Box:
+    _item: Any
+
+
+class Struct(msgspec.Struct, omit_defaults=True):
+    item: Any = INF
+
+
+class Model(pydantic.BaseModel):
+    item: Any
+
+
+class Part(pydantic.BaseModel):
+    data: bytes
+    link: pydantic.HttpUrl = pydantic.HttpUrl("http://a.example/")
+    pin: str = "1234"
+
+    @pydantic.field_serializer("pin", when_used="json")
+    def hide(self, _):
+        return "****"
+
+
+class Report(pydantic.BaseModel):
+    parts: list[Part]
+    counts: dict[int, float]
+    chunks: list[bytes]
+    key: pydantic.SecretStr = pydantic.SecretStr("secret")
+    host: ipaddress.IPv4Address = ipaddress.IPv4Address("127.0.0.1")
+    hidden: str = pydantic.Field("secret", exclude=True)
+
+
+class Tag(pydantic.BaseModel, frozen=True):
+    name: str
+
+
+class Tagged(pydantic.BaseModel):
+    tags: set[Tag]
+
+
+Odd = enum.Enum("Odd", {"far": INF, "raw": b"x", "big": 2**70, "pair": (1, 2)})
+Level = enum.IntEnum("Level", ["low"])
+
+
+def report(data):
+    part = {"data": data, "link": "http://a.example/", "pin": "****"}
+    rest = {"counts": {1: INF}, "chunks": [data], "key": "**********", "host": "127.0.0.1"}
+    return Report(parts=[Part(data=data)], counts={1: INF}, chunks=[data]), {"parts": [part], **rest}
+
+
+SALES = pd.DataFrame({"k": ["a", "a", "b"], "n": [1, 2, 3]})
+RECORDS = np.array([(1, NANO, 90), (2, "NaT", "NaT")], [("n", "i8"), ("at", "M8[ns]"), ("took", "m8[m]")])
+FINE = pl.Series("at", [1704164645000000006, None]).cast(pl.Datetime("ns"))
+FORMS = [
+    report(b"text"),
+    report(b"\xff"),
+    (Model(item={1: "a", "1": "b"}), {"item": {1: "a", "1": "b"}}),
+    (Model(item={b"\xff": {b"x"}, (1, 2): NAN}), {"item": {b"\xff": [b"x"], (1, 2): NAN}}),
+    (Model(item=[np.arange(2), pd.NaT, pd.Timestamp(NANO)]), {"item": [[0, 1], None, NANO]}),
+    (Model(item=pd.NaT), {"item": None}),
+    (pydantic.RootModel[bytes](b"\xff"), b"\xff"),
+    (Tagged(tags={Tag(name="a")}), {"tags": [{"name": "a"}]}),
+    (Box(INF), {"_item": INF}),
+    (Struct(), {"item": INF}),
+    (list(Odd), [INF, b"x", 2**70, [1, 2]]),
+    ([Odd.far], [INF]),
+    ({Level.low: Level.low}, {1: 1}),
+    (namedtuple("Point", "x y")(1, NAN), [1, NAN]),
+    (deque([OrderedDict(a=-0.0)]), [{"a": -0.0}]),
+    ([decimal.Decimal("1.10"), pathlib.PurePath("a/b")], ["1.10", "a/b"]),
+    (uuid.UUID(int=1), "00000000-0000-0000-0000-000000000001"),
+    ([dt.timedelta(days=-1, microseconds=1), dt.timedelta()], ["-PT86399.999999S", "PT0S"]),
+    ([pd.NaT, pd.NA, np.datetime64("NaT"), np.timedelta64("NaT"), np.ma.masked], [None] * 5),
+    ([pd.Timestamp(NANO), pd.Timedelta(-1), pd.Timedelta(days=2)], [NANO, "-PT0.000000001S", "P2DT0S"]),
+    (
+        [np.timedelta64(2, "M"), np.timedelta64(3, "10ms"), np.timedelta64(1, "W")],
+        ["P2M", "PT0.03S", "P7DT0S"],
+    ),
+    (np.array([["2024-01-02", "NaT"]], "M8[D]"), [["2024-01-02", None]]),
+    (np.array(NANO, "M8[ns]"), NANO),
+    (RECORDS, [[1, NANO, "PT5400S"], [2, None, None]]),
+    (RECORDS.view(np.recarray)[0], [1, NANO, "PT5400S"]),
+    (np.ma.array(RECORDS[:1], mask=[(0, 1, 0)]), [[1, None, "PT5400S"]]),
+    (np.ma.array(RECORDS["at"][[0, 0]], mask=[1, 0]), [None, NANO]),
+    (np.ma.array([1.5, 2], mask=[0, 1]), [1.5, None]),
+    (np.array([0.5, INF], np.longdouble), [0.5, INF]),
+    (pd.DataFrame({"n": [2**60], "x": [NAN]}), [{"n": 2**60, "x": NAN}]),
+    (pd.DataFrame(RECORDS[["n", "at"]]), [{"n": 1, "at": NANO}, {"n": 2, "at": None}]),
+    (
+        pd.DataFrame(
+            {"s": pd.array([None], "string"), "n": pd.array([None], "Int64"), "c": pd.Categorical([None])}
+        ),
+        [{"s": None, "n": None, "c": None}],
+    ),
+    (SALES.groupby("k").sum(), [{"k": "a", "n": 3}, {"k": "b", "n": 3}]),
+    (SALES[2:], [{"index": 2, "k": "b", "n": 3}]),
+    (SALES[:1].set_index("k", drop=False), [{"k": "a", "n": 1}]),
+    (SALES[:1].set_index(["k", "n"]), [{"k": "a", "n": 1}]),
+    (SALES[:1].groupby("k").agg({"n": ["min", "max"]}), [{"k": "a", ("n", "min"): 1, ("n", "max"): 1}]),
+    (SALES[:0], []),
+    (SALES.n, [1, 2, 3]),
+    (SALES.k.value_counts(), {"a": 2, "b": 1}),
+    (SALES.groupby(["k", "n"]).size()[:1], {("a", 1): 1}),
+    ([SALES.columns, SALES.k.unique()], [["k", "n"], ["a", "b"]]),
+    (pd.Series([1], pd.period_range("2024-01", periods=1, freq="M")), {"2024-01": 1}),
+    (pl.DataFrame({"n": [1, None], "x": [NAN, None]}), [{"n": 1, "x": NAN}, {"n": None, "x": None}]),
+    (FINE.to_frame(), [{"at": NANO}, {"at": None}]),
+    (FINE.dt.replace_time_zone("UTC")[:1], [NANO + "+00:00"]),
+    (FINE.dt.time(), ["03:04:05.000000006", None]),
+    (FINE.to_frame().to_struct().implode(), [[{"at": NANO}, {"at": None}]]),
+    (pl.Series([-1]).cast(pl.Duration("ns")), ["-PT0.000000001S"]),
+]
+
+
+@pytest.mark.parametrize(("value", "form"), FORMS, ids=lambda value: type(value).__name__)
+def test_each_type_has_its_form_on_the_fast_path_and_the_slow(value, form):
+    assert repr(encoding.decode(encoding.encode(value))) == repr(form)
+    assert repr(encoding.decode(orjson.dumps(pack(value)))) == repr(form)
+
+
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.recursive(
+        st.none()
+        | st.integers()
+        | st.floats()
+        | st.text(st.characters(), max_size=3)
+        | st.binary(max_size=2)
+        | st.datetimes()
+        | st.timedeltas()
+        | st.sampled_from([value for value, _ in FORMS]),
+        lambda inner: (
+            st.lists(inner, max_size=3)
+            | st.tuples(inner, inner)
+            | st.dictionaries(st.sampled_from(["a", "$tag", 1, None]), inner, max_size=2)
+            | st.builds(Box, inner)
+            | st.builds(Struct, inner)
+        ),
+        max_leaves=5,
+    ),
+    st.booleans(),
+)
+def test_the_fast_path_agrees_with_the_slow_however_types_are_nested(value, doubles_only):
+    fast = encoding.encode(value, doubles_only=doubles_only)
+    assert repr(encoding.decode(fast)) == repr(encoding.decode(orjson.dumps(pack(value))))
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        (pd.concat([SALES, SALES], axis=1), "two columns or index levels named 'k'"),
+        (SALES.rename_axis("n"), "two columns or index levels named 'n'"),
+        (SALES.set_index("k").n, "repeats a label"),
+        (Headers(raw=[(b"a", b"1"), (b"a", b"2")]), "repeats a key"),
+        ({dt.date(2024, 1, 2): 1, "2024-01-02": 2}, "the same JSON form"),
+    ],
+)
+def test_what_a_dict_cannot_hold_is_an_error_even_as_the_value(value, problem):
+    for send in (encoding.encode, lambda value: pack(value, True)):
+        with pytest.raises(ValueError, match=problem):
+            send(value)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_frame_is_all_its_rows_wherever_it_crosses(library):
+    frame, rows = library.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]
+
+    def swap(given):
+        assert given == rows
+        return frame
+
+    script = (
+        f"import {library.__name__} as library\nmade = library.DataFrame(given)\n[tools.swap(made), made]"
+    )
+    with CodeMode([swap], policy="data") as cm:
+        result = cm.run_sync(script, inputs={"given": frame})
+    assert result.value == [rows, rows], result.text
+
+
+def test_a_model_reaches_the_script_unchanged(cm):
+    model, form = report(b"\xff")
+    assert cm.run_sync("tools.make()", tools=[_returning(model)]).value == form
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda image: {"raw": b"x", "image": image},
+        lambda image: {1: image},
+        lambda image: [2**70, Box(image)],
+        lambda image: Model(item=[image]),
+        lambda image: pd.DataFrame({"raw": [b"x"], "image": [image]}),
+    ],
+)
+def test_an_image_is_attached_wherever_it_is_in_a_result(cm, wrap):
+    result = cm.run_sync("tools.make()\nNone", tools=[_returning(wrap(Image(PNG)))])
+    assert [image.data for image in result.images] == [PNG]
+
+
+def test_an_image_that_is_left_out_is_counted_once(cm):
+    images = [Image(PNG + bytes([n])) for n in range(21)]
+    result = cm.run_sync("tools.make()\nNone", tools=[_returning([*images, None, b"x"])])
+    assert len(result.images) == 20 and "1 more images were left out" in result.text
+
+
+def _returning(value):
+    def make():
+        return value
+
+    return make
