@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,10 @@ VALUES = {
     "1 + 1 // two": 2,
     "const one = 1\n{ one, two: 2 }": {"one": 1, "two": 2},
     "if (true)\n{ 5 }": None,
+    "const half = 1; { half, whole: 2 } // the value": {"half": 1, "whole": 2},
+    "`a\n{ b }`": "a\n{ b }",
+    "  const y = `a:\n  b: 1`;\ny": "a:\n  b: 1",
+    "```js\n  const z = `a\n  b`;\n  z\n```": "a\n  b",
     '"use strict"; return (function () { return this; })() === undefined': True,
     "#!/usr/bin/env node\nexport const n = 2; export {}; n": 2,
     "\ufeff```js\r\n  const n = 1;\r\n  n + 1\r\n```": 2,
@@ -148,6 +153,10 @@ FAULTS = {
     "await tools.echo({ v: 'x'.repeat(2 ** 24) })": ("RangeError", 1, "16 MiB"),
     "await tools.echo({ v: Array(1e6).fill(0) })": ("RangeError", 1, "1,000,000"),
     "let deep = []; for (let i = 0; i < 200; i++) deep = [deep]; deep": ("RangeError", None, "200 deep"),
+    "await tools.echo({ v: new Date('soon') })": ("TypeError", 1, "invalid Date"),
+    "await tools.echo({ v: new (class { get a() { return 1; } })() })": ("TypeError", 1, "cannot be sent"),
+    "new Map([[1e20, 'a'], [10n ** 20n, 'b']])": ("TypeError", None, "two keys"),
+    "new Map([[[true], 'a'], [[1], 'b']])": ("TypeError", None, "two keys"),
     "image('no image')": ("Error", 1, "no PNG"),
     "\nprocess.getBuiltinModule('fs').readFileSync(process.execPath)": ("Error", 2, "sandbox refused"),
 }
@@ -171,6 +180,17 @@ def test_data_crosses_both_ways_unchanged(run):
         assert repr(run("flat", inputs={"flat": flat}).value) == repr(flat)
     assert math.isnan(run("await tools.echo({ v: NaN })").value)
     assert run("[values[0].constructor.name, typeof values[1]]").value == ["Uint8Array", "bigint"]
+
+
+def test_two_keys_with_one_json_form_are_an_error(run):
+    clash = {date(2024, 1, 31): 1, "2024-01-31": 2}
+    tools = [
+        Tool.from_function(lambda: clash, name="alone"),
+        Tool.from_function(lambda: [clash, *range(5000)], name="listed"),
+    ]
+    for name in ("alone", "listed"):
+        assert "same JSON form" in run(f"(await tools.{name}()).length", tools=tools).error.message
+    assert run("apart.size", inputs={"apart": {1: 1, "1": 2}}).value == 2
 
 
 def test_a_long_list_arrives_whole_and_leaves_nothing_in_the_next_reply(run):
@@ -258,6 +278,11 @@ def test_a_misspelt_tool_is_refused_before_any_call(run, desk):
     result = run("await tools.send({ to: 'a' });\nconst r = await tools.gett();")
     assert (result.error.line, desk.sent) == (2, []) and "tools.get?" in result.text
     assert run("if (!tools.gett) return 1;\nawait tools.gett();").value == 1
+    assert run("if (!tools.gett) process.exit();\nawait tools.gett();").ok
+    for no_guard in ("'return; throw; exit(); tools = 1'", "[1].map((n) => { return n; })"):
+        assert not run(f"await tools.send({{ to: 'a' }});\n{no_guard};\nawait tools.gett()").ok
+    assert not run("await tools.send({ to: 'a' });\nawait tools.send({ too: 'b' })").ok
+    assert desk.sent == []
 
 
 def test_a_resumed_script_repeats_no_call(run, desk):
@@ -300,6 +325,8 @@ def test_typescript_runs_where_node_strips_types(node, run):
         return
     assert run(script).value == 1
     assert run("new Set<string>(['a'])").value == ["a"]
+    assert run("export const n: number = 1\nn").value == 1
+    assert run("const m: number = 1\n{ m, k: 2 }").value == {"m": 1, "k": 2}
     assert run("type A = {\n  a: 1 };\n(null as any).x").error.line == 3
     assert run("let n: number = 1;\n\nlet m: = 2").error.line == 3
     assert "enum is not supported" in run("enum Colour { Red }").text

@@ -69,8 +69,12 @@ class Bridge {
   #dispatch = (line) => {
     const message = decode(line);
     if (message.type === "run") return nextTick(this.onRun, message);
-    if (message.type === "part") return void this.#parts.push(message.value);
-    if (this.#parts.length) message.value = [].concat(...this.#parts.splice(0), message.value);
+    if (message.type === "part") return void this.#parts.push(message);
+    if (this.#parts.length) {
+      const parts = [...this.#parts.splice(0), message];
+      message.value = [].concat(...parts.map(({ value }) => value));
+      message.error = parts.find(({ error }) => error)?.error;
+    }
     this.waiting.take(message.id)?.answer(message);
   };
 }

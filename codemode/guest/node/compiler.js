@@ -3,82 +3,75 @@
 
 const { Script } = require("node:vm");
 const { Edits } = require("./edits");
-const { Slip } = require("./failures");
-const { boundNames, lineAt, walk } = require("./syntax");
-const { read } = require("./typescript");
+const { ScriptError } = require("./failures");
+const { traceRacers } = require("./racers");
+const { boundNames, isFunction } = require("./syntax");
 const { keepVariables } = require("./variables");
 
 const NO_MODULES = "there are no modules here. Use `tools` to reach anything outside the sandbox";
-// Whatever `adapt` may act on: most scripts have none of it.
-const NEEDS_A_WALK = /throw|import|[\d_]{16}|0[xX][\da-fA-F_]{14}/;
 
 /** The function takes `__run`, which has the hooks that the edits call. */
-function compile(text, filename, inSession) {
-  const { source, statements: written } = readWithFinalObject(text.replace(/^#!/, "//"));
+function compile(tree, filename, inSession) {
   const edits = new Edits();
-  const statements = written.flatMap((statement) => unexported(statement, source, edits));
-  if (NEEDS_A_WALK.test(source)) walk(statements, (node) => adapt(node, source, edits));
-  const strict = statements.some(({ directive }) => directive === "use strict") ? '"use strict";' : "";
-  const prologue = inSession ? keepVariables(statements, source, edits) : "";
-  const epilogue = giveValue(statements.at(-1), edits);
-  const code = `(async (__run) => {${strict}${prologue}${edits.applyTo(source)}\n;${epilogue}})`;
-  return { source, statements, start: new Script(code, { filename }).runInThisContext() };
-}
-
-/** A last line such as `{ total, count }` is meant as the value, though the grammar makes it a block. */
-function readWithFinalObject(source) {
-  const start = source.lastIndexOf("\n{") + 1;
-  if (source[start] === "{" && /}[\s;]*$/.test(source.slice(-100))) {
-    try {
-      const script = read(`${source.slice(0, start)}return ${source.slice(start)}`);
-      if (script.statements.at(-1)?.start === start) return script;
-    } catch {} // it is a block after all
+  const statements = tree.statements.flatMap((statement) => unexported(statement, tree, edits));
+  refuseImports(tree, edits);
+  refuseRoundedIntegers(tree);
+  // What is thrown may have no stack to tell its line by.
+  for (const { start, argument } of tree.all("ThrowStatement")) {
+    if (!argument.callee?.name?.endsWith("Error")) edits.wrap(argument, ` __run.thrown(${start}, (`, "))");
   }
-  return read(source);
+  // `process.exit` unwinds the stack by throwing, but in Node no `catch` or `finally` runs after it.
+  for (const { handler, finalizer } of inSession || tree.mentions("exit") ? tree.all("TryStatement") : []) {
+    for (const { start } of [handler?.body, finalizer].filter(Boolean)) {
+      edits.insert(start + 1, "__run.unwind();");
+    }
+  }
+  if (inSession || tree.mentions("race")) traceRacers(tree, edits); // a later run may race what this defines
+  const strict = statements.some(({ directive }) => directive === "use strict") ? '"use strict";' : "";
+  const prologue = inSession ? keepVariables(statements, tree, edits) : "";
+  const epilogue = giveValue(statements, edits);
+  const code = `(async (__run) => {${strict}${prologue}${edits.applyTo(tree.source)}\n;${epilogue}})`;
+  return new Script(code, { filename }).runInThisContext();
 }
 
 /** Files often have `export {}`, only so that an editor accepts top-level `await`. */
-function unexported(statement, source, edits) {
+function unexported(statement, tree, edits) {
   if (statement.type === "EmptyStatement") return [];
   if (!statement.type.startsWith("Export")) return [statement];
   if (statement.type !== "ExportNamedDeclaration" || statement.source) {
     const message = "a script exports nothing: `return` its value";
-    throw new Slip("SyntaxError", message, lineAt(source, statement.start));
+    throw new ScriptError("SyntaxError", message, tree.lineAt(statement.start));
   }
   edits.replace(statement.start, statement.declaration?.start ?? statement.end, ";");
   return statement.declaration ? [statement.declaration] : [];
 }
 
-function adapt(node, source, edits) {
-  if (node.type === "ImportDeclaration") {
-    throw new Slip(
-      "SyntaxError",
-      `cannot import ${node.source.raw}: ${NO_MODULES}`,
-      lineAt(source, node.start),
-    );
-  } else if (node.type === "ImportExpression") {
-    edits.replace(node.start, node.start + "import".length, "__run.import");
-  } else if (node.type === "ThrowStatement" && !/Error$/.test(node.argument.callee?.name)) {
-    // What is thrown may have no stack to tell its line by.
-    edits.insert(node.argument.start, ` __run.thrown(${node.start}, (`);
-    edits.insert(node.argument.end, "))");
-  } else if (typeof node.value === "number" && node.value > Number.MAX_SAFE_INTEGER) {
-    const digits = node.raw.replaceAll("_", "");
-    if (
-      /^([1-9]\d*|0[xob][\da-f]+)$/i.test(digits) &&
-      BigInt(digits) !== BigInt(Math.min(node.value, 1e308))
-    ) {
-      const message = `${node.raw} would be rounded, as it is past 2^53: write it as the BigInt ${node.raw}n`;
-      throw new Slip("RangeError", message, lineAt(source, node.start));
+function refuseImports(tree, edits) {
+  for (const { source, start } of tree.all("ImportDeclaration")) {
+    throw new ScriptError("SyntaxError", `cannot import ${source.raw}: ${NO_MODULES}`, tree.lineAt(start));
+  }
+  for (const { start } of tree.all("ImportExpression")) edits.insert(start, "__run.");
+}
+
+function refuseRoundedIntegers(tree) {
+  for (const { value, raw, start } of tree.all("Literal")) {
+    if (typeof value !== "number" || value <= Number.MAX_SAFE_INTEGER) continue;
+    const digits = raw.replaceAll("_", "");
+    if (/^([1-9]\d*|0[xob][\da-f]+)$/i.test(digits) && BigInt(digits) !== BigInt(Math.min(value, 1e308))) {
+      const message = `${raw} would be rounded, as it is past 2^53: write it as the BigInt ${raw}n`;
+      throw new ScriptError("RangeError", message, tree.lineAt(start));
     }
   }
 }
 
 /** Returns the last expression, or else gives the code that reports what the last statement assigned. */
-function giveValue(last, edits) {
+function giveValue(statements, edits) {
+  const last = statements.at(-1);
   const { expression } = last?.type === "ExpressionStatement" ? last : {};
   if (expression && expression.type !== "AssignmentExpression") {
     edits.insert(last.start, ";return ");
+    const isWholeScript = statements.every((statement) => statement === last || statement.directive);
+    if (isFunction(expression) && isWholeScript) edits.wrap(expression, "(", ")()");
     return "";
   }
   const target = expression?.left ?? (last?.type === "VariableDeclaration" ? last : null);

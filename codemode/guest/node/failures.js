@@ -10,7 +10,7 @@ const MAX_MESSAGE = 20_000;
 const MAX_RELATED = 8;
 
 /** A fault that no running line threw. */
-class Slip extends Error {
+class ScriptError extends Error {
   constructor(name, message, line) {
     super(message);
     this.name = name;
@@ -34,9 +34,14 @@ function lineOf(error, filename) {
   return (frames.find((frame) => frame.filename === filename) ?? frames[0])?.line;
 }
 
+/** The outermost line of the script `filename`: for a timer set by `sleep(5)`, the line of that call. */
+const callingLineOf = (site, filename) =>
+  framesOf(site).findLast((frame) => frame.filename === filename)?.line;
+
 function summary(error) {
   const isError = error instanceof Error;
-  const isUnnamed = isError && error.name === "Error" && !(error instanceof Slip); // as most subclasses are
+  // Most subclasses do not set a name.
+  const isUnnamed = isError && error.name === "Error" && !(error instanceof ScriptError);
   const name = isUnnamed ? error.constructor.name || "Error" : error?.name;
   const message = isError ? String(error.message) : typeof error === "string" ? error : inspect(error);
   const more = message.length > MAX_MESSAGE ? `... (${message.length - MAX_MESSAGE} more characters)` : "";
@@ -68,7 +73,7 @@ function format(error, frames, sources, seen) {
 /** `thrownAt` is the line to name if the error has none of its own. */
 function describe(error, sources, filename, thrownAt) {
   try {
-    const isSlip = error instanceof Slip;
+    const isSlip = error instanceof ScriptError;
     const frames = isSlip ? [] : framesOf(error);
     const line = isSlip
       ? error.line
@@ -81,11 +86,10 @@ function describe(error, sources, filename, thrownAt) {
       line,
       traceback: format(error, frames, sources, new Set()),
       from_tool: error instanceof ToolError,
-      limit: error instanceof RangeError && message === "Array buffer allocation failed" ? "memory" : null,
     };
   } catch {
     return { type: "Error", message: "<what the script threw could not be shown>" };
   }
 }
 
-module.exports = { Slip, describe, lineOf };
+module.exports = { ScriptError, callingLineOf, describe, lineOf };

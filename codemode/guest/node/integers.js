@@ -26,8 +26,9 @@ function stringifyExactly(value, replacer, space) {
   try {
     return stringify(value, replacer, space);
   } catch (error) {
-    if (!/serialize a BigInt/.test(error?.message) || Array.isArray(replacer)) throw error;
+    if (!(error instanceof TypeError) || Array.isArray(replacer)) throw error;
   }
+  // The cause may have been a BigInt. Any other is thrown again below.
   function mark(key, item) {
     if (typeof replacer === "function") item = replacer.call(this, key, item);
     return typeof item === "bigint" ? MARK + item : item;

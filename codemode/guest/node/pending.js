@@ -1,90 +1,57 @@
 // The calls and timers that a run waits for. As in Node, it lasts until the event loop has nothing left.
 "use strict";
 
+const { nextTick } = require("node:process");
 const { clearTimeout, setTimeout } = require("node:timers");
-const { callOf } = require("./calls");
+const { Races } = require("./races");
 const { Spinner } = require("./spinning");
 const { Timers } = require("./timers");
 
-const { Promise } = globalThis;
+const { Promise, Set } = globalThis;
 const SETTLED = Promise.resolve();
 const GRACE_MILLISECONDS = 500;
 
 class Pending {
+  races = new Races(() => this.#reviewSoon());
   #bridge;
   #calls;
   #timers;
   #spinner = new Spinner();
-  /** Those made since the script last paused, that no race has claimed. */
-  #freshCalls = [];
+  #callsMade = 0;
   /** What the run does not wait for, once its top level has ended. */
   #looseCalls = new Set();
-  #looseTimers = [];
+  #looseTimers = new Set();
   #isWindingDown = false;
+  #dropsIntervals = false;
+  #isReviewDue = false;
   #hasNewAnswers = false;
-  #onAllAnswered = null;
+  #onAnswers = null;
 
   constructor(bridge) {
     this.#bridge = bridge;
     this.#calls = bridge.waiting;
     this.#timers = new Timers(bridge);
+    this.#timers.install();
     bridge.onPause = () => {
-      this.#freshCalls = [];
       this.#hold();
       if (this.#calls.size) this.#spinner.start();
     };
   }
 
-  install() {
-    this.#timers.install();
-    const { race } = Promise;
-    const pending = this;
-    Promise.race = function (promises) {
-      if (!promises?.[Symbol.iterator]) return race.call(this, promises);
-      const racers = [...promises];
-      return pending.#referee(racers, race.call(this, racers));
-    };
-  }
-
-  /**
-   * A race against a timer is a script's way to time out. Nobody wants the loser, however long it takes.
-   * A call's own promise is known. Any other can only be guessed to wait for what was started just before.
-   */
-  #referee(racers, winner) {
-    const calls = racers.map(callOf).filter(Boolean);
-    const others = racers.length - calls.length;
-    const timers = others ? this.#timers.fresh.slice(-others) : [];
-    if (!timers.length) return winner;
-    const wrapped = others > 1 ? this.#freshCalls.splice(0) : [];
-    return winner.finally(() => this.#loosen([...calls, ...wrapped], timers));
-  }
-
-  #loosen(calls, timers) {
-    for (const call of calls) if (this.#calls.has(call)) this.#looseCalls.add(call);
-    for (const timer of timers) this.#looseTimers.push(timer);
-    this.#hold();
-  }
-
-  /** Lets the event loop run dry, unless something that matters is under way. */
-  #hold() {
-    if (!this.#bridge.isOpen) return;
-    let wanted = this.#calls.size;
-    if (this.#isWindingDown) {
-      wanted -= this.#looseCalls.size;
-      for (const timer of this.#looseTimers.splice(0)) timer.unref();
-    }
-    this.#bridge.channel.keepAlive(wanted > 0);
+  /** How many calls, timers and immediates have ever been started. */
+  get started() {
+    return this.#callsMade + this.#timers.started;
   }
 
   begin(maySpin) {
     this.#spinner.isOn = maySpin;
-    this.#isWindingDown = false;
+    this.#isWindingDown = this.#dropsIntervals = false;
     this.#hold();
   }
 
   noteCall(call) {
     this.#calls.add(call);
-    this.#freshCalls.push(call);
+    this.#callsMade++;
   }
 
   /** What follows from it can wait until the script, whose turn is already queued, has made its next call. */
@@ -98,39 +65,86 @@ class Pending {
     this.#hasNewAnswers = false;
     this.#spinner.stop();
     this.#hold();
-    if (!this.#calls.size) this.#onAllAnswered?.();
+    this.#onAnswers?.();
   };
 
-  /** The top level has ended. An interval would never let a script with a value return it. */
-  windDown(hasValue) {
+  /** Lets the event loop run dry, unless a call that matters is under way. */
+  #hold() {
+    if (this.#bridge.isOpen) this.#bridge.channel.keepAlive(this.#calls.size > this.#looseCalls.size);
+  }
+
+  /** The top level has ended. `dropsIntervals` says not to wait for those that are running. */
+  windDown(dropsIntervals) {
     this.#isWindingDown = true;
-    this.#loosen([], hasValue ? this.#timers.intervals() : []);
+    this.#dropsIntervals = dropsIntervals;
+    if (dropsIntervals || this.races.isWatching) this.#reviewSoon();
+  }
+
+  /** Promises take a few microtasks to link up, and a tick comes after all of those. */
+  #reviewSoon() {
+    if (!this.#isWindingDown || this.#isReviewDue) return;
+    this.#isReviewDue = true;
+    SETTLED.then(() => nextTick(() => this.review()));
+  }
+
+  /** Decides afresh what is loose, since a loser may have gained a listener. Says whether work remains. */
+  review() {
+    this.#isReviewDue = false;
+    if (!this.#isWindingDown || !this.#bridge.isOpen) return false;
+    let hasWork = false;
+    for (const [timer, { repeats }] of this.#timers.live) {
+      const isLoose = repeats ? this.#dropsIntervals : this.races.lostAt(timer);
+      if (isLoose && timer.hasRef()) this.#looseTimers.add(timer.unref());
+      if (!isLoose && this.#looseTimers.delete(timer)) timer.ref();
+      hasWork ||= timer.hasRef();
+    }
+    this.#looseCalls = new Set(this.#losingCalls());
+    this.#hold();
+    return hasWork || this.#calls.size > this.#looseCalls.size;
+  }
+
+  #losingCalls() {
+    return this.#calls.all().filter(({ promise }) => this.races.lostAt(promise));
+  }
+
+  /** What Node would still wait for: each timer's `site` and `repeats`, and the site of any race `lostAt`. */
+  unfinished() {
+    const timers = [...this.#timers.live].filter(([timer]) => timer.hasRef() || this.#looseTimers.has(timer));
+    return [
+      ...timers.map(([timer, entry]) => ({ ...entry, lostAt: this.races.lostAt(timer) })),
+      ...this.#losingCalls().map(({ promise }) => ({ lostAt: this.races.lostAt(promise) })),
+    ];
   }
 
   /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */
   locate(use) {
     const [call] = this.#calls.all();
     if (call) call.locate((site) => new Promise(() => use(site)));
-    else use(this.#timers.oldestSite());
+    else use(this.#timers.live.values().next().value?.site);
   }
 
-  /** Drops everything. With `grace`, calls that have started get a moment, so that their outcome is known. */
-  abandon(grace, then) {
+  /**
+   * Drops the timers, and calls `then` once the calls under way are answered, or have all been silent for a
+   * moment. After a failure, those that the host has not started are cancelled.
+   */
+  close(hasFailed, then) {
     this.#spinner.stop();
     this.#timers.endRun();
-    this.#bridge.channel.keepAlive(true); // for a session's next run
+    this.#looseTimers.clear();
+    this.#looseCalls = new Set(hasFailed ? [] : this.#losingCalls());
+    this.#bridge.channel.keepAlive(true); // until the next run, or the end of file
+    let deadline;
     const finish = () => {
       clearTimeout(deadline);
-      this.#onAllAnswered = null;
+      this.#onAnswers = null;
       this.#calls.clear();
       this.#looseCalls.clear();
-      this.#looseTimers = [];
       then();
     };
-    const deadline = grace && this.#calls.size ? setTimeout(finish, GRACE_MILLISECONDS) : undefined;
-    if (!deadline) return finish();
-    this.#onAllAnswered = finish;
-    const cancels = this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`);
+    if (this.#calls.size === this.#looseCalls.size) return finish();
+    deadline = setTimeout(finish, GRACE_MILLISECONDS);
+    this.#onAnswers = () => (this.#calls.size > this.#looseCalls.size ? deadline.refresh() : finish());
+    const cancels = hasFailed ? this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`) : [];
     this.#bridge.send(cancels.join(""));
   }
 }

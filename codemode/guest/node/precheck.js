@@ -1,12 +1,13 @@
 // Finds the uses of `tools` that are sure to be reached, so that the host can check them before any runs.
 "use strict";
 
-const { boundNames, children, isFunction } = require("./syntax");
+const { boundNames, children, enclosing, isFunction, isGlobal, keyOf, toolPath } = require("./syntax");
 
 // The part of each kind of node that runs whenever the node does. Other statements have none.
 const CERTAIN = {
   ExpressionStatement: "expression",
   ReturnStatement: "argument",
+  ThrowStatement: "argument",
   IfStatement: "test",
   WhileStatement: "test",
   SwitchStatement: "discriminant",
@@ -18,54 +19,49 @@ const CERTAIN = {
   LogicalExpression: "left",
 };
 const UNCERTAIN = /Statement|Function|Class|Chain|Pattern/;
-const MAY_LEAVE = /return|throw|exit\(/;
-const REBINDS = /\btools\s*=[^=]/;
+const LOGICAL_ASSIGNMENTS = ["||=", "&&=", "??="];
+
+const rebindsTools = (tree) =>
+  tree.all("AssignmentExpression").some(({ left }) => boundNames(left).includes("tools"));
 
 /** Each as its path, its keys and its offset in the source. */
-function certainUses({ source, statements }) {
+function certainUses(tree) {
   const uses = [];
-  if (REBINDS.test(source) || statements.some((node) => boundNames(node).includes("tools"))) return uses;
-  for (const statement of statements) {
-    if (isFunction(statement)) continue;
-    const text = source.slice(statement.start, statement.end);
-    if (text.includes("tools")) collect(statement, uses);
-    if (statement.type.endsWith("Statement") && MAY_LEAVE.test(text)) break; // it may guard what follows
+  const firstWayOut = waysOut(tree).reduce((first, { start }) => Math.min(first, start), Infinity);
+  for (const statement of tree.statements) {
+    if (statement.start > firstWayOut) break; // that may guard what follows
+    collect(statement, uses);
   }
   return uses;
 }
 
-/** A method of functions, as in `tools.get.call(...)`, is no tool. */
+/** What may end the script early. A function that is only defined ends nothing, but a callback may. */
+function waysOut(tree) {
+  const isExit = (node) => isGlobal(node.object, "process") && keyOf(node) === "exit";
+  const isDefinition = (node) => isFunction(node) && node.parent.type !== "CallExpression";
+  const stops = [...tree.all("ThrowStatement"), ...tree.all("MemberExpression").filter(isExit)];
+  return [
+    ...tree.all("ReturnStatement").filter((node) => !enclosing(node, isFunction)),
+    ...stops.filter((node) => !enclosing(node, isDefinition)),
+  ];
+}
+
 function collect(statement, uses) {
   const pending = [statement];
   for (const node of pending) {
-    const path = node.type === "CallExpression" && pathOf(node.callee);
-    if (path && !(path.split(".").at(-1) in Function.prototype)) {
-      uses.push([path, keysOf(node.arguments), node.start]);
-    }
+    const path = node.type === "CallExpression" && toolPath(node.callee);
+    if (path?.length && !path.includes(null)) uses.push([path.join("."), keysOf(node.arguments), node.start]);
     if (node.type in CERTAIN) {
       if (node[CERTAIN[node.type]]) pending.push(node[CERTAIN[node.type]]);
-    } else if (!UNCERTAIN.test(node.type) && !/^(\|\||&&|\?\?)=$/.test(node.operator)) {
+    } else if (!UNCERTAIN.test(node.type) && !LOGICAL_ASSIGNMENTS.includes(node.operator)) {
       for (const child of children(node)) pending.push(child);
     }
   }
 }
 
-function nameOf(key, isComputed) {
-  if (typeof key?.value === "string") return key.value;
-  return key?.type === "Identifier" && !isComputed ? key.name : null;
-}
-
 function keysOf([first, second]) {
   const properties = first?.type === "ObjectExpression" && !second ? first.properties : [];
-  return properties.map(({ key, computed }) => nameOf(key, computed)).filter((name) => name !== null);
+  return properties.map(keyOf).filter((name) => name !== null);
 }
 
-/** `server.name` for `tools.server.name`. */
-function pathOf(node) {
-  const names = [];
-  for (; node.type === "MemberExpression"; node = node.object)
-    names.push(nameOf(node.property, node.computed));
-  return node.name === "tools" && !names.includes(null) ? names.reverse().join(".") : null;
-}
-
-module.exports = { certainUses };
+module.exports = { certainUses, rebindsTools };

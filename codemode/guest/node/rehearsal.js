@@ -27,7 +27,8 @@ class StandIn {
   }
 
   run(script) {
-    this.#say({ type: "run", id: 0, script, tools: ["get"], last: true, spin: true, inputs: {} });
+    const tools = { tools: ["get"], parameters: { get: ["id", "name", "tags"] } };
+    this.#say({ type: "run", id: 0, script, ...tools, last: true, spin: true, inputs: {} });
     return new Promise((resolve) => (this.#onDone = resolve));
   }
 

@@ -1,19 +1,18 @@
 // A script's timers: Node's own, but they end with their run, and we know where each was set.
 "use strict";
 
-const { nextTick } = require("node:process");
 const { clearTimeout, setImmediate, setInterval, setTimeout } = require("node:timers");
 const { promisify } = require("node:util");
 const { define } = require("./variables");
 
-const { defineProperty } = Object;
+const { defineProperties } = Object;
 
 class Timers {
-  /** Those set since the script last paused. */
-  fresh = [];
+  /** For each timer that has yet to fire: the `site` that set it, and whether it `repeats`. */
+  live = new Map();
+  /** How many timers and immediates have ever been set. */
+  started = 0;
   #bridge;
-  /** The place that set each timer, and whether it repeats. */
-  #live = new Map();
   #runsEnded = 0;
 
   constructor(bridge) {
@@ -21,35 +20,29 @@ class Timers {
   }
 
   install() {
-    const clear = (timer) => {
-      this.#live.delete(timer);
-      clearTimeout(timer);
-    };
     define("setTimeout", this.#tracking(setTimeout));
     define("setInterval", this.#tracking(setInterval));
     define("setImmediate", this.#setImmediate);
-    define("clearTimeout", clear);
-    define("clearInterval", clear);
+    define("clearTimeout", this.#clear);
+    define("clearInterval", this.#clear);
     globalThis.setTimeout[promisify.custom] = setTimeout[promisify.custom];
     globalThis.setImmediate[promisify.custom] = setImmediate[promisify.custom];
   }
 
-  intervals() {
-    return [...this.#live].filter(([, { repeats }]) => repeats).map(([timer]) => timer);
-  }
-
-  oldestSite() {
-    return this.#live.values().next().value?.site;
-  }
-
   endRun() {
     this.#runsEnded++;
-    for (const timer of this.#live.keys()) clearTimeout(timer);
-    this.#live.clear();
+    for (const timer of this.live.keys()) clearTimeout(timer);
+    this.live.clear();
   }
 
+  #clear = (timer) => {
+    const isId = typeof timer === "number" || typeof timer === "string";
+    this.live.delete(isId ? [...this.live.keys()].find((other) => +other === +timer) : timer);
+    clearTimeout(timer);
+  };
+
   #tracking(set) {
-    const live = this.#live;
+    const { live } = this;
     const repeats = set === setInterval;
     return (callback, ...rest) => {
       function fire(...args) {
@@ -59,8 +52,11 @@ class Timers {
       const timer = set(typeof callback === "function" ? fire : callback, ...rest); // or Node refuses it
       const entry = { site: new Error(), repeats };
       const refresh = timer.refresh.bind(timer); // it can revive a timer that has fired
-      defineProperty(timer, "refresh", { value: () => live.set(timer, entry) && refresh() });
-      if (this.fresh.push(timer) === 1) nextTick(() => (this.fresh = []));
+      defineProperties(timer, {
+        refresh: { value: () => live.set(timer, entry) && refresh() },
+        close: { value: () => this.#clear(timer) ?? timer },
+      });
+      this.started++;
       if (this.#bridge.isOpen) live.set(timer, entry);
       else clearTimeout(timer);
       return timer;
@@ -71,6 +67,7 @@ class Timers {
   #setImmediate = (callback, ...args) => {
     const run = this.#bridge.isOpen ? this.#runsEnded : null;
     const fire = () => run === this.#runsEnded && callback(...args);
+    this.started++;
     return setImmediate(typeof callback === "function" ? fire : callback);
   };
 }

@@ -3,11 +3,9 @@
 
 const { stripTypeScriptTypes } = require("node:module");
 const { version } = require("node:process");
-const { Slip } = require("./failures");
-const { parse } = require("./syntax");
+const { ScriptError } = require("./failures");
+const { Tree } = require("./syntax");
 
-// `new Set<string>(names)` is also JavaScript, in which it makes two comparisons.
-const GENERIC_CALL = /[\w$]<[\w${[][^\n()]{0,200}>\(/;
 // Only to choose between two error messages: keywords, annotations, generics and `!`.
 const TYPE_SYNTAX = [
   /\b(interface|type|enum|namespace|declare|abstract|implements|as|satisfies|private|public)\s+[\w{]/,
@@ -17,21 +15,48 @@ const TYPE_SYNTAX = [
 // Node strips a script as a module, in which a top-level `return` is an error.
 const WRAPPER = "async function script() {";
 
-function strip(source) {
+function stripBody(source) {
   try {
-    return stripTypeScriptTypes(source);
-  } catch (error) {
-    if (!error.message.includes("Return statement")) throw error;
     return stripTypeScriptTypes(`${WRAPPER}${source}\n}`).slice(WRAPPER.length, -2);
+  } catch (error) {
+    try {
+      return stripTypeScriptTypes(source); // only a module may have `export`
+    } catch {
+      throw error;
+    }
   }
 }
 
-/** The script as JavaScript, and its statements. */
-function read(source) {
-  let statements, fault;
+/** TypeScript's parser knows nothing of a final `{ a: 1, b: 2 }`, so that is tried again with `return`. */
+function strip(source) {
   try {
-    statements = parse(source);
-    if (!stripTypeScriptTypes || !GENERIC_CALL.test(source)) return { source, statements };
+    return stripBody(source);
+  } catch (error) {
+    const start = source.lastIndexOf("\n{") + 1;
+    try {
+      const stripped = stripBody(`${source.slice(0, start)}return ${source.slice(start)}`);
+      if (new Tree(stripped).statements.at(-1).start === start) return stripped;
+    } catch {} // the first error is the one to report
+    throw error;
+  }
+}
+
+/** `new Set<string>(names)` is also JavaScript, in which it makes two comparisons. */
+function mayHaveGenericCall(tree) {
+  const comparisons = tree.all("BinaryExpression");
+  const closesTypes = ({ operator, left, right }) =>
+    [">", ">>", ">>>"].includes(operator) &&
+    tree.tokens(left.end, right.start).some(({ label }) => label === "(");
+  return comparisons.some(({ operator }) => operator === "<") && comparisons.some(closesTypes);
+}
+
+/** The tree of the script, as JavaScript. */
+function read(text) {
+  const source = text.replace(/^#!/, "//");
+  let tree, fault;
+  try {
+    tree = new Tree(source);
+    if (!stripTypeScriptTypes || !mayHaveGenericCall(tree)) return tree;
   } catch (error) {
     fault = error;
   }
@@ -47,12 +72,12 @@ function read(source) {
   try {
     stripped = strip(source);
   } catch (error) {
-    if (!fault) return { source, statements };
+    if (!fault) return tree;
     if (!looksTyped) throw fault;
     const line = Number(/^:(\d+)$/m.exec(error.stack)?.[1] ?? fault.line);
-    throw new Slip("SyntaxError", error.message, Math.min(line, source.split("\n").length));
+    throw new ScriptError("SyntaxError", error.message, Math.min(line, source.split("\n").length));
   }
-  return { source: stripped, statements: parse(stripped) };
+  return new Tree(stripped);
 }
 
 module.exports = { read };

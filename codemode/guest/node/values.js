@@ -7,6 +7,7 @@ const { inspect, types } = require("node:util");
 const { parse, stringify } = JSON;
 const { entries, fromEntries, getPrototypeOf, keys, prototype: PLAIN } = Object;
 const { isArray } = Array;
+const { Map, Set } = globalThis;
 
 const TAG = "$tag";
 const QUOTED_TAG = `"${TAG}"`;
@@ -122,7 +123,7 @@ class Packer {
           throw new TypeError("an object cannot be sent as a key; use a string or a number");
         key = inspect(key);
       }
-      const identity = encode(typeof key === "boolean" ? Number(key) : key, true);
+      const identity = encode(asPythonKey(key), true);
       if (seen.has(identity)) throw new TypeError(`two keys of one Map would both be sent as ${identity}`);
       seen.add(identity);
       return [key, item];
@@ -137,12 +138,16 @@ class Packer {
       return this.#binary("bytes", Buffer.from(value.buffer, value.byteOffset, value.byteLength));
     }
     if (types.isMap(value)) return this.#map([...value]);
+    if (types.isDate(value) && Number.isNaN(value.getTime())) {
+      return this.#unfit(value, "an invalid Date cannot be sent; check the text that it was made from");
+    }
     if (typeof value.toJSON === "function") return this.pack(value.toJSON());
     if (types.isBoxedPrimitive(value)) return this.pack(value.valueOf());
     if (types.isSet(value) || types.isTypedArray(value) || /Iterator/.test(value[Symbol.toStringTag])) {
       return this.#list(value);
     }
-    if (PLAIN.toString.call(value) === "[object Object]") return this.#record({ ...value });
+    const isRecord = PLAIN.toString.call(value) === "[object Object]" && !hidesItsData(value);
+    if (isRecord) return this.#record({ ...value });
     const kind = value.constructor?.name;
     return this.#unfit(value, `a value of type ${kind} cannot be sent; convert it to JSON data or bytes`);
   }
@@ -152,6 +157,19 @@ const isDefined = ([, item]) => item !== undefined;
 const isExact = (item) => typeof item === "number" && item >= MIN_EXACT && item <= MAX_EXACT;
 const isScalar = (value) => Object(value) !== value;
 const isPlain = (value) => getPrototypeOf(value) === PLAIN && typeof value.toJSON !== "function";
+
+/** Python takes `true`, `1` and `1n` for one key. */
+function asPythonKey(key) {
+  if (isArray(key)) return key.map(asPythonKey);
+  return typeof key === "boolean" || Number.isInteger(key) ? BigInt(key) : key;
+}
+
+/** An instance that has only getters, or only inherited data, would arrive as `{}`. */
+function hidesItsData(instance) {
+  if (keys(instance).length) return false;
+  const inherited = Object.values(Object.getOwnPropertyDescriptors(getPrototypeOf(instance) ?? {}));
+  return inherited.some(({ get, enumerable }) => get || enumerable);
+}
 
 /** As most calls' arguments are. Such a record is far from every limit, and needs no packing. */
 function isSmallAndFlat(record) {
@@ -184,6 +202,7 @@ function encode(value, isLenient = false) {
 
 function untag(data) {
   if (typeof data !== "object" || data === null) return data;
+  if (data[TAG] === "map") return unpackMap(data.v);
   for (const key of isArray(data) ? data.keys() : keys(data)) {
     if (typeof data[key] === "object") data[key] = untag(data[key]);
   }
@@ -197,17 +216,32 @@ function untag(data) {
       return content[0] === "-" ? -BigInt(content.slice(1)) : BigInt(content);
     case "float":
       return NON_FINITE[content];
-    case "map": {
-      const pairs = [];
-      for (let index = 0; index < content.length; index += 2)
-        pairs.push([content[index], content[index + 1]]);
-      return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : new Map(pairs);
-    }
     default:
       return data;
   }
 }
 
-const decode = (text) => (text.includes(QUOTED_TAG) ? untag(parse(text)) : parse(text));
+function unpackMap(flat) {
+  const forms = new Set();
+  const pairs = [];
+  for (let index = 0; index < flat.length; index += 2) {
+    forms.add(stringify(flat[index]));
+    pairs.push([untag(flat[index]), untag(flat[index + 1])]);
+  }
+  if (forms.size < pairs.length) {
+    throw new TypeError("two keys of one dict have the same JSON form; give them distinct string keys");
+  }
+  return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : new Map(pairs);
+}
+
+/** A message from the host. If its data cannot be read whole, it has an `error` in place of that data. */
+function decode(text) {
+  const message = parse(text);
+  try {
+    return text.includes(QUOTED_TAG) ? untag(message) : message;
+  } catch (error) {
+    return { ...message, error: { type: "ValueError", message: error.message } };
+  }
+}
 
 module.exports = { decode, encode };

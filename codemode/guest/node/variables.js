@@ -2,7 +2,7 @@
 // run, a later run may declare them again, and earlier functions then see the new value.
 "use strict";
 
-const { boundNames, isFunction, walk } = require("./syntax");
+const { boundNames, enclosing, isFunction } = require("./syntax");
 
 const { defineProperty, getOwnPropertyDescriptor } = Object;
 const globals = globalThis;
@@ -35,10 +35,11 @@ function hoist(name, value) {
   define(name, defineProperty(value, "name", { value: name }));
 }
 
+const hasOwnVariables = (node) => isFunction(node) || node.type === "ClassBody";
 const declaring = (kind, node) => `__run.declare(${[kind, ...boundNames(node)].map((word) => `"${word}"`)})`;
 
 /** Rewrites declarations as assignments, and gives the code that must run before the script's own. */
-function keepVariables(statements, source, edits) {
+function keepVariables(statements, tree, edits) {
   let prologue = "";
 
   function assign(node, opening, isStatement) {
@@ -46,7 +47,7 @@ function keepVariables(statements, source, edits) {
     for (const { id, init } of node.declarations) {
       if (!init && node.kind === "let") edits.insert(id.end, " = void 0");
     }
-    if (isStatement && source[node.end - 1] !== ";") edits.insert(node.end, ";");
+    if (isStatement && tree.source[node.end - 1] !== ";") edits.insert(node.end, ";");
   }
 
   for (const node of statements) {
@@ -60,14 +61,12 @@ function keepVariables(statements, source, edits) {
       prologue += `__run.hoist("${node.id.name}", __${node.id.name});`;
     }
   }
-  walk(source.includes("var") ? statements : [], (node, parent) => {
-    if (node.kind === "var") {
-      prologue += `${declaring("var", node)};`;
-      const isLoopVariable = parent?.left === node;
-      assign(node, isLoopVariable ? "" : "0,", !isLoopVariable && parent?.init !== node);
-    }
-    return !isFunction(node) && node.type !== "ClassBody";
-  });
+  for (const node of tree.all("VariableDeclaration")) {
+    if (node.kind !== "var" || enclosing(node, hasOwnVariables)) continue;
+    prologue += `${declaring("var", node)};`;
+    const isLoopVariable = node.parent.left === node;
+    assign(node, isLoopVariable ? "" : "0,", !isLoopVariable && node.parent.init !== node);
+  }
   return prologue;
 }
 

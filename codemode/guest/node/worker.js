@@ -2,44 +2,54 @@
 "use strict";
 
 const process = require("node:process");
+const { setImmediate } = require("node:timers");
 const { Caller } = require("./calls");
 const { NO_MODULES, compile } = require("./compiler");
-const { Slip, describe, lineOf } = require("./failures");
+const { ScriptError, describe, lineOf } = require("./failures");
 const { installHelpers } = require("./helpers");
 const { installExactIntegers } = require("./integers");
+const { notesOn } = require("./notes");
 const { installOutput } = require("./output");
 const { Pending } = require("./pending");
-const { certainUses } = require("./precheck");
+const { certainUses, rebindsTools } = require("./precheck");
 const { rehearse } = require("./rehearsal");
 const { sketch } = require("./sketch");
-const { lineAt } = require("./syntax");
 const { Tools } = require("./tools");
+const { read } = require("./typescript");
+const { AwaitCheck } = require("./unawaited");
 const { encode } = require("./values");
 const { declare, define, hoist } = require("./variables");
 
-const { cpuUsage, resourceUsage } = process;
+const { Map } = globalThis;
+const { getActiveResourcesInfo, nextTick } = process;
 const STUCK = "the script awaits a promise that nothing is left to settle";
+const WAYS_TO_STOP_AN_INTERVAL = ["clearInterval", "clearTimeout", "close", "unref", "exit"];
 
 class Worker {
   #sources = new Map();
+  #awaitCheck = new AwaitCheck();
   #run = null;
   #lastThrow = null;
+  /** Our listeners on `process`. Any others for these events are the script's, and end with its run. */
+  #listeners = {
+    uncaughtException: (error) => this.#isHeard("uncaughtException") || this.#fail(error),
+    unhandledRejection: (error) => this.#isHeard("unhandledRejection") || this.#raise(error),
+    beforeExit: () => this.#onIdle(),
+    exit: () => {},
+  };
 
   constructor(bridge) {
     this.bridge = bridge;
     this.pending = new Pending(bridge);
     this.caller = new Caller(bridge, this.pending);
     this.tools = new Tools(bridge, this.caller);
-    this.pending.install();
     installExactIntegers();
     const print = installOutput(bridge, this.caller);
     this.forgetAllTools = installHelpers(bridge, this.caller, this.tools.root, print);
   }
 
   async serve() {
-    process.on("uncaughtException", (error) => this.#fail(error));
-    process.on("unhandledRejection", (error) => this.#fail(error));
-    process.on("beforeExit", () => this.#conclude());
+    this.#listenAlone();
     process.on("SIGURG", () => this.#reportPosition());
     process.exit = (code) => this.#exit(code);
     this.bridge.onRun = (request) => this.#begin(request);
@@ -48,102 +58,185 @@ class Worker {
     this.bridge.send('{"type":"ready"}\n');
   }
 
-  async #begin({ id, script, tools, inputs, last, spin }) {
-    const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
-    const run = { id, filename, cpuBefore: cpuUsage(), hasEnded: false, value: undefined, hooks: null };
-    this.#run = run;
-    this.#sources.set(filename, script);
-    this.bridge.isOpen = true;
-    this.caller.begin();
-    this.tools.begin(tools);
-    this.#lastThrow = null;
-    this.forgetAllTools();
-    this.pending.begin(spin);
-    try {
-      const variables = inputs instanceof Map ? inputs : Object.entries(inputs);
-      for (const [name, value] of variables) define(name, value);
-      const compiled = compile(script, filename, !last);
-      run.hooks = this.#hooks(compiled.source);
-      this.#check(compiled);
-      const value = await compiled.start.call(undefined, run.hooks);
-      if (run !== this.#run) return;
-      run.hasEnded = true;
-      run.value = typeof value?.hasRef === "function" ? undefined : value; // a timer is nobody's answer
-      this.pending.windDown(run.value !== undefined);
-    } catch (error) {
-      if (run === this.#run) this.#fail(error);
+  #listenAlone() {
+    for (const event in this.#listeners) {
+      const listeners = process.listeners(event);
+      if (listeners.length === 1 && listeners[0] === this.#listeners[event]) continue;
+      process.removeAllListeners(event).on(event, this.#listeners[event]);
     }
   }
 
-  /** What the compiled script knows as `__run`. */
-  #hooks(source) {
-    return {
-      declare,
-      hoist,
-      assigned: {},
-      import: async (name) => {
-        throw new Error(`cannot import '${name}': ${NO_MODULES}`);
-      },
-      thrown: (offset, value) => {
-        this.#lastThrow = { source, offset, value };
-        return value;
-      },
-    };
+  /** Whether the script listens for an event of `process`. */
+  #isHeard(event) {
+    return process.listenerCount(event) > 1;
   }
 
-  /** Refuses a script that is sure to reach a misspelt tool or argument. */
-  #check(compiled) {
-    const isOurs = compiled.source.includes("tools") && globalThis.tools === this.tools.root;
-    const uses = isOurs ? certainUses(compiled) : [];
-    const problem = uses.length && this.bridge.ask("check", encode([uses]));
-    if (problem) throw new Slip("TypeError", problem.message, lineAt(compiled.source, problem.line));
-    for (const [path] of uses) this.tools.trust(path);
-  }
-
-  /** The event loop has run dry. */
-  #conclude() {
-    const run = this.#run;
-    if (!run) return;
-    if (!run.hasEnded) return this.#fail(new Slip("Error", STUCK));
-    const { exitCode } = process;
-    if (exitCode) return this.#fail(new Slip("Error", `the script set exit code ${exitCode}`));
+  #begin(request) {
+    const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
+    const { id, script } = request;
+    const run = { id, filename, hooks: null, hasEnded: false, value: undefined, exiting: null };
+    this.#run = run;
+    this.#sources.set(filename, script);
+    this.bridge.isOpen = true;
+    process.exitCode = undefined;
+    this.caller.begin();
+    this.tools.begin(request.tools);
+    this.#lastThrow = null;
+    this.forgetAllTools();
+    this.pending.begin(request.spin);
     try {
-      const hasValue = run.value !== undefined;
-      const outcome = encode(hasValue ? run.value : sketch(run.hooks.assigned), true);
-      this.#end(`"${hasValue ? "value" : "assigned"}":${outcome},`, false);
+      this.#execute(run, ...this.#prepare(request, filename));
     } catch (error) {
       this.#fail(error);
     }
   }
 
-  /** The run ends here even if the script catches what is thrown: it can no longer print or call. */
-  #exit(code = process.exitCode) {
-    const stop = new Error(`the script exited with code ${code ?? 0}`);
-    if (Number(code)) this.#fail(stop);
-    else this.#end("", true);
+  /** Gives the script's tree and its function, or throws what is wrong with it. */
+  #prepare({ script, inputs, parameters, last, error }, filename) {
+    if (error) throw new ScriptError("TypeError", `the inputs cannot be read: ${error.message}`);
+    for (const [name, value] of inputs instanceof Map ? inputs : Object.entries(inputs)) {
+      define(name, value);
+      this.#awaitCheck.forget(name);
+    }
+    const tree = read(script);
+    const start = compile(tree, filename, !last);
+    const hasTools = tree.mentions("tools") && globalThis.tools === this.tools.root && !rebindsTools(tree);
+    if (hasTools) this.#checkNames(tree, parameters);
+    this.#awaitCheck.check(tree, hasTools);
+    if (!last) this.#awaitCheck.remember();
+    if (tree.mentions("race")) this.pending.races.watch();
+    return [tree, start];
+  }
+
+  /** Refuses a script that is sure to reach a misspelt tool or argument. The host judges what is in doubt. */
+  #checkNames(tree, parameters) {
+    const isKnown = ([path, keys]) =>
+      Object.hasOwn(parameters, path) && keys.every((key) => parameters[path]?.includes(key) ?? true);
+    const doubts = certainUses(tree).filter((use) => !isKnown(use));
+    const problem = doubts.length && this.bridge.ask("check", encode([doubts]));
+    if (problem) throw new ScriptError("TypeError", problem.message, tree.lineAt(problem.line));
+    for (const [path] of doubts) this.tools.trust(path);
+  }
+
+  async #execute(run, tree, start) {
+    run.hooks = this.#hooks(tree);
+    try {
+      const value = await start.call(undefined, run.hooks);
+      run.value = typeof value?.hasRef === "function" ? undefined : value; // a timer is nobody's answer
+    } catch (error) {
+      nextTick(() => run === this.#run && this.#raise(error)); // as in Node, the microtasks run first
+    }
+    if (run !== this.#run) return;
+    run.hasEnded = true;
+    // An interval that nothing can stop would never let the script give its value.
+    this.pending.windDown(run.value !== undefined && !tree.mentions(...WAYS_TO_STOP_AN_INTERVAL));
+  }
+
+  /** What the compiled script knows as `__run`. */
+  #hooks(tree) {
+    return {
+      declare,
+      hoist,
+      races: this.pending.races,
+      assigned: {},
+      import: async (name) => {
+        throw new Error(`cannot import '${name}': ${NO_MODULES}`);
+      },
+      thrown: (offset, value) => {
+        this.#lastThrow = { tree, offset, value };
+        return value;
+      },
+      unwind: () => {
+        if (!this.#run) throw new Error("the script has ended");
+      },
+    };
+  }
+
+  /** The event loop has run dry. */
+  #onIdle() {
+    if (!this.#run || this.pending.review()) return;
+    if (!this.#isHeard("beforeExit")) return this.#conclude();
+    // The script's listeners come after this one. If they start anything, the loop will run dry again.
+    const { started } = this.pending;
+    setImmediate(() => {
+      const isBusy = getActiveResourcesInfo().some((type) => type !== "Immediate");
+      if (!isBusy && started === this.pending.started) this.#conclude();
+    });
+  }
+
+  #conclude() {
+    if (this.#run?.hasEnded) this.#end(null, false);
+    else this.#fail(new ScriptError("Error", STUCK));
+  }
+
+  /** The run ends here even if a promise catches what is thrown: it can no longer print or call. */
+  #exit(code) {
+    if (code !== undefined) process.exitCode = code;
+    const stop = new Error(`the script exited with code ${process.exitCode ?? 0}`);
+    this.#end(Number(process.exitCode) ? { error: stop } : null, true);
     throw stop;
+  }
+
+  /** Treats an error as Node does one that nothing caught. */
+  #raise(error) {
+    try {
+      process.emit("uncaughtException", error, "unhandledRejection");
+    } catch (thrown) {
+      this.#fail(thrown);
+    }
   }
 
   #fail(error) {
     if (!this.#run) return;
-    this.tools.explain(error, this.#sources.get(this.#run.filename));
-    const last = this.#lastThrow;
-    const thrownAt = last && last.value === error ? lineAt(last.source, last.offset) : undefined;
-    this.#end(`"error":${encode(describe(error, this.#sources, this.#run.filename, thrownAt))},`, true);
+    process.exitCode = 1;
+    this.#end({ error }, true);
   }
 
-  /** `fields` go into the message that says so. With `grace`, calls under way get a moment to finish. */
-  #end(fields, grace) {
+  /** `failure` is null, or holds the `error`, which may be any value. */
+  #end(failure, isCutShort) {
     const run = this.#run;
     if (!run) return;
+    if (run.exiting) {
+      failure = run.exiting.failure ?? failure; // an `exit` listener has called `process.exit`
+    } else if (this.#isHeard("exit")) {
+      run.exiting = { failure };
+      try {
+        process.emit("exit", Number(process.exitCode ?? 0));
+      } catch (error) {
+        failure ??= { error };
+      }
+      if (run !== this.#run) return;
+    }
+    if (Number(process.exitCode)) {
+      failure ??= { error: new ScriptError("Error", `the script set exit code ${process.exitCode}`) };
+    }
+    let outcome;
+    try {
+      if (!failure) outcome = this.#valueField(run);
+    } catch (error) {
+      failure = { error };
+    }
+    outcome ??= this.#errorField(run, failure.error);
+    const source = this.#sources.get(run.filename);
+    const notes = notesOn(this.pending.unfinished(), isCutShort, run.filename, source);
     this.#run = null;
     this.bridge.isOpen = false;
-    process.exitCode = undefined;
-    this.pending.abandon(grace, () => {
-      const { user, system } = cpuUsage(run.cpuBefore);
-      const usage = `"cpu_time":${(user + system) / 1e6},"peak_memory":${resourceUsage().maxRSS * 1024}`;
-      this.bridge.send(`{"type":"done","id":${run.id},${fields}${usage}}\n`);
+    this.#listenAlone();
+    this.pending.close(Boolean(failure), () => {
+      this.bridge.send(`{"type":"done","id":${run.id},${outcome},"notes":${encode(notes)}}\n`);
     });
+  }
+
+  #valueField({ value, hooks }) {
+    if (value === undefined) return `"assigned":${encode(sketch(hooks.assigned), true)}`;
+    return `"value":${encode(value, true)}`;
+  }
+
+  #errorField({ filename }, error) {
+    this.tools.explain(error, this.#sources.get(filename));
+    const last = this.#lastThrow;
+    const thrownAt = last && last.value === error ? last.tree.lineAt(last.offset) : undefined;
+    return `"error":${encode(describe(error, this.#sources, filename, thrownAt))}`;
   }
 
   /** Tells the host, which is about to kill us, what the script waits for. One that computes cannot say. */

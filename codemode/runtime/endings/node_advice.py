@@ -8,9 +8,8 @@ from codemode.runtime.workers.protocol import Raised
 from codemode.tools.catalogue import Catalogue
 
 _REFUSAL = re.compile(r"Access to this API has been restricted|\b(EACCES|EPERM|EROFS|ENETUNREACH)\b")
-_NO_RESULT_YET = "That is a call with no result yet: put `await` before it."
 _SLIPS = {
-    r"\[object Promise\]": _NO_RESULT_YET,
+    r"\[object Promise\]": "That is a call with no result yet: put `await` before it.",
     r'"\[object Object\].* is not valid JSON': (
         "Tool results are already parsed: use the value as it is, without JSON.parse."
     ),
@@ -24,7 +23,6 @@ _SLIPS = {
     r"^(module|exports) is not defined": "A script exports nothing: `return` its value.",
     r"^(print|None|True|False|len) is not defined": "This is JavaScript, not Python.",
 }
-_UNAWAITED_CALL = re.compile(r"\b(?:const|let|var) ([\w$]+) ?= ?tools[.\[]")
 
 
 def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Policy) -> str | None:
@@ -40,16 +38,4 @@ def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Pol
         return advice.for_refusal(policy)
     if error.type == "SyntaxError" and "await " in line and re.match("Unexpected token|Cannot use", message):
         return "If that `await` is inside a function, make the function `async`."
-    if error.type == "TypeError" and _uses_a_promise(message, line, script):
-        return _NO_RESULT_YET
     return next((remedy for pattern, remedy in _SLIPS.items() if re.search(pattern, message)), None)
-
-
-def _uses_a_promise(message: str, line: str, script: str) -> bool:
-    subject = re.match(r"([\w$]+)(\.[\w$]+ is not a function| is not iterable)", message)
-    if subject:
-        return subject[1] in _UNAWAITED_CALL.findall(script)
-    return (
-        bool(re.match(r"tools\.[\w$.]+\(\.\.\.\)\.[\w$]+ is not a function", message))
-        and "(await" not in line
-    )
