@@ -194,8 +194,12 @@ class Call:
         if caller.forgotten:
             caller.refuse_to_go_on()
         if loop := running_loop():
-            return (yield from caller.link(loop).send(self._message))
-        return caller.bridge.exchange(self._message)
+            return caller.link(loop).send(self._message).__await__()
+        return self._block()
+
+    def _block(self) -> Generator[Any, Any, Any]:
+        yield from ()
+        return self._caller.bridge.exchange(self._message)
 
     def send(self, value: Any) -> Any:
         if not self._steps:
@@ -204,9 +208,7 @@ class Call:
 
     def throw(self, *error: Any) -> Any:
         self._drop()
-        if not self._steps:
-            self._steps = self.__await__()
-        return self._steps.throw(*error)
+        return (self._steps or self._block()).throw(*error)  # which raises before its first line
 
     def close(self) -> None:
         self._drop()
@@ -226,8 +228,13 @@ class Call:
         raise TypeError(f"the call to {self._origin[0]} has no result yet: put `await` before it")
 
     # Arithmetic, ordering and conversion to a number fail by themselves.
-    __bool__ = __str__ = __format__ = __getitem__ = __iter__ = __len__ = __contains__ = _not_awaited
+    __str__ = __format__ = __getitem__ = __iter__ = __len__ = __contains__ = _not_awaited
     __hash__ = object.__hash__  # asyncio keeps coroutines in sets and dicts
+
+    def __bool__(self) -> bool:
+        if sys._getframe(1).f_globals.get("__package__") != "asyncio":  # which tests it to show a task
+            self._not_awaited()
+        return True
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not Call or (other is not self and id(self) in self._caller.unsent):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import _ast as ast
 import _warnings
-from sys import modules
+from sys import getrecursionlimit, modules, setrecursionlimit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +33,18 @@ _BLOCKS: dict[type, tuple[str, ...]] = {
 _TO_CODE = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 _TO_TREE = _TO_CODE | ast.PyCF_ONLY_AST
 _STORE = ast.Store()
+
+
+def compile_script(source: str, filename: str) -> Script:
+    try:
+        return Script(source, filename)
+    except RecursionError:  # CPython lets text nest three times as deep as a tree, as in a long sum
+        limit = getrecursionlimit()
+    setrecursionlimit(3 * limit)
+    try:
+        return Script(source, filename)
+    finally:
+        setrecursionlimit(limit)
 
 
 class Script:
@@ -126,6 +138,8 @@ class Script:
                 awaits = True
             elif kind is ast.comprehension:
                 awaits = awaits or bool(node.is_async)
+            elif kind is ast.Call and type(node.func) is ast.Name:
+                self._redirect_to_globals(node)
             elif name := name_bound_by(node):
                 bound.add(name)
             for field in _BLOCKS.get(kind, ()):
@@ -138,6 +152,20 @@ class Script:
         function.name = deletion.targets[0].id = (call.value.value if awaits else call.value).func.id = _TAIL
         function.body += self._without_star_imports(tail)
         return [function, _keep(call.value)]
+
+    def _redirect_to_globals(self, call: Any) -> None:
+        """Has a call that would use the function's locals use the globals, as it does in a module."""
+        name = call.func.id
+        if call.keywords or (name, len(call.args)) not in (("locals", 0), ("vars", 0), ("exec", 1)):
+            return
+        if any(type(argument) is ast.Starred for argument in call.args):
+            return
+        if any(name_bound_by(node) == name for node in walk(self.statements)):
+            return
+        if name == "exec":
+            call.args.append(self._snippet("globals()", call)[0].value)
+        else:
+            call.func.id = "globals"
 
     def _without_star_imports(self, statements: list[Any]) -> list[Any]:
         return [

@@ -85,6 +85,12 @@ def flush_streams() -> None:
         _flush([getattr(sys, name, None) for name in ("stdout", "stderr", "__stdout__", "__stderr__")])
 
 
+def flush_c_streams() -> None:
+    """Writes out what C code has printed. Libraries that have such code mostly import ctypes."""
+    if library := getattr(modules.get("ctypes"), "pythonapi", None):
+        library.fflush(None)
+
+
 def flush_files(kinds: Any = _IOBase) -> None:
     """Flushes every file that scripts have opened."""
     _flush([found for found in gc.get_objects() if issubclass(type(found), kinds)])
@@ -100,10 +106,19 @@ def _flush(files: Iterable[Any]) -> None:
 
 def has_finalizers() -> bool:
     """Whether freeing what the script made could run any code. If not, nobody can tell that it never was."""
-    for kind in set(map(type, gc.get_objects())) - _PLAIN_DATA:
-        if hasattr(kind, "__del__") or issubclass(kind, _WEAK):
-            return True
-    return False
+    try:
+        kinds = set(map(type, gc.get_objects())) - _PLAIN_DATA
+    except TypeError:  # a metaclass has made its classes unhashable
+        return True
+    return any(map(_acts_when_freed, kinds))
+
+
+def _acts_when_freed(kind: type) -> bool:
+    return issubclass(kind, _WEAK) or _has_finalizer(kind)  # a weak reference may have a callback
+
+
+def _has_finalizer(kind: type) -> bool:
+    return True in ["__del__" in vars(base) for base in kind.__mro__]
 
 
 def finalize(roots: list[Any], may_write: bool) -> None:
@@ -111,7 +126,7 @@ def finalize(roots: list[Any], may_write: bool) -> None:
     if may_write:  # in a cycle, the collector may close a file before the buffer that is in front of it
         flush_files(_BUFFERS)
     gc.collect()  # which also sorts the survivors, so that an object tends to come before those that it holds
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    sys.stdout, sys.stderr = getattr(sys, "__stdout__", None), getattr(sys, "__stderr__", None)
     main = id(vars(roots[0]))
     modules.pop("__main__", None)
     while roots:
@@ -136,15 +151,17 @@ def _runs_on_a_thread(namespace: int) -> bool:
 def _finalize_survivors() -> list[Any]:
     """Finalizes what other modules hold, as tearing them down would. Freeing these would do so again."""
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")}
-    survivors = [found for found in objects if type(found) in kinds and not gc.is_finalized(found)]
-    buffers = [found for found in survivors if type(found) in _BUFFERS]
+    kinds = {id(type(found)): type(found) for found in objects}
+    wanted = {key for key, kind in kinds.items() if _has_finalizer(kind)}
+    survivors = [found for found in objects if id(type(found)) in wanted and not gc.is_finalized(found)]
+    buffers = [found for found in survivors if issubclass(type(found), _BUFFERS)]
     _flush(buffers)
     for survivor in survivors:
         if type(survivor).__module__ != "_io":  # plain files stay open for the others to write to
             try:
                 type(survivor).__del__(survivor)
             except BaseException as error:
-                sys.excepthook(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # not our frame
+                sys.__excepthook__(type(error), error, error.__traceback__)
     _flush(buffers)
     return survivors

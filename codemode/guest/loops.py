@@ -96,7 +96,7 @@ class ScriptLoop:
         asyncio._set_running_loop(None)
         self._loop.run_until_complete(self._main)
 
-    def finish(self, is_last: bool, has_failed: bool) -> None:
+    def finish(self, has_failed: bool) -> None:
         """Cancels the pending tasks, as `asyncio.run` does. After success, calls are left to finish."""
         loop, main, self._main = self._loop, self._main, None
         if not main:
@@ -113,16 +113,15 @@ class ScriptLoop:
                 if has_failed or not is_call:
                     task.cancel()
             loop.run_until_complete(asyncio.wait(tasks))
-        if is_last:
-            loop.run_until_complete(self._shut_down())
-            self.close()
+
+    def close(self) -> None:
+        if not self._loop.is_closed():
+            self._loop.run_until_complete(self._shut_down())
+            self._loop.close()
 
     async def _shut_down(self) -> None:
         await self._loop.shutdown_asyncgens()
         await self._loop.shutdown_default_executor()
-
-    def close(self) -> None:
-        self._loop.close()
 
     def _note_cancelled(self, task: Any) -> None:
         name = getattr(task.get_coro(), "__qualname__", "a coroutine")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import _socket
+import gc
 import os
 import sys
 
 from .bridge import Bridge
+from .ending import has_finalizers
 from .wire import encode
 from .worker import Worker
 
@@ -73,5 +75,8 @@ def rehearse(settings: dict[str, Any], is_called_off: Callable[[], object] = boo
         worker.serve_one()
         if worker.top_level.loop:
             worker.top_level.loop.close()
+    if not is_called_off():
+        has_finalizers()
+        gc.collect()
     ours.close()
     hosts.close()

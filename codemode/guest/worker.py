@@ -13,7 +13,7 @@ from sys import modules
 
 from . import ending, failures, precheck
 from .calls import Caller
-from .compiler import HELPERS, VALUE, Script
+from .compiler import HELPERS, VALUE, compile_script
 from .errors import ToolError
 from .failures import Slip
 from .figures import show_figures
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
     from .bridge import Bridge
+    from .compiler import Script
     from .reader import Message
 
 # With nothing writable, a buffered file can only be one that a script put in front of its own output.
@@ -43,6 +44,7 @@ class Worker:
         self._caller = Caller(bridge)
         self.top_level = TopLevel(self._caller)
         self._may_write = self._has_files = settings["writable"]
+        self._has_c_code = bool(settings["search_path"])
         self._lists_tools = False
         self._sources: dict[str, str] = {}
         self._filename = ""
@@ -85,6 +87,8 @@ class Worker:
         if is_last:
             self._shut_down()
         ending.flush_streams()
+        if self._has_c_code:
+            ending.flush_c_streams()
         if bridge.fd < 0:  # a process that the script forked has run off its end
             self._exit_forked()
         notes = b',"notes":' + encode(self._caller.take_notes()) if self._caller.notes else b""
@@ -135,9 +139,10 @@ class Worker:
         source = self._sources[filename] = request["script"]
         if "linecache" in modules:  # for `inspect`, `traceback` and warnings
             modules["linecache"].cache[filename] = len(source), None, source.splitlines(True), filename
-        script = Script(source, filename)
+        script = compile_script(source, filename)
         self._caller.is_async[filename] = script.has_async or script.names_asyncio()
         self._has_files = self._has_files or not _FILE_MAKERS.isdisjoint(script.names)
+        self._has_c_code = self._has_c_code or "ctypes" in script.names
         if self._lists_tools or "ALL_TOOLS" in script.names:
             self._lists_tools = True  # a function that names it may be called in a later run
             vars(builtins)["ALL_TOOLS"] = self.bridge.ask("all_tools")
@@ -147,8 +152,10 @@ class Worker:
 
     def _finish_work(self, is_last: bool) -> None:
         self._caller.is_ending = True
-        if self.top_level.loop:
-            self.top_level.loop.finish(is_last, has_failed=self._failure is not None)
+        if loop := self.top_level.loop:
+            loop.finish(has_failed=self._failure is not None)
+            if is_last:
+                loop.close()
         if other_threads():
             ending.join_threads(is_last)
 

@@ -19,6 +19,7 @@ STATEMENTS = [
     "from math import e as y",
     "def f(a=(y := 4)): return x", "class C: z = x", "[y := n for n in (1, 2)]", "[x for x in (5,)]",
     "try: 1 / 0\nexcept Exception as x: y = 1", "match {1: [2]}:\n case {1: [*y], **x}: pass", "x is 1",
+    "y = 'x' in locals()", "exec('y = 8')",
     "for y in 1, 2: pass", "def g():\n global x\n x = 9\ng()",
 ]  # fmt: skip
 

@@ -41,6 +41,7 @@ await tools.get()
     [
         "out = open(1, 'w'); print(5, file=out)",
         "import os\nclass C: out = os.fdopen(1, 'w')\nprint(5, file=C.out)",
+        "import ctypes\nctypes.CDLL(None).puts(b'5')",
         "import sys\nsys.stdout = open(1, 'w')\nprint(5)",
         "import json\njson.out = open(1, 'w'); print(5, file=json.out)",
     ],
@@ -132,6 +133,7 @@ def test_a_call_in_a_task_is_a_real_task(cm):
     script = """
 import asyncio
 tasks = [asyncio.create_task(tools.echo(v=n)) for n in range(3)]
+repr(tasks)
 others = asyncio.all_tasks() - {asyncio.current_task()}
 [sorted(await asyncio.gather(*others)), type(tasks[0]) is asyncio.Task, tasks[0].cancelling()]
 """

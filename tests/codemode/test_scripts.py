@@ -35,6 +35,8 @@ from codemode import CodeMode, Limits
             "from asyncio import current_task as t\nfirst = t()\nawait tools.echo(v=first is t())",
             True,
         ),
+        pytest.param("x = 1\n" + "x + " * 1200 + "x", 1201, id="a long sum"),
+        ("class M(type):\n    __eq__ = __getattr__ = None\nclass C(metaclass=M): pass\nc = C()\n1", 1),
         ("return 5", 5),
         ("return", None),
         ("for i in range(9):\n    if i == 3:\n        return i\n99", 3),
