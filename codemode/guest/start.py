@@ -35,7 +35,7 @@ def start(settings: dict[str, Any]) -> NoReturn:
         Zygote(settings).serve()
 
     bridge = Bridge(settings["socket"])
-    rehearse(settings, lambda: bridge.poll(0))  # a nudge says that a run is waiting
+    rehearse(settings, lambda: bridge.poll(0))  # called off if the host has spoken
     os.set_inheritable(bridge.fd, False)
     os.register_at_fork(after_in_child=bridge.disown)
     worker = Worker(bridge, settings)
