@@ -5,7 +5,8 @@ from typing import TextIO
 
 from codemode import Event, Output, Result
 from codemode.cli.terminal import printable
-from codemode.runtime.rendering import report_of, show
+from codemode.runtime.rendering import report_of, show_in_pieces
+from codemode.tools import pieces
 
 
 class Display:
@@ -21,9 +22,12 @@ class Display:
             _write(self._stderr, event.text)
 
     def conclude(self, result: Result) -> None:
-        if result.value is not None:
-            _write(self._stdout, "\n" * self._last_line_is_open + show(result.value) + "\n")
-        elif result.ok and not result.stdout and not result.stderr:
+        if (value := result.held("value")) is not None:
+            _write(self._stdout, "\n" * self._last_line_is_open)
+            for text in pieces.decode(show_in_pieces(value)):
+                _write(self._stdout, text)
+            _write(self._stdout, "\n")
+        elif result.ok and not result.held("stdout") and not result.held("stderr"):
             _write(self._stderr, replace(result, calls=[]).text + "\n")
         if result.images:
             _write(self._stderr, f"The script made {len(result.images)} image(s); --json has them.\n")

@@ -119,9 +119,11 @@ def untag(data: dict[str, Any]) -> Any:
         return float(content)
     if tag != "map":
         raise ValueError("unknown tag")
-    keys = [as_key(key) for key in content[::2]]
-    if len(keys) - len(set(map(hash, keys))) > MAX_COLLIDING_KEYS:  # would take quadratic time to build
-        raise ValueError(COLLIDING_KEYS)
+    keys = content[::2]
+    if list in map(type, keys):
+        keys = list(map(as_key, keys))
+    if len(keys) > MAX_COLLIDING_KEYS and len(keys) - len(set(map(hash, keys))) > MAX_COLLIDING_KEYS:
+        raise ValueError(COLLIDING_KEYS)  # The dict would take quadratic time to build.
     mapping = dict(zip(keys, content[1::2], strict=True))
     if len(mapping) < len(keys):
         raise ValueError(SAME_KEYS)

@@ -2,11 +2,16 @@
 
 import math
 from collections import Counter
-from itertools import groupby
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+
 from codemode.runtime.result import Call, Result
-from codemode.tools import encoding
+from codemode.tools import encoding, pieces
+from codemode.tools.large_values import Encoded
+from codemode.tools.pieces import Bytes
+from codemode.tools.shortening import shorten
 
 BYTES_PER_TOKEN = 4
 _LISTED_CALLS = 12
@@ -23,41 +28,74 @@ _OPEN = "failed, but may or may not have taken effect"
 
 
 def render(result: Result) -> str:
-    body, failure = body_of(result), _failure_of(result)
+    body, failure = _body_of(result), _failure_of(result)
     if result.output_tokens is None:
-        calls = _list_calls(result, math.inf)
+        parts = [body.decode(errors="replace"), failure, _list_calls(result, math.inf)]
     else:
         room = result.output_tokens * BYTES_PER_TOKEN
         calls = _list_calls(result, room // 2)
         room = max(0, room - len(calls.encode()))
-        failure = _cut(failure, max(room // 2, room - len(body)), "")
+        failure = failure and shorten(bytearray(failure.encode()), max(room // 2, room - len(body)), "")
         remedy = " last_output() gives it all to this session's next script." if result.in_session else ""
-        body = _fit(body, max(0, room - len(failure.encode())), remedy or " Print or return less.")
-    return "\n\n".join(filter(None, (body, failure, calls, *result.notes)))
+        room = max(0, room - len(failure.encode()))
+        parts = [shorten(body, room, remedy or " Print or return less."), failure, calls]
+    return "\n\n".join(filter(None, (*parts, *result.notes)))
 
 
 def is_cut(result: Result) -> bool:
-    return not result.text.startswith(body_of(result))
+    if result.output_tokens is None:
+        return False
+    return len(_body_of(result)) > result.output_tokens * BYTES_PER_TOKEN or not result.text.startswith(
+        body_of(result)
+    )
 
 
 def body_of(result: Result) -> str:
-    parts = [result.stdout.rstrip("\n")]
-    if result.stderr:
-        parts.append(f"[stderr]\n{result.stderr.rstrip()}")
-    if result.value is not None:
-        parts.append(f"[value]\n{show(result.value)}" if any(parts) else show(result.value))
-    if result.images:
-        parts.append(f"[{len(result.images)} image{'s' * (len(result.images) > 1)} attached]")
-    if result.ok and not any(parts):
-        parts += [f"{name} = {show(value)}" for name, value in result.assigned.items()]
-        return "\n".join(parts[1:]) or "The script finished with no value and no output."
-    return "\n".join(filter(None, parts))
+    return _body_of(result).decode(errors="replace")
+
+
+def _body_of(result: Result) -> bytearray:
+    """The output and the value. It is built in one buffer, since each may be as large as a limit allows."""
+    body = bytearray(_as_bytes(result.held("stdout")).rstrip(b"\n"))
+    if stderr := result.held("stderr"):
+        body += b"\n[stderr]\n" if body else b"[stderr]\n"
+        body += _as_bytes(stderr).rstrip()
+    if (value := result.held("value")) is not None:
+        body += b"\n[value]\n" if body else b""
+        for piece in show_in_pieces(value):
+            body += piece
+    if count := len(result.images):
+        body += b"%b[%d image%b attached]" % (b"\n" if body else b"", count, b"s" * (count > 1))
+    if result.ok and not body:
+        lines = [f"{encoding.plain(name)} = {show(value)}" for name, value in result.assigned.items()]
+        body += ("\n".join(lines) or "The script finished with no value and no output.").encode()
+    return body
+
+
+def _as_bytes(output: str | Bytes) -> Bytes:
+    if not isinstance(output, str):
+        return output
+    encoded = bytearray()  # `encode` would set aside four bytes for each character.
+    for start in range(0, len(output), pieces.PIECE):
+        encoded += output[start : start + pieces.PIECE].encode()
+    return encoded
 
 
 def show(value: Any) -> str:
+    """A string as it is, unless it is blank, and anything else as JSON."""
     if isinstance(value, str) and value.strip():
         return encoding.plain(value)  # type: ignore[no-any-return]
     return encoding.show(encoding.encode(value))
+
+
+def show_in_pieces(value: Any) -> Iterable[Bytes]:
+    """`show` in UTF-8, for a value that may be `Encoded`."""
+    if not isinstance(value, Encoded):
+        return (show(value).encode(),)
+    is_text = value.data.startswith((b'"', b'{"$tag":"str"'))
+    if is_text and not all(map(str.isspace, pieces.unquote(value.plain))):
+        return map(str.encode, pieces.unquote(value.plain))
+    return pieces.cut(msgspec.json.format(value.plain, indent=0))
 
 
 def report_of(result: Result) -> str:
@@ -120,24 +158,3 @@ def _outcome_of(call: Call) -> str:
     if call.status == "unknown":
         return _OPEN if call.error else _RUNNING
     return _DROPPED if call.was_dropped else _OUTCOMES[call.status]
-
-
-def _fit(text: str, room: int, remedy: str) -> str:
-    if len(text) <= room and len(text.encode()) <= room:
-        return text
-    folded = []
-    for line, repeats in groupby(text.split("\n")):
-        count = sum(1 for _ in repeats)
-        note = f"[the line above came {count:,} times]"
-        folded += [line, note] if (count - 1) * (len(line) + 1) > len(note) else [line] * count
-    return _cut("\n".join(folded), room, remedy)
-
-
-def _cut(text: str, room: int, remedy: str) -> str:
-    """Its head and its tail in `room` bytes, with no character broken."""
-    encoded = text.encode()
-    if len(encoded) <= room:
-        return text
-    half = max(room - len(remedy) - 50, room // 2) // 2
-    head, tail = (part.decode(errors="ignore") for part in (encoded[:half], encoded[len(encoded) - half :]))
-    return f"{head}\n[{len(text) - len(head) - len(tail):,} characters were cut here.{remedy}]\n{tail}"

@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar, Literal
 
-from codemode.tools import encoding
+import msgspec
+
+from codemode.tools import encoding, large_values, pieces
 from codemode.tools.images import Image
+from codemode.tools.large_values import Encoded
+from codemode.tools.pieces import LARGE, Bytes, Pieces
 
 Status = Literal["ok", "error", "timeout", "limit", "crashed"]
 CallStatus = Literal["ok", "error", "denied", "replayed", "unknown"]
+
+_MANY_CALLS = 1000
+_MANY_MEMBERS = 10_000
+_BRIEF_BYTES = 2000
 
 
 class Call:
@@ -53,7 +62,13 @@ class Call:
         return None if self.encoded_result is None else encoding.decode(self.encoded_result)
 
     def to_dict(self) -> dict[str, Any]:
-        arguments = encoding.plain(self.arguments)
+        return self._outline(encoding.plain(self.arguments))
+
+    def outline(self) -> dict[str, Any]:
+        """`to_dict()` for `pieces.dump`, which writes the arguments without decoding them whole."""
+        return self._outline(large_values.plain_pieces(self.encoded_arguments))
+
+    def _outline(self, arguments: Any) -> dict[str, Any]:
         return {
             "id": self.id,
             "tool": self.tool,
@@ -63,15 +78,26 @@ class Call:
         }
 
     def __str__(self) -> str:
-        arguments = ", ".join(f"{name}={_brief(value)}" for name, value in list(self.arguments.items())[:8])
-        return f"{self.tool}({arguments:.300})"
+        encoded = self.encoded_arguments
+        if len(encoded) <= _BRIEF_BYTES:
+            members = {name: encoding.encode(value) for name, value in islice(self.arguments.items(), 8)}
+        elif encoded.count(b":") < _MANY_MEMBERS:
+            members = {name: bytes(raw) for name, raw in islice(encoding.decode_members(encoded).items(), 8)}
+        else:
+            return f"{self.tool}({_brief(encoded)})"
+        arguments = ", ".join(f"{name!s:.300}={_brief(value)}" for name, value in members.items())
+        return f"{self.tool}({encoding.plain(arguments):.300})"
 
     def __repr__(self) -> str:
         return f"<Call {self}: {self.status}>"
 
 
-def _brief(value: Any) -> str:
-    text = encoding.show(encoding.encode(value[:100] if isinstance(value, str | bytes | list) else value))
+def _brief(encoded: bytes) -> str:
+    """The start of a value. That of a long one is shown as it was sent, since the rest is never read."""
+    if len(encoded) <= _BRIEF_BYTES:
+        text = encoding.show(encoded)
+    else:
+        text = encoded[:_BRIEF_BYTES].removeprefix(b'{"$tag":"bytes","v":').decode(errors="ignore")
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
@@ -97,13 +123,30 @@ class Isolation:
     layers: tuple[str, ...]
 
 
+class _DecodedOnFirstRead:
+    """A field of `Result` that may be held encoded. An instance's own attribute hides this, at no cost."""
+
+    def __init__(self, default: Any) -> None:
+        self._default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, result: "Result | None", owner: type) -> Any:
+        if result is None:
+            return self._default
+        held = result.held(self._name)
+        decoded = encoding.decode(held.data) if isinstance(held, Encoded) else held.decode(errors="replace")
+        return vars(result).setdefault(self._name, decoded)
+
+
 @dataclass(eq=False)
 class Result:
     status: Status
     isolation: Isolation
-    value: Any = None
-    stdout: str = ""
-    stderr: str = ""
+    value: Any = _DecodedOnFirstRead(None)
+    stdout: str = _DecodedOnFirstRead("")  # type: ignore[assignment]
+    stderr: str = _DecodedOnFirstRead("")  # type: ignore[assignment]
     error: Failure | None = None
     limit: str | None = None
     """The name of the limit that ended the run."""
@@ -119,6 +162,34 @@ class Result:
     output_tokens: int | None = field(default=None, repr=False)
     in_session: bool = field(default=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if type(self.value) is Encoded:
+            self._hold("value", self.value)
+
+    def set_output(self, stream: Literal["stdout", "stderr"], data: Bytes) -> None:
+        """Takes what a script printed as it came. Much of it stays as bytes until it is read."""
+        if len(data) > LARGE:
+            self._hold(stream, data)
+        else:
+            setattr(self, stream, data.decode(errors="replace"))
+
+    def _hold(self, name: str, encoded: Encoded | Bytes) -> None:
+        vars(self).setdefault("_encoded", {})[name] = encoded
+        vars(self).pop(name, None)
+
+    def held(self, name: str) -> Any:
+        """`value`, `stdout` or `stderr` with no decoding: `Encoded` or bytes, if it is large and unread."""
+        fields = vars(self)
+        return fields[name] if name in fields else fields["_encoded"][name]
+
+    @property
+    def is_large(self) -> bool:
+        """Whether `to_dict()` may cost much more memory or time than `to_json()`."""
+        if "_encoded" in vars(self) or self.images or len(self.calls) > _MANY_CALLS:
+            return True
+        size = len(self.stdout) + len(self.stderr) + sum(len(call.encoded_arguments) for call in self.calls)
+        return size + (len(self.error.message) + len(self.error.traceback) if self.error else 0) > LARGE
+
     @property
     def ok(self) -> bool:
         return self.status == "ok"
@@ -132,16 +203,42 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """As standard JSON data."""
+        return self._outline(
+            encoding.plain(self.value),
+            self.stdout,
+            self.stderr,
+            [call.to_dict() for call in self.calls],
+            [image.base64 for image in self.images],
+        )
+
+    def to_json(self) -> Pieces:
+        """`to_dict()` as UTF-8 JSON, in pieces that each take little time and memory to make."""
+        if not self.is_large:
+            return iter((msgspec.json.encode(self.to_dict()),))
+        value = self.held("value")
+        outline = self._outline(
+            pieces.cut(value.plain) if isinstance(value, Encoded) else encoding.plain(value),
+            pieces.quote(self.held("stdout")),
+            pieces.quote(self.held("stderr")),
+            [call.outline() for call in self.calls],
+            [pieces.quote(image.base64_pieces()) for image in self.images],
+        )
+        return pieces.dump(outline)
+
+    def _outline(self, value: Any, stdout: Any, stderr: Any, calls: Any, images: list[Any]) -> dict[str, Any]:
         return {
             "ok": self.ok,
             "status": self.status,
-            "value": encoding.plain(self.value),
-            "stdout": self.stdout,
-            "stderr": self.stderr,
+            "value": value,
+            "stdout": stdout,
+            "stderr": stderr,
             "error": self.error and asdict(self.error),
             "limit": self.limit,
-            "calls": [call.to_dict() for call in self.calls],
-            "images": [{"mime_type": image.mime_type, "data": image.base64} for image in self.images],
+            "calls": calls,
+            "images": [
+                {"mime_type": image.mime_type, "data": data}
+                for image, data in zip(self.images, images, strict=True)
+            ],
             "usage": {name: getattr(self.usage, name) for name in Usage.__slots__},
             "isolation": {"backend": self.isolation.backend, "layers": list(self.isolation.layers)},
             "text": self.text,

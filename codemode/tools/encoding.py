@@ -2,9 +2,10 @@
 
 import base64
 import json
+import keyword
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ _ONLY_EXACT_TYPES = (
 )
 # In MessagePack, a double whose exponent bits are all set.
 _NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+_MAX_INPUT_BYTES = 256 * 2**20
 _MAX_DECIMAL_BITS = 14_000  # Python refuses to write or read more than 4,300 digits
 
 
@@ -48,6 +50,22 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
     return orjson.dumps(pack(value, False, convert_once))
 
 
+def encode_inputs(inputs: Mapping[str, Any], doubles_only: bool = False) -> bytes:
+    """Raises TypeError or ValueError for inputs that cannot become a script's variables."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must map variable names to values, not be a {type(inputs).__name__}")
+    for name in inputs:
+        if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name[:2] == "__":
+            raise ValueError(f"each input becomes a variable, so it cannot be named {name!r}")
+    try:
+        encoded = encode(dict(inputs), doubles_only=doubles_only)
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"inputs: {error}") from None
+    if len(encoded) > _MAX_INPUT_BYTES:
+        raise ValueError("inputs are at most 256 MiB; let a tool hand the data over in parts")
+    return encoded
+
+
 def _may_hold_non_finite(value: Any) -> bool:
     try:
         return bool(_NON_FINITE.search(msgspec.msgpack.encode(value, enc_hook=lambda _: None)))
@@ -61,12 +79,19 @@ def is_tagged(encoded: bytes) -> bool:
 
 def decode(encoded: bytes) -> Any:
     """Raises ValueError unless `encoded` is well formed. Its size and depth are already checked."""
-    if not is_tagged(encoded):
-        return msgspec.json.decode(encoded)
+    return decode_tagged(encoded) if is_tagged(encoded) else msgspec.json.decode(encoded)
+
+
+def decode_tagged(encoded: bytes) -> Any:
     try:
         return json.loads(encoded, object_hook=untag)
     except (TypeError, LookupError, OverflowError) as error:
         raise ValueError(f"malformed tag: {error}") from None
+
+
+def decode_members(encoded: bytes) -> dict[str, msgspec.Raw]:
+    """The members of a JSON object, each still encoded."""
+    return msgspec.json.decode(encoded, type=dict[str, msgspec.Raw])
 
 
 def canonical(encoded: bytes) -> str:
@@ -76,6 +101,8 @@ def canonical(encoded: bytes) -> str:
 
 def plain(value: Any) -> Any:
     """Decoded data as standard JSON data, by the rule in docs/scripts.md."""
+    if value is None or (type(value) is int and value.bit_length() < 64):
+        return value
     match value:
         case str():
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
@@ -89,9 +116,14 @@ def plain(value: Any) -> Any:
             return [plain(item) for item in value]
         case dict():
             pairs = [[plain(key), plain(item)] for key, item in value.items()]
-            mapping = {key if isinstance(key, str) else json.dumps(key): item for key, item in pairs}
+            mapping = {name_of(key): item for key, item in pairs}
             return mapping if len(mapping) == len(pairs) else pairs
     return value
+
+
+def name_of(key: Any) -> str:
+    """What a plain key is called in a JSON object."""
+    return str(key) if type(key) in (str, int) else json.dumps(key)
 
 
 def show(encoded: bytes) -> str:

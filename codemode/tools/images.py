@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 MAX_IMAGE_BYTES = 10 * 2**20
+_BASE64_PIECE = 3 * 2**14  # A multiple of three needs no padding.
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -43,6 +44,10 @@ class Image(Mapping[str, str]):
     @property
     def base64(self) -> str:
         return base64.b64encode(self.data).decode()
+
+    def base64_pieces(self) -> Iterator[str]:
+        for start in range(0, len(self.data), _BASE64_PIECE):
+            yield base64.b64encode(self.data[start : start + _BASE64_PIECE]).decode()
 
     def __getitem__(self, key: str) -> str:
         return self.base64 if key == "data" else {"type": "image", "mimeType": self.mime_type}[key]

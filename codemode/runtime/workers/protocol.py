@@ -8,14 +8,17 @@ import msgspec
 
 from codemode.guest.values import MAX_DEPTH
 from codemode.guest.wire import MAX_MESSAGE_BYTES, MAX_MESSAGE_VALUES
-from codemode.tools import encoding
+from codemode.tools import encoding, large_values, pieces
+from codemode.tools.large_values import DEPTH_STEPS, Steps
 
 _MAX_WIRE_DEPTH = MAX_DEPTH + 4  # the envelope, and a tag around the innermost value
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_MAX_SKETCH_BYTES = 2**20
+_MAX_HELPER_VALUES = 2**18  # One for each byte of the largest value that can be stored.
 
 Id = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 Name = Annotated[str, msgspec.Meta(max_length=1000)]
+Report = Annotated[str, msgspec.Meta(max_length=2**22)]
 ABSENT = msgspec.Raw()
 
 
@@ -45,6 +48,21 @@ class Helper(Message, tag="helper"):
     name: Name
     args: msgspec.Raw
 
+    def arguments(self) -> list[Any]:
+        """Raises ValueError, without decoding them, for more values than any helper but `show` can use."""
+        encoded = bytes(self.args)
+        if len(encoded) > _MAX_HELPER_VALUES and sum(map(encoded.count, b",[{")) > _MAX_HELPER_VALUES:
+            raise ValueError(f"this is too much data for {self.name}(); pass less")
+        return unpack(encoded, list)  # type: ignore[no-any-return]
+
+    def show(self) -> Steps[bytes]:
+        """The encoded answer to `show`: its argument as JSON text, made in short steps."""
+        try:
+            plain = (yield from large_values.check(self.args)).plain
+        except ValueError as error:
+            raise _malformed(error) from None
+        return b"".join(pieces.quote(msgspec.json.format(plain, indent=0)[1:-1]))
+
 
 class Cancel(Message, tag="cancel"):
     """The script no longer wants this call. It is still answered."""
@@ -60,9 +78,9 @@ class Position(Message, tag="position"):
 
 class Raised(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     type: Name
-    message: str
+    message: Report
     line: Id | None = None
-    traceback: str = ""
+    traceback: Report = ""
     from_tool: bool = False
     limit: Literal["memory", "processes"] | None = None
 
@@ -96,7 +114,8 @@ class Decoder:
     def feed(self, data: bytes) -> list[Message]:
         *lines, rest = data.split(b"\n")
         if lines and self._partial:
-            lines[0] = bytes(self._partial + lines[0])
+            self._partial += lines[0]
+            lines[0] = bytes(self._partial)
             self._partial.clear()
         self._partial += rest
         if len(self._partial) > MAX_MESSAGE_BYTES:
@@ -116,6 +135,8 @@ def _parse(line: bytes) -> Message:
         message.args = message.args.copy()
         if isinstance(message, ToolCall):
             message.kwargs = message.kwargs.copy()
+    elif is_long and isinstance(message, Done) and len(message.assigned) > _MAX_SKETCH_BYTES:
+        message.assigned = ABSENT  # Nobody asked for it, so it is not worth decoding.
     return message
 
 
@@ -125,27 +146,45 @@ def _check_size(line: bytes) -> None:
         raise ProtocolError("a message of more than 16 MiB")
     if len(line) <= MAX_MESSAGE_VALUES and line.count(b"[") + line.count(b"{") <= _MAX_WIRE_DEPTH:
         return
-    unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
-    too_many = ProtocolError("a message of more than 1,000,000 values")
-    if unescaped.count(b'"') > 4 * MAX_MESSAGE_VALUES:  # a key and a string for each
-        raise too_many
-    structure = b"0".join(unescaped.split(b'"')[::2])
-    filled = sum(structure.count(pair[:1]) - structure.count(pair) for pair in (b"[]", b"{}"))
-    if structure.count(b",") + filled >= MAX_MESSAGE_VALUES:
-        raise too_many
-    steps = array("b", structure.translate(_AS_STEPS, _NOT_BRACKETS))
-    if len(steps) > 2 * MAX_MESSAGE_VALUES:
-        raise too_many
-    if max(accumulate(steps), default=0) > _MAX_WIRE_DEPTH:
-        raise ProtocolError(f"a message nested more than {MAX_DEPTH} deep")
+    values = strings = brackets = depth = 0
+    last = b""
+    for parts, is_inside in pieces.split_at_quotes(line):
+        structure = b"0".join(parts[is_inside::2])
+        steps = array("b", structure.translate(DEPTH_STEPS, _NOT_BRACKETS))
+        empty = sum(map((last + structure).count, (b"[]", b"{}")))
+        values += sum(map(structure.count, b",[{")) - empty
+        strings += len(parts) // 2
+        brackets += len(steps)
+        if values >= MAX_MESSAGE_VALUES or max(strings, brackets) > 2 * MAX_MESSAGE_VALUES + 1000:
+            raise ProtocolError("a message of more than 1,000,000 values")
+        depths = list(accumulate(steps, initial=depth))
+        if max(depths) > _MAX_WIRE_DEPTH:
+            raise ProtocolError(f"a message nested more than {MAX_DEPTH} deep")
+        depth, last = depths[-1], structure[-1:]
 
 
-def unpack(encoded: bytes, expected: type = object) -> Any:
-    """Decodes one of a message's raw fields."""
+def unpack(encoded: bytes | msgspec.Raw, expected: type = object) -> Any:
+    """Decodes one of a message's raw fields. With no `expected`, it is `unpack_value` done all at once."""
+    if expected is object and len(encoded) > pieces.LARGE:
+        return large_values.finish(unpack_value(encoded))
     try:
-        value = encoding.decode(encoded)
+        value = encoding.decode(bytes(encoded))
     except ValueError as error:
-        raise ProtocolError(f"malformed data ({error!s:.200})") from None
+        raise _malformed(error) from None
     if not isinstance(value, expected):
         raise ProtocolError(f"a {type(value).__name__} in place of a {expected.__name__}")
     return value
+
+
+def unpack_value(encoded: bytes | msgspec.Raw) -> Steps[Any]:
+    """A script's value for a `Result`, in short steps. A large one is checked, but stays `Encoded`."""
+    if len(encoded) <= pieces.LARGE:
+        return unpack(encoded)
+    try:
+        return (yield from large_values.check(encoded))
+    except ValueError as error:
+        raise _malformed(error) from None
+
+
+def _malformed(error: ValueError) -> ProtocolError:
+    return ProtocolError(f"malformed data ({error!s:.200})")

@@ -111,8 +111,10 @@ class Output:
 
     def write(self, results: Iterable[Finished]) -> None:
         with self._writing():
-            for number, _, record in results:
-                self._file.write(b"%b%d, %b\n" % (self._opening, number, record[1:]))
+            for result in results:
+                self._file.write(b"%b%d, " % (self._opening, result.number))
+                self._file.writelines(result.members())
+                self._file.write(b"\n")
             self._file.flush()
 
     @contextmanager

@@ -1,15 +1,19 @@
 """What a line in and a line out hold."""
 
 import json
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from codemode.facade import CodeMode
-from codemode.tools import encoding
+from codemode.runtime.result import Result
+from codemode.tools import encoding, pieces
 from sandbox import lookalike_hint
 
 MAX_LINE_BYTES = 64 * 2**20
+_BEYOND_ASCII = re.compile(r"[^\0-~]+")
 _SHAPE = 'a line is one JSON object with "id", "script", and perhaps "inputs" and "metadata"'
 
 
@@ -22,7 +26,20 @@ class Line(NamedTuple):
 class Finished(NamedTuple):
     number: int
     status: str
-    record: bytes
+    record: bytes | tuple[dict[str, Any], Result]
+    """Its JSON, or where that could be many times larger, the labels and the result to make it from."""
+
+    def members(self) -> Iterator[bytes]:
+        """The record without its opening brace. It is ASCII, so no reader can find a line break inside it."""
+        if isinstance(self.record, bytes):
+            yield self.record[1:]
+            return
+        labels, result = self.record
+        yield json.dumps(labels)[1:-1].encode() + b", "
+        for place, text in enumerate(pieces.decode(result.to_json())):
+            yield _BEYOND_ASCII.sub(
+                lambda found: json.dumps(found[0])[1:-1], text if place else text[1:]
+            ).encode()
 
 
 class BadLine(NamedTuple):
@@ -45,12 +62,15 @@ def run_line(mode: CodeMode, line: Line) -> Outcome:
         task = _parse(line.data)
         labels = {"id": task.id} if task.metadata is None else {"id": task.id, "metadata": task.metadata}
         labels = encoding.plain(labels)
-        result = mode.run_sync(task.script, inputs=task.inputs)
+        if task.inputs:
+            encoding.encode_inputs(task.inputs)
     except RecursionError:
         return BadLine(line.number, "it is nested too deeply")
     except ValueError as error:
         return BadLine(line.number, f"{error!s:.500}")
-    # As ASCII, so that no reader can find a line break inside it.
+    result = mode.run_sync(task.script, inputs=task.inputs)  # What this raises is no fault of the line.
+    if result.is_large:
+        return Finished(line.number, result.status, (labels, result))
     return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())
 
 

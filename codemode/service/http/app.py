@@ -1,7 +1,7 @@
 """The routes, as an ASGI application."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from codemode import CodeMode, Result, Session
+from codemode import CodeMode, Limits, Result, Session
 from codemode.service.http import openapi
 from codemode.service.http.admission import Admission
 from codemode.service.http.bounds import Bounds
@@ -30,12 +30,15 @@ from codemode.service.http.messages import (
     Strict,
     ToolCallRequest,
     ToolRequest,
+    WantedLimits,
+    blaming_the_client,
     read,
     reply,
 )
 from codemode.service.http.metrics import Metrics
 from codemode.service.http.sessions import Sessions
 from codemode.service.http.stream import Stream
+from codemode.tools import encoding
 from codemode.tools.description import Mode
 
 Perform = Callable[..., Awaitable[Result]]
@@ -81,9 +84,12 @@ class Service:
 
     async def _run(self, request: Request) -> ASGIApp:
         order = read(request, RunRequest)
+        limits = _lowered(self._cm.limits, order.limits) if order.limits else None
+        if order.inputs:
+            with blaming_the_client():
+                encoding.encode_inputs(order.inputs)
 
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
-            limits = self._cm.limits.lowered(**msgspec.structs.asdict(order.limits)) if order.limits else None
             return runner.run(order.script, inputs=order.inputs, limits=limits, **options)
 
         return partial(self._fulfil, order, perform)
@@ -108,12 +114,12 @@ class Service:
             raise HTTPException(400, 'calls to your tools come in the stream, so add "stream": true')
         else:
             with self.admission:
-                with self._runner(order) as runner, _blaming_the_client():
+                with self._runner(order) as runner:
                     result = await perform(runner)
-                await reply(result.to_dict())(scope, receive, send)
+                await _send_result(result, scope, receive, send)
 
     async def _perform_streaming(self, order: Order, perform: Perform, stream: Stream) -> Result:
-        with self._runner(order) as runner, _blaming_the_client():
+        with self._runner(order) as runner:
             async with self._client_tools.adopt(order.tools, stream.emit) as tools:
                 return await perform(runner, tools=tools, on_event=stream.on_event)
 
@@ -129,7 +135,7 @@ class Service:
         tool = (self._cm.session() if wanted.for_session else self._cm).tool(mode=self._mode)
         definition = getattr(tool, wanted.format)()
         if wanted.tools:
-            with self.admission, _blaming_the_client():
+            with self.admission:
                 async with self._client_tools.adopt(wanted.tools, lambda _: None) as tools:
                     definition.get("function", definition)["description"] = tool.description_with(tools)
         return reply(definition)
@@ -160,12 +166,24 @@ class Service:
         return reply(openapi.document())
 
 
-@contextmanager
-def _blaming_the_client() -> Iterator[None]:
-    """These are how the library refuses an input, a limit or a tool."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        raise HTTPException(400, f"{error!s:.1000}".replace("None lifts it", "or leave it out")) from None
-    except RecursionError:
-        raise HTTPException(400, "the request is nested too deeply") from None
+def _lowered(limits: Limits, wanted: WantedLimits) -> Limits:
+    for name, value in msgspec.structs.asdict(wanted).items():
+        try:
+            limits = limits if value is None else limits.lowered(**{name: value})
+        except ValueError:
+            problem = f"the {name} limit cannot be {value!s:.50}; give a positive number, or leave it out"
+            raise HTTPException(400, problem) from None
+    return limits
+
+
+async def _send_result(result: Result, scope: Scope, receive: Receive, send: Send) -> None:
+    if not result.is_large:
+        return await reply(result.to_dict())(scope, receive, send)
+    pieces = result.to_json()
+    await send(
+        {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
+    )
+    for piece in pieces:
+        await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
+        await trio.lowlevel.checkpoint()  # A write that does not block would give nobody else a turn.
+    return await send({"type": "http.response.body"})

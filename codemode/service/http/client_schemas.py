@@ -7,10 +7,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 import codemode.tools
 import sandbox
 from codemode import CodeMode, Limits, Result, Session, SessionLost
+from codemode.service.http.messages import blaming_the_client
+from codemode.tools import encoding
 from codemode.tools.arguments import Arguments, Parameters
+from codemode.tools.large_values import Encoded
 
 _LIMITS = Limits(cpu_time=2)
 _TOOLS_FOLDER = os.path.dirname(os.path.realpath(codemode.tools.__file__))
@@ -64,17 +69,19 @@ class Checker:
         self._session = session
 
     async def compile(self, schemas: Mapping[str, dict[str, Any]]) -> dict[str, Parameters]:
-        """Raises ValueError if one is broken, or they cost too much."""
-        result = await self._session.run(_COMPILE, inputs={"schemas": schemas})
+        """Refuses the request if one is broken, or they cost too much."""
+        with blaming_the_client():
+            encoding.encode_inputs(inputs := {"schemas": schemas})
+        result = await self._session.run(_COMPILE, inputs=inputs)
         if not result.ok:
-            raise ValueError(f"compiling the tools' schemas {_failure(result)}; simplify them")
+            raise HTTPException(400, f"compiling the tools' schemas {_failure(result)}; simplify them")
         for fault, name, *_ in result.value:
             if fault:
-                raise ValueError(f"the input_schema of {name!r} is broken: {fault:.500}")
+                raise HTTPException(400, f"the input_schema of {name!r} is broken: {fault:.500}")
         return {name: _Unchecked(name, *outline) for _, name, *outline in result.value}
 
-    async def check(self, name: str, given: Arguments) -> Arguments:
-        """What `Parameters.check` gives or raises."""
+    async def check(self, name: str, given: Arguments) -> bytes:
+        """What `Parameters.check` gives, encoded, or else what it raises."""
         inputs = {"name": name, "given": dict(given), "is_lone": isinstance(given, _Lone)}
         try:
             result = await self._session.run(_CHECK, inputs=inputs)
@@ -83,7 +90,8 @@ class Checker:
                 f"{name}() was not called: an earlier check of arguments was stopped"
             ) from None
         if result.ok:
-            return result.value  # type: ignore[no-any-return]
+            checked = result.held("value")
+            return checked.data if isinstance(checked, Encoded) else encoding.encode(checked)
         if result.error and result.error.type == "TypeError":
             raise TypeError(result.error.message)
         raise RuntimeError(f"{name}() was not called: checking its arguments {_failure(result)}")

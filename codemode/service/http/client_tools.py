@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, ModelTool, Tool
 from codemode.service.http.client_schemas import Checker, make_sandbox
-from codemode.service.http.messages import Answer, ClientTool
-from codemode.tools import encoding
+from codemode.service.http.messages import Answer, ClientTool, blaming_the_client
+from codemode.tools import large_values
 from codemode.tools.catalogue import Catalogue
 
 # Tools are described and searched on the event loop.
@@ -44,33 +44,28 @@ class ClientTools:
 
     @asynccontextmanager
     async def adopt(self, declared: Sequence[ClientTool], emit: Emit) -> AsyncIterator[list[Tool]]:
-        """Raises ValueError for a tool that is broken, or that would take a spelling from another."""
-        _check_size(declared)
+        """Refuses the request for a tool that is broken, or that would take a spelling from another."""
+        own = self._cm.catalogue
         with self._sandbox.session() as session:
             checker, tools = Checker(session), dict[str, Tool]()
-            for one in declared:
-                tool = self._build(one, partial(self._call, one.name, checker, emit))
-                if tools.setdefault(tool.name, tool) is not tool:
-                    raise ValueError(f"two tools are named {tool.name!r}; rename one")
+            with blaming_the_client():
+                _check_size(declared)
+                for one in declared:
+                    tool = _build(one, partial(self._call, one.name, checker, emit), own)
+                    if tools.setdefault(tool.name, tool) is not tool:
+                        raise ValueError(f"two tools are named {tool.name!r}; rename one")
             if tools:
                 schemas = {name: tool.input_schema for name, tool in tools.items()}
                 for name, parameters in (await checker.compile(schemas)).items():
                     tools[name].parameters = parameters
             yield list(tools.values())
 
-    def _build(self, one: ClientTool, handler: Callable[..., Any]) -> Tool:
-        tool = Tool(one.name, one.description, one.input_schema, handler, one.output_schema, one.read_only)
-        spellings = tool.name, Catalogue([tool]).spelling(tool).removeprefix("tools.")
-        if tool.name == ModelTool.name or any(map(self._cm.catalogue.knows, spellings)):
-            raise ValueError(f"the name {tool.name!r} is taken by the server's tools; choose another")
-        return tool
-
     async def _call(self, name: str, checker: Checker, emit: Emit, given: dict[str, Any]) -> Any:
-        arguments = await checker.check(name, given)
+        arguments = large_values.plain_pieces(await checker.check(name, given))
         id = secrets.token_hex(24)  # only the run's own stream shows it, so no other client can answer
         waiting = self._waiting[id] = _Waiting()
         try:
-            emit({"type": "tool_call", "id": id, "tool": name, "arguments": encoding.plain(arguments)})
+            emit({"type": "tool_call", "id": id, "tool": name, "arguments": arguments})
             await waiting.answered.wait()
         finally:
             self._waiting.pop(id, None)
@@ -87,6 +82,14 @@ class ClientTools:
             )
         waiting.answer = answer
         waiting.answered.set()
+
+
+def _build(one: ClientTool, handler: Callable[..., Any], own: Catalogue) -> Tool:
+    tool = Tool(one.name, one.description, one.input_schema, handler, one.output_schema, one.read_only)
+    spellings = tool.name, Catalogue([tool]).spelling(tool).removeprefix("tools.")
+    if tool.name == ModelTool.name or any(map(own.knows, spellings)):
+        raise ValueError(f"the name {tool.name!r} is taken by the server's tools; choose another")
+    return tool
 
 
 def _check_size(declared: Sequence[ClientTool]) -> None:

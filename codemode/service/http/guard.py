@@ -11,7 +11,7 @@ from codemode.runtime.witnesses import tracing
 from codemode.service.http.bounds import Bounds
 from codemode.service.http.messages import overloaded, refusal_reply
 from codemode.service.http.metrics import Metrics
-from sandbox import SandboxUnavailable
+from sandbox import PolicyError, SandboxUnavailable
 
 OPEN_PATHS = ("/healthz", "/openapi.json")
 _FULL_BODIES_AT_ONCE = 16
@@ -70,7 +70,7 @@ def as_refusal(error: Exception) -> HTTPException:
     if isinstance(error, HTTPException):
         return error
     # The cause may name the host's paths, so it goes to the operator and not to the client.
-    is_the_machine = isinstance(error, OSError | SandboxUnavailable)
+    is_the_machine = isinstance(error, OSError | PolicyError | SandboxUnavailable)
     _log.error("a request failed: %s", error, exc_info=None if is_the_machine else error)
     if is_the_machine:
         return HTTPException(503, "the server cannot run scripts now; its log says why")

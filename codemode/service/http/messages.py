@@ -1,7 +1,8 @@
 """What clients send, and how every reply is written."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -86,6 +87,17 @@ def read(request: Request, kind: type[T]) -> T:
     except RecursionError:
         problem = "the body is nested too deeply"
     raise HTTPException(400, problem)
+
+
+@contextmanager
+def blaming_the_client() -> Iterator[None]:
+    """For checks of what the client sent. Nothing in it may start a sandbox, which raises these too."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise HTTPException(400, f"{error!s:.1000}") from None
+    except RecursionError:
+        raise HTTPException(400, "the request is nested too deeply") from None
 
 
 def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -46,9 +46,9 @@ class Sessions:
         entry.users += 1
         try:
             yield entry.session
-        except SessionLost as error:
-            cause = str(error).partition(". Call")[0]
-            raise HTTPException(409, f"{cause}. POST to /v1/sessions/ID/reset to start afresh") from None
+        except SessionLost:
+            problem = "this session's worker has ended, so its variables are gone"
+            raise HTTPException(409, f"{problem}. POST to /v1/sessions/ID/reset to start afresh") from None
         except RuntimeError:
             self._find(id)  # it may have been closed while this run waited its turn
             raise

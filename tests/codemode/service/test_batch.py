@@ -4,13 +4,14 @@ import pty
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from resource import RLIMIT_FSIZE, setrlimit
 
 import psutil
 import pytest
 
-from codemode import Limits
+import sandbox
+from codemode import CodeMode, Limits
 from codemode.service.batch import files, lines, run_batch
 from codemode.service.batch.host import shares
 from codemode.verify.scene import soon
@@ -278,3 +279,25 @@ def test_a_machine_is_divided_with_nothing_left_over(cores, workers, hosts):
     assert len(parts) == hosts and all(part.workers for part in parts)
     assert sum(part.cores for part in parts) == cores
     assert sum(part.workers for part in parts) == (workers or 2 * cores)
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_large_result_is_one_line_of_ascii(source, output, processes):
+    write(source, ["print('\\u2028😀' * 50_000)\n{n: 'é' for n in range(20_000)}", "1"])
+    run_batch(source, output, processes=processes)
+    large, small = results(output)
+    assert output.read_bytes().isascii() and large.keys() == small.keys()
+    assert large["stdout"] == "\u2028😀" * 50_000 + "\n"
+    assert large["value"] == {str(n): "é" for n in range(20_000)}
+
+
+def test_a_fault_of_the_machine_is_blamed_on_no_line(tmp_path):
+    (folder := tmp_path / "granted").mkdir()
+    line = lines.Line(1, b'{"id": 1, "script": "1"}')
+    policy = sandbox.Policy.load("strict").grant(read=[str(folder)])
+    with CodeMode(policy=policy) as cm:
+        assert lines.run_line(cm, line).status == "ok"
+    with closing(CodeMode(policy=policy)) as cm:
+        folder.rmdir()
+        with pytest.raises(sandbox.PolicyError):
+            lines.run_line(cm, line)

@@ -290,3 +290,39 @@ def test_an_empty_variable_never_opens_the_server_up(flags, token, named):
     env = {**os.environ, "CODEMODE_TOKEN": token}
     done = subprocess.run([*SERVE, *flags], env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode == 2 and named in done.stderr
+
+
+LARGE = "print('é\\x01' * 100_000)\ntools.double(n='x' * 200_000)\n{n: b'x' for n in range(20_000)}"
+
+
+def test_a_large_result_is_whole_in_a_reply_and_in_a_stream(server):
+    *events, last = map(json.loads, server.run(LARGE, stream=True).content.splitlines())
+    printed = "é\x01" * 100_000 + "\n"
+    assert "".join(event.get("text", "") for event in events) == printed
+    for result in (server.run(LARGE).json(), last["result"]):
+        assert result["stdout"] == printed
+        assert result["value"] == {str(n): "eA==" for n in range(20_000)}
+        assert result["calls"] == [event["call"] for event in events if event["type"] == "call_ended"]
+        assert result["calls"][0]["arguments"] == {"n": "x" * 200_000}
+
+
+def test_a_value_of_many_small_parts_costs_the_server_at_most_eight_times_its_size():
+    def peak():
+        with open(f"/proc/{server.process.pid}/status") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+    with serving() as server:
+        server.run("1")
+        before = peak()
+        assert server.run("[{}] * 999_000").json()["value"] == [{}] * 999_000
+        assert peak() - before <= 8 * len("{},") * 999_000
+
+
+def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path):
+    (folder := tmp_path / "granted").mkdir()
+    with serving("--policy", "data", "--read", folder) as server:
+        assert server.run("1").json()["ok"]
+        folder.rmdir()
+        replies = [server.run("1") for _ in range(12)]  # Sandboxes that were started before may still work.
+    assert {reply.status_code for reply in replies} - {200} == {503}
+    assert not any("granted" in reply.text for reply in replies)
