@@ -48,7 +48,7 @@ def _wait_for_work(threading: Any) -> None:
         # A worker that is not in its own loop is running a task, or the callbacks of a finished one.
         is_busy = any(
             frame.f_code is not thread_pools._worker.__code__  # type: ignore[union-attr]
-            for worker in workers
+            for worker in workers.intersection(threading.enumerate())  # a dead one's ident is used again
             if (frame := frames.get(worker.ident))
         )
         del frames

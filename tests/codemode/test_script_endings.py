@@ -92,6 +92,13 @@ def test_a_sessions_pool_finishes_within_each_run_and_stays_usable(cm, desk, end
         assert desk.sent == [*"abcdefg"]
 
 
+def test_a_daemon_is_not_taken_for_the_thread_of_a_pool_that_has_shut_down(cm):
+    script = f"{POOL}\npool.shutdown()\nimport threading, time\ntime.sleep(0.05)\n"
+    script += "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    with cm.session() as session:
+        assert session.run_sync(script, limits=Limits(timeout=20)).ok
+
+
 def test_a_sessions_process_pool_finishes_within_its_run_and_stays_usable():
     script = "import concurrent.futures as f, time\npool = f.ProcessPoolExecutor(1)\n"
     script += "slept = pool.submit(time.sleep, 0.2)"
