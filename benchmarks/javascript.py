@@ -45,6 +45,12 @@ JOBS = {
         f"import asyncio\nlen(await asyncio.gather(*(tools.echo(v=v) for v in range({CALLS}))))",
         CALLS,
     ),
+    "a helper, which blocks": (
+        CALLS,
+        f"for (let i = 0; i < {CALLS}; i++) load('key'); return 1",
+        f"for i in range({CALLS}):\n    load('key')\nreturn 1",
+        1,
+    ),
     "50,000 rows in": (1, "(await tools.rows()).length", "len(await tools.rows())", len(ROWS)),
     "50,000 rows in and out": (1, "await tools.rows()", "await tools.rows()", ROWS),
 }

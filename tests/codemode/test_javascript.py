@@ -182,8 +182,8 @@ def test_data_crosses_both_ways_unchanged(run):
     assert run("[values[0].constructor.name, typeof values[1]]").value == ["Uint8Array", "bigint"]
 
 
-def test_two_keys_with_one_json_form_are_an_error(run):
-    clash = {date(2024, 1, 31): 1, "2024-01-31": 2}
+@pytest.mark.parametrize("clash", [{date(2024, 1, 31): 1, "2024-01-31": 2}, {math.nan: 1, float("nan"): 2}])
+def test_two_keys_with_one_json_form_are_an_error(run, clash):
     tools = [
         Tool.from_function(lambda: clash, name="alone"),
         Tool.from_function(lambda: [clash, *range(5000)], name="listed"),

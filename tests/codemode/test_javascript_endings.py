@@ -76,7 +76,10 @@ def test_work_that_node_would_finish_is_finished(session):
     for script, expected in FINISHED.items():
         result, calls = outcome(session, f"{script}; return 1")
         assert (result.status, calls) == ("ok", expected), (script, result.text)
-        assert ("dropped" in result.text) == ("sleep(1e5)" in script), (script, result.text)
+        assert ("dropped" in result.text) == ("sleep(1e5)" in script or "unref" in script), (
+            script,
+            result.text,
+        )
 
 
 def test_a_fresh_worker_finishes_it_too_on_each_backend(default_node, backend):  # noqa: F811
@@ -125,6 +128,8 @@ def test_what_an_exit_or_an_error_cuts_short_is_named(session):
         assert calls == [] and "timer set at line 2 (`setTimeout(() => tools.save(1), 1e4);`)" in result.text
     assert "nap(seconds=100)" in session.run_sync("tools.nap(100); process.exit(0)").text
     assert "interval set at line 1" in session.run_sync("setInterval(() => tools.save(1), 1e4); 1").text
+    assert "`setImmediate`" in session.run_sync("setImmediate(() => tools.save(1)); process.exit()").text
+    assert session.run_sync("clearImmediate(setImmediate(Date)); setTimeout(process.exit); 1").text == "1"
     assert "on 11 more lines" in session.run_sync("setTimeout(Date, 1e4);\n" * 30 + "process.exit()").text
 
 

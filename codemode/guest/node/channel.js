@@ -12,11 +12,11 @@ const NEWLINE = 10;
 class Channel {
   /** While it is set, this takes the host's place, with methods `write(text)` and `read(buffer)`. */
   standIn = null;
-  /** Whether the real host has sent anything. */
+  /** Whether the real host has sent anything, if only an empty line. */
   hasHeard = false;
   #fd;
   #onLine;
-  #handle;
+  #socket;
   #buffer = Buffer.allocUnsafeSlow(READ_BYTES);
   #partial = [];
   #keepsAlive = true;
@@ -29,8 +29,7 @@ class Channel {
       this.#take(size);
     };
     const onread = { buffer: this.#buffer, callback };
-    const socket = new Socket({ fd, writable: false, onread }).on("end", leave).on("error", leave);
-    this.#handle = socket._handle;
+    this.#socket = new Socket({ fd, writable: false, onread }).on("end", leave).on("error", leave);
   }
 
   /** Blocks until all is sent. The socket's own `write` would queue the rest for the event loop. */
@@ -57,16 +56,17 @@ class Channel {
   keepAlive(isWanted) {
     if (isWanted === this.#keepsAlive) return;
     this.#keepsAlive = isWanted;
-    if (isWanted) this.#handle.ref();
-    else this.#handle.unref();
+    if (isWanted) this.#socket.ref();
+    else this.#socket.unref();
   }
 
+  /** Node has no public way to block on a socket, and polling it takes over twice as long. */
   #blocking(action) {
-    this.#handle.setBlocking(true);
+    this.#socket._handle.setBlocking(true);
     try {
       return action();
     } finally {
-      this.#handle.setBlocking(false);
+      this.#socket._handle.setBlocking(false);
     }
   }
 
@@ -93,7 +93,7 @@ class Channel {
     }
     if (end + 1 < size) this.#partial.push(Buffer.from(buffer.subarray(end + 1, size)));
     for (const line of text.includes("\n") ? text.split("\n") : [text]) {
-      if (line) this.#onLine(line); // an empty one only wakes us
+      if (line) this.#onLine(line);
     }
   };
 }

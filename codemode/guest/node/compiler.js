@@ -50,7 +50,9 @@ function refuseImports(tree, edits) {
   for (const { source, start } of tree.all("ImportDeclaration")) {
     throw new ScriptError("SyntaxError", `cannot import ${source.raw}: ${NO_MODULES}`, tree.lineAt(start));
   }
-  for (const { start } of tree.all("ImportExpression")) edits.insert(start, "__run.");
+  for (const { start } of tree.all("ImportExpression")) {
+    edits.replace(start, start + "import".length, "__run.import");
+  }
 }
 
 function refuseRoundedIntegers(tree) {

@@ -107,13 +107,18 @@ class Pending {
     return this.#calls.all().filter(({ promise }) => this.races.lostAt(promise));
   }
 
-  /** What Node would still wait for: each timer's `site` and `repeats`, and the site of any race `lostAt`. */
+  /** What is dropped if the run ends now. Each has a `kind`, and most have the `site` that started it. */
   unfinished() {
-    const timers = [...this.#timers.live].filter(([timer]) => timer.hasRef() || this.#looseTimers.has(timer));
-    return [
-      ...timers.map(([timer, entry]) => ({ ...entry, lostAt: this.races.lostAt(timer) })),
-      ...this.#losingCalls().map(({ promise }) => ({ lostAt: this.races.lostAt(promise) })),
-    ];
+    const unfinished = [];
+    const loser = (site) => site && { kind: "loser", site };
+    for (const [timer, { site, repeats }] of this.#timers.live) {
+      const wasUnrefed = !timer.hasRef() && !this.#looseTimers.has(timer);
+      const kind = wasUnrefed ? "unref" : repeats ? "interval" : "timer";
+      unfinished.push(loser(this.races.lostAt(timer)) ?? { kind, site });
+    }
+    for (const { promise } of this.#losingCalls()) unfinished.push(loser(this.races.lostAt(promise)));
+    if (this.#timers.immediates.size) unfinished.push({ kind: "immediate" });
+    return unfinished;
   }
 
   /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */

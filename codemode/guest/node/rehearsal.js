@@ -54,7 +54,7 @@ class StandIn {
   }
 }
 
-/** It is cut short by the host's nudge, which says that a run is waiting. */
+/** It is called off if the host speaks, since it takes longer than it would save a run that is waiting. */
 async function rehearse(channel) {
   await new Promise((resolve) => setImmediate(setImmediate, resolve)); // the loop reads between the two
   channel.standIn = new StandIn(channel);

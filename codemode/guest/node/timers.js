@@ -1,7 +1,7 @@
 // A script's timers: Node's own, but they end with their run, and we know where each was set.
 "use strict";
 
-const { clearTimeout, setImmediate, setInterval, setTimeout } = require("node:timers");
+const { clearImmediate, clearTimeout, setImmediate, setInterval, setTimeout } = require("node:timers");
 const { promisify } = require("node:util");
 const { define } = require("./variables");
 
@@ -10,10 +10,11 @@ const { defineProperties } = Object;
 class Timers {
   /** For each timer that has yet to fire: the `site` that set it, and whether it `repeats`. */
   live = new Map();
+  /** The immediates that have yet to run. */
+  immediates = new Set();
   /** How many timers and immediates have ever been set. */
   started = 0;
   #bridge;
-  #runsEnded = 0;
 
   constructor(bridge) {
     this.#bridge = bridge;
@@ -23,6 +24,7 @@ class Timers {
     define("setTimeout", this.#tracking(setTimeout));
     define("setInterval", this.#tracking(setInterval));
     define("setImmediate", this.#setImmediate);
+    define("clearImmediate", this.#clearImmediate);
     define("clearTimeout", this.#clear);
     define("clearInterval", this.#clear);
     globalThis.setTimeout[promisify.custom] = setTimeout[promisify.custom];
@@ -30,7 +32,7 @@ class Timers {
   }
 
   endRun() {
-    this.#runsEnded++;
+    this.immediates.clear();
     for (const timer of this.live.keys()) clearTimeout(timer);
     this.live.clear();
   }
@@ -63,12 +65,18 @@ class Timers {
     };
   }
 
-  /** A chain of these that outlived its run would keep a session's next run from ever ending. */
+  /** One that outlives its run does nothing, or a chain of them would keep the next run from ever ending. */
   #setImmediate = (callback, ...args) => {
-    const run = this.#bridge.isOpen ? this.#runsEnded : null;
-    const fire = () => run === this.#runsEnded && callback(...args);
+    const fire = () => this.immediates.delete(immediate) && callback.apply(immediate, args);
+    const immediate = setImmediate(typeof callback === "function" ? fire : callback);
+    if (this.#bridge.isOpen) this.immediates.add(immediate);
     this.started++;
-    return setImmediate(typeof callback === "function" ? fire : callback);
+    return immediate;
+  };
+
+  #clearImmediate = (immediate) => {
+    this.immediates.delete(immediate);
+    clearImmediate(immediate);
   };
 }
 

@@ -221,17 +221,17 @@ function untag(data) {
   }
 }
 
+/** The host refuses keys that Python would take for one. A Map also takes every NaN for one. */
 function unpackMap(flat) {
-  const forms = new Set();
   const pairs = [];
   for (let index = 0; index < flat.length; index += 2) {
-    forms.add(stringify(flat[index]));
     pairs.push([untag(flat[index]), untag(flat[index + 1])]);
   }
-  if (forms.size < pairs.length) {
+  const map = new Map(pairs);
+  if (map.size < pairs.length) {
     throw new TypeError("two keys of one dict have the same JSON form; give them distinct string keys");
   }
-  return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : new Map(pairs);
+  return pairs.every(([key]) => typeof key === "string") ? fromEntries(pairs) : map;
 }
 
 /** A message from the host. If its data cannot be read whole, it has an `error` in place of that data. */

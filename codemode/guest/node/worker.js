@@ -25,6 +25,22 @@ const { getActiveResourcesInfo, nextTick } = process;
 const STUCK = "the script awaits a promise that nothing is left to settle";
 const WAYS_TO_STOP_AN_INTERVAL = ["clearInterval", "clearTimeout", "close", "unref", "exit"];
 
+class Run {
+  /** What the compiled script knows as `__run`. */
+  hooks = null;
+  /** Whether its top level has ended. Calls and timers may still be under way. */
+  hasEnded = false;
+  isExiting = false;
+  value = undefined;
+  /** Null, or an object with the `error`, since a script may throw any value. */
+  failure = null;
+
+  constructor(id, filename) {
+    this.id = id;
+    this.filename = filename;
+  }
+}
+
 class Worker {
   #sources = new Map();
   #awaitCheck = new AwaitCheck();
@@ -74,7 +90,7 @@ class Worker {
   #begin(request) {
     const filename = this.#sources.size ? `<script ${this.#sources.size + 1}>` : "<script>";
     const { id, script } = request;
-    const run = { id, filename, hooks: null, hasEnded: false, value: undefined, exiting: null };
+    const run = new Run(id, filename);
     this.#run = run;
     this.#sources.set(filename, script);
     this.bridge.isOpen = true;
@@ -132,7 +148,6 @@ class Worker {
     this.pending.windDown(run.value !== undefined && !tree.mentions(...WAYS_TO_STOP_AN_INTERVAL));
   }
 
-  /** What the compiled script knows as `__run`. */
   #hooks(tree) {
     return {
       declare,
@@ -165,7 +180,7 @@ class Worker {
   }
 
   #conclude() {
-    if (this.#run?.hasEnded) this.#end(null, false);
+    if (this.#run?.hasEnded) this.#end(null);
     else this.#fail(new ScriptError("Error", STUCK));
   }
 
@@ -173,7 +188,7 @@ class Worker {
   #exit(code) {
     if (code !== undefined) process.exitCode = code;
     const stop = new Error(`the script exited with code ${process.exitCode ?? 0}`);
-    this.#end(Number(process.exitCode) ? { error: stop } : null, true);
+    this.#end(Number(process.exitCode) ? { error: stop } : null);
     throw stop;
   }
 
@@ -189,50 +204,51 @@ class Worker {
   #fail(error) {
     if (!this.#run) return;
     process.exitCode = 1;
-    this.#end({ error }, true);
+    this.#end({ error });
   }
 
-  /** `failure` is null, or holds the `error`, which may be any value. */
-  #end(failure, isCutShort) {
+  /** Every way in which a run ends comes here. */
+  #end(failure) {
     const run = this.#run;
     if (!run) return;
-    if (run.exiting) {
-      failure = run.exiting.failure ?? failure; // an `exit` listener has called `process.exit`
-    } else if (this.#isHeard("exit")) {
-      run.exiting = { failure };
-      try {
-        process.emit("exit", Number(process.exitCode ?? 0));
-      } catch (error) {
-        failure ??= { error };
-      }
-      if (run !== this.#run) return;
-    }
-    if (Number(process.exitCode)) {
-      failure ??= { error: new ScriptError("Error", `the script set exit code ${process.exitCode}`) };
-    }
-    let outcome;
-    try {
-      if (!failure) outcome = this.#valueField(run);
-    } catch (error) {
-      failure = { error };
-    }
-    outcome ??= this.#errorField(run, failure.error);
-    const source = this.#sources.get(run.filename);
-    const notes = notesOn(this.pending.unfinished(), isCutShort, run.filename, source);
+    run.failure ??= failure;
+    if (!run.isExiting) this.#emitExit(run);
+    if (run !== this.#run) return; // a listener has called `process.exit`
+    const outcome = this.#outcome(run);
+    const hasFailed = Boolean(run.failure);
+    const notes = notesOn(this.pending.unfinished(), run.filename, this.#sources.get(run.filename));
     this.#run = null;
     this.bridge.isOpen = false;
     this.#listenAlone();
-    this.pending.close(Boolean(failure), () => {
+    this.pending.close(hasFailed, () => {
       this.bridge.send(`{"type":"done","id":${run.id},${outcome},"notes":${encode(notes)}}\n`);
     });
   }
 
-  #valueField({ value, hooks }) {
-    if (value === undefined) return `"assigned":${encode(sketch(hooks.assigned), true)}`;
-    return `"value":${encode(value, true)}`;
+  #emitExit(run) {
+    run.isExiting = true;
+    try {
+      if (this.#isHeard("exit")) process.emit("exit", Number(process.exitCode ?? 0));
+    } catch (error) {
+      run.failure ??= { error };
+    }
   }
 
-  #errorField({ filename }, error) {
+  /** The field of the `done` message that has the value, or the error. */
+  #outcome(run) {
+    if (Number(process.exitCode)) {
+      run.failure ??= { error: new ScriptError("Error", `the script set exit code ${process.exitCode}`) };
+    }
+    try {
+      if (!run.failure && run.value !== undefined) return `"value":${encode(run.value, true)}`;
+      if (!run.failure) return `"assigned":${encode(sketch(run.hooks.assigned), true)}`;
+    } catch (error) {
+      run.failure = { error };
+    }
+    return this.#errorField(run);
+  }
+
+  #errorField({ filename, failure: { error } }) {
     this.tools.explain(error, this.#sources.get(filename));
     const last = this.#lastThrow;
     const thrownAt = last && last.value === error ? last.tree.lineAt(last.offset) : undefined;
