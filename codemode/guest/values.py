@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from _json import scanstring
 from binascii import a2b_base64, b2a_base64
 
 from .forms import usual_form as usual_form
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import Any
 
     Convert = Callable[[Any], Any]
@@ -112,7 +113,7 @@ def untag(data: dict[str, Any]) -> Any:
     if tag == "bytes":
         return a2b_base64(content)
     if tag == "str":
-        return a2b_base64(content).decode("utf-16-le", "surrogatepass")
+        return "".join(_decode_utf16(a2b_base64(content)))
     if tag == "int":
         return int(content, 16)
     if tag == "float":
@@ -128,6 +129,21 @@ def untag(data: dict[str, Any]) -> Any:
     if len(mapping) < len(keys):
         raise ValueError(SAME_KEYS)
     return mapping
+
+
+def _decode_utf16(data: bytes) -> Iterator[str]:
+    """By way of JSON's escapes, since the codec's error handler takes seconds over millions of surrogates."""
+    if len(data) % 2:
+        raise ValueError("half a unit of text")
+    start = 0
+    while start < len(data):
+        stop = start + 2**16
+        if stop < len(data) and data[stop - 1] & 0xFC == 0xD8:  # It may be the first of a pair.
+            stop -= 2
+        units = bytearray(data[start:stop])
+        units[::2], units[1::2] = units[1::2], units[::2]
+        yield scanstring("\\u" + units.hex(" ", 2).replace(" ", "\\u") + '"', 0)[0]
+        start = stop
 
 
 def as_key(key: Any) -> Any:

@@ -236,6 +236,12 @@ def test_an_image_that_is_left_out_is_counted_once(cm):
     assert len(result.images) == 20 and "1 more images were left out" in result.text
 
 
+@pytest.mark.parametrize("before", range(32_765, 32_770))
+def test_text_with_lone_surrogates_keeps_its_pairs_wherever_they_fall(before):
+    text = "\ud800" * before + '😀\udc00"é\ud800'
+    assert encoding.decode(encoding.encode(text)) == text
+
+
 def _returning(value):
     def make():
         return value

@@ -10,10 +10,12 @@ from codemode.guest.values import MAX_DEPTH
 from codemode.guest.wire import MAX_MESSAGE_BYTES, MAX_MESSAGE_VALUES
 from codemode.tools import encoding, large_values, pieces
 from codemode.tools.large_values import DEPTH_STEPS, Steps
+from codemode.tools.pieces import LARGE
 
 _MAX_WIRE_DEPTH = MAX_DEPTH + 4  # the envelope, and a tag around the innermost value
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _MAX_SKETCH_BYTES = 2**20
+_MAX_HELPER_BYTES = 2**21
 _MAX_HELPER_VALUES = 2**18  # One for each byte of the largest value that can be stored.
 
 Id = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
@@ -49,19 +51,23 @@ class Helper(Message, tag="helper"):
     args: msgspec.Raw
 
     def arguments(self) -> list[Any]:
-        """Raises ValueError, without decoding them, for more values than any helper but `show` can use."""
+        """Raises ValueError, without decoding them, if they are more than any helper but `show` can use."""
+        too_much = ValueError(f"this is too much data for {self.name}(); pass less")
+        if len(self.args) > _MAX_HELPER_BYTES and self.name != "image":
+            raise too_much
         encoded = bytes(self.args)
         if len(encoded) > _MAX_HELPER_VALUES and sum(map(encoded.count, b",[{")) > _MAX_HELPER_VALUES:
-            raise ValueError(f"this is too much data for {self.name}(); pass less")
+            raise too_much
         return unpack(encoded, list)  # type: ignore[no-any-return]
 
     def show(self) -> Steps[bytes]:
         """The encoded answer to `show`: its argument as JSON text, made in short steps."""
         try:
-            plain = (yield from large_values.check(self.args)).plain
+            shown = msgspec.json.format((yield from large_values.check(self.args)).plain, indent=0)
         except ValueError as error:
             raise _malformed(error) from None
-        return b"".join(pieces.quote(msgspec.json.format(plain, indent=0)[1:-1]))
+        shown = shown[1:-1]  # The list of arguments has brackets of its own.
+        return b"".join(pieces.quote(shown))
 
 
 class Cancel(Message, tag="cancel"):
@@ -117,10 +123,15 @@ class Decoder:
             self._partial += lines[0]
             lines[0] = bytes(self._partial)
             self._partial.clear()
-        self._partial += rest
-        if len(self._partial) > MAX_MESSAGE_BYTES:
-            raise ProtocolError("a message of more than 16 MiB")
-        return [_parse(line) for line in lines if line]
+        if rest:
+            self._partial += rest
+            if len(self._partial) > MAX_MESSAGE_BYTES:
+                raise ProtocolError("a message of more than 16 MiB")
+        messages = []
+        for line in lines:
+            if line:
+                messages.append(_parse(line))
+        return messages
 
 
 def _parse(line: bytes) -> Message:
@@ -165,7 +176,7 @@ def _check_size(line: bytes) -> None:
 
 def unpack(encoded: bytes | msgspec.Raw, expected: type = object) -> Any:
     """Decodes one of a message's raw fields. With no `expected`, it is `unpack_value` done all at once."""
-    if expected is object and len(encoded) > pieces.LARGE:
+    if len(encoded) > LARGE and expected is object:
         return large_values.finish(unpack_value(encoded))
     try:
         value = encoding.decode(bytes(encoded))
@@ -178,10 +189,12 @@ def unpack(encoded: bytes | msgspec.Raw, expected: type = object) -> Any:
 
 def unpack_value(encoded: bytes | msgspec.Raw) -> Steps[Any]:
     """A script's value for a `Result`, in short steps. A large one is checked, but stays `Encoded`."""
-    if len(encoded) <= pieces.LARGE:
+    if len(encoded) <= LARGE:
         return unpack(encoded)
+    steps = large_values.check(encoded)
+    del encoded  # It holds the whole line, which the first step is done with.
     try:
-        return (yield from large_values.check(encoded))
+        return (yield from steps)
     except ValueError as error:
         raise _malformed(error) from None
 
