@@ -226,16 +226,16 @@ class _Writer:
 
     def _check_keys(self, runs: list[Span], depth: int) -> Steps[bool]:
         """Refuses the keys that `untag` would, and tells whether two have the same name."""
-        keys, names = _Hashes(), _Hashes()
+        hashes, kinds = _Hashes(), set[type]()
         for run in runs:
-            some, _ = self._read_pairs(*run, depth)
+            keys, _ = self._read_pairs(*run, depth)
             try:
-                keys.add(map(_spell_hash, some))
+                hashes.add(map(_spell_hash, keys))
             except TypeError:
                 raise ValueError("a dict as a key") from None
-            names.add(map(encoding.name_of, encoding.plain(some)))
+            kinds.update(map(type, keys))
             yield
-        suspects = keys.repeated()
+        suspects = hashes.repeated()
         if suspects.total() > MAX_COLLIDING_KEYS:
             raise ValueError(COLLIDING_KEYS)
         seen = set()
@@ -246,7 +246,11 @@ class _Writer:
                         raise ValueError(SAME_KEYS)
                     seen.add(key)
             yield
-        return bool(names.repeated())
+        hashes = _Hashes()
+        for run in () if kinds == {int} else runs:  # Distinct integers have distinct names.
+            hashes.add(map(encoding.name_of, encoding.plain(self._read_pairs(*run, depth)[0])))
+            yield
+        return bool(hashes.repeated())
 
 
 def _spell_hash(key: object) -> str:
