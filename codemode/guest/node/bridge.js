@@ -4,7 +4,6 @@
 const { nextTick } = require("node:process");
 const { Channel } = require("./channel");
 const { decode } = require("./values");
-const { Waiting } = require("./waiting");
 
 const BATCH = 64; // calls to a write, so that the host starts on them while the script makes more
 
@@ -13,7 +12,8 @@ class Bridge {
   onRun = null;
   /** Called when the script pauses after making requests. */
   onPause = null;
-  waiting = new Waiting();
+  /** By the id of each request: something with a method `answer`, which takes the reply. */
+  waiting = new Map();
   #lastId = 0;
   #outbox = "";
   #sincePause = 0;
@@ -42,7 +42,7 @@ class Bridge {
   ask(name, args) {
     let reply;
     const id = this.request(`"type":"helper","name":"${name}","args":${args}`);
-    this.waiting.add({ id, answer: (message) => (reply = message) });
+    this.waiting.set(id, { answer: (message) => (reply = message) });
     this.blockUntil(() => reply);
     if (reply.error) throw new (reply.error.type === "TypeError" ? TypeError : Error)(reply.error.message);
     return reply.value;
@@ -75,7 +75,9 @@ class Bridge {
       message.value = [].concat(...parts.map(({ value }) => value));
       message.error = parts.find(({ error }) => error)?.error;
     }
-    this.waiting.take(message.id)?.answer(message);
+    const waiter = this.waiting.get(message.id);
+    this.waiting.delete(message.id);
+    waiter?.answer(message);
   };
 }
 

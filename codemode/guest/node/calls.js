@@ -104,7 +104,7 @@ class Caller {
   /** `value`, or its result if it is a call that the script forgot to await. */
   settle(value) {
     const call = callOf(value);
-    if (!call || !(call.reply || this.bridge.waiting.has(call))) return value;
+    if (!call || !(call.reply || this.bridge.waiting.has(call.id))) return value;
     this.bridge.blockUntil(() => call.reply);
     return call.reply.error ? value : call.reply.value;
   }

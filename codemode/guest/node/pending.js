@@ -50,7 +50,7 @@ class Pending {
   }
 
   noteCall(call) {
-    this.#calls.add(call);
+    this.#calls.set(call.id, call);
     this.#callsMade++;
   }
 
@@ -104,7 +104,7 @@ class Pending {
   }
 
   #losingCalls() {
-    return this.#calls.all().filter(({ promise }) => this.races.lostAt(promise));
+    return [...this.#calls.values()].filter(({ promise }) => this.races.lostAt(promise));
   }
 
   /** What is dropped if the run ends now. Each has a `kind`, and most have the `site` that started it. */
@@ -123,7 +123,7 @@ class Pending {
 
   /** Calls `use` with where the oldest thing that the script waits for was started. That never ends now. */
   locate(use) {
-    const [call] = this.#calls.all();
+    const [call] = this.#calls.values();
     if (call) call.locate((site) => new Promise(() => use(site)));
     else use(this.#timers.live.values().next().value?.site);
   }
@@ -149,8 +149,8 @@ class Pending {
     if (this.#calls.size === this.#looseCalls.size) return finish();
     deadline = setTimeout(finish, GRACE_MILLISECONDS);
     this.#onAnswers = () => (this.#calls.size > this.#looseCalls.size ? deadline.refresh() : finish());
-    const cancels = hasFailed ? this.#calls.all().map(({ id }) => `{"type":"cancel","id":${id}}\n`) : [];
-    this.#bridge.send(cancels.join(""));
+    const cancel = (id) => `{"type":"cancel","id":${id}}\n`;
+    if (hasFailed) this.#bridge.send([...this.#calls.keys()].map(cancel).join(""));
   }
 }
 
