@@ -45,7 +45,7 @@ class Encoded:
 
 def check(data: bytes | msgspec.Raw) -> Steps[Encoded]:
     """Raises ValueError unless `encoding.decode` would take `data`. Its depth is already checked."""
-    compact: bytes = msgspec.json.format(data, indent=-1)  # type: ignore[call-overload]
+    compact: bytes = msgspec.json.format(data, indent=-1)
     del data
     # That has checked all but the UTF-8, the range of the numbers, and the tags.
     for _ in pieces.decode(pieces.cut(compact), "strict"):

@@ -47,7 +47,7 @@ def unquote(string: Bytes) -> Iterator[str]:
         stop = min(start + PIECE, end)
         for shortfall in range(_LONGEST_ESCAPE):
             try:
-                text: str = msgspec.json.decode(b'"%b"' % string[start : stop - shortfall])
+                text: str = msgspec.json.decode(b'"%b"' % bytes(string[start : stop - shortfall]))
                 break
             except ValueError:  # The cut fell inside a character or an escape.
                 pass
