@@ -30,7 +30,7 @@ MISBEHAVING = {
     "spins": ("while True: pass", {"cpu_time": 0.02}, "limit"),
     "floods output": ("while True: print('x' * 9999)", {"output": 100_000}, "limit"),
     "floods calls": ("while True: tools.twice(n=n)", {"tool_calls": 20}, "limit"),
-    "hoards": ("bytearray(2**31)", {}, "limit"),
+    "hoards": ("bytearray(2**31)", {"memory": 16 * MIB}, "limit"),
     "forges": ("""import os, time; os.write(3, b'{"type":"ready"}\\n'); time.sleep(600)""", {}, "crashed"),
     "hangs in a tool": ("tools.hang()", {"timeout": 0.2}, "timeout"),
     "is cancelled": ("tools.hang()", {}, None),

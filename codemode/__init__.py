@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from codemode.model_tool import ModelTool
     from codemode.runtime.limits import Limits
     from codemode.runtime.result import Call, CallEnded, CallStarted, Event, Output, Result
-    from codemode.runtime.seat import SessionLost
+    from codemode.runtime.session_state import SessionLost
     from codemode.session import Session
     from codemode.tools.gate import Refused
     from codemode.tools.images import Image
@@ -22,7 +22,7 @@ _HOMES = {
     "CodeMode": "facade",
     "ModelTool": "model_tool",
     "Limits": "runtime.limits",
-    "SessionLost": "runtime.seat",
+    "SessionLost": "runtime.session_state",
     **dict.fromkeys(("Call", "CallEnded", "CallStarted", "Event", "Output", "Result"), "runtime.result"),
     "Session": "session",
     "Refused": "tools.gate",

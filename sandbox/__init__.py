@@ -5,19 +5,20 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
+from sandbox.forkserver import Fork, ForkServer, can_fork
 from sandbox.futures import loop_inbox, resolved
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
-from sandbox.limits import Limits, parse_size
+from sandbox.limits import Limits, StopReason, parse_size
 from sandbox.lookalikes import lookalike_hint
-from sandbox.meter import Meter, Sample
 from sandbox.needs import Needs, program
-from sandbox.pidfd import pidfd_send_signal
+from sandbox.plan import Plan
 from sandbox.policy import Policy
 from sandbox.process import Exit, Process, Usage
 from sandbox.profile_file import PROFILES
-from sandbox.seccomp import fork_seal
 from sandbox.selection import Detection, detect, select, selecting
+from sandbox.supervisor.client import stop_idle_supervisor
+from sandbox.supervisor.meter import Meter, Sample
 
 __all__ = [
     "DEVNULL",
@@ -28,23 +29,26 @@ __all__ = [
     "Completed",
     "Detection",
     "Exit",
+    "Fork",
+    "ForkServer",
     "Interpreter",
     "Limits",
     "Meter",
     "Needs",
+    "Plan",
     "Policy",
     "PolicyError",
     "Process",
     "Sample",
     "SandboxUnavailable",
     "StartError",
+    "StopReason",
     "Usage",
+    "can_fork",
     "detect",
-    "fork_seal",
     "lookalike_hint",
     "loop_inbox",
     "parse_size",
-    "pidfd_send_signal",
     "program",
     "python",
     "resolved",
@@ -53,4 +57,5 @@ __all__ = [
     "select",
     "selecting",
     "spawn",
+    "stop_idle_supervisor",
 ]

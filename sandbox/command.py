@@ -168,7 +168,7 @@ class _Run:
             stderr=stderr,
             truncated=sum(each.cut for each in kept.values()),
             backend=process.backend.name,
-            hint=policy.describe() if denied and process.backend.layers(policy) else None,
+            hint=policy.describe() if denied and process.backend.layers else None,
         )
 
     def _overflowed(self) -> bool:

@@ -10,9 +10,11 @@ from sandbox.installs import discover, locate
 from sandbox.layout import resolve
 from sandbox.limits import Limits
 from sandbox.needs import Needs
+from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 from sandbox.process import Process
 from sandbox.selection import choose, require_platform
+from sandbox.supervisor import client
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "NO_COLOR", "PYENV_VERSION")
 _DEFAULT_LIMITS = Limits()
@@ -32,38 +34,49 @@ def spawn(
     stderr: int = PIPE,
     pass_fds: Iterable[int] = (),
     limits: Limits | None = _DEFAULT_LIMITS,
-    fork_server: bool = False,
     inherit_env: bool = True,
 ) -> Process:
     """Starts `command` in a sandbox, and returns at once. Streams are given as to `subprocess.Popen`.
 
     Without `needs`, the program's own files are found and granted. With `limits=None` nothing is watched.
     """
+    inherited = {name: os.environ[name] for name in _INHERITED if inherit_env and name in os.environ}
+    chosen, job = prepare(command, policy, backend, cwd, inherited | dict(env or {}), needs, pass_fds)
+    streams = (stdin, stdout, stderr)
+    if job.plan.processes or job.plan.writable:
+        _refuse_files(streams)
+    return Process(chosen, job).launch(streams, limits)
+
+
+def prepare(
+    command: Sequence[StrPath],
+    policy: StrPath | Policy,
+    backend: str | Backend,
+    cwd: StrPath | None,
+    env: Mapping[str, str],
+    needs: Needs,
+    pass_fds: Iterable[int],
+    fork_server: bool = False,
+) -> tuple[Backend, Job]:
+    """Checks everything, and works out what the sandbox is to hold."""
     require_platform()
     policy = Policy.load(policy)
     arguments = checked_arguments(command)
-    environment = _environment(env or {}, inherit_env)
-    if fork_server and policy.processes:
-        raise ValueError(
-            f"a fork server needs a policy with no new processes, and {policy.name!r} allows them"
-        )
+    _check_environment(env)
     cwd = None if cwd is None else os.path.abspath(cwd)
     if cwd and not os.path.isdir(cwd):
         raise NotADirectoryError(f"the working directory {cwd!r} is not a folder")
-    streams = (stdin, stdout, stderr)
-    if policy.processes or policy.writable:
-        _refuse_files(streams)
+    client.current()  # It starts while we do the rest.
 
-    search_path = environment.get("PATH") or os.environ.get("PATH") or os.defpath
+    search_path = env.get("PATH") or os.environ.get("PATH") or os.defpath
     here = cwd or (os.getcwd() if "/" in arguments[0] and not os.path.isabs(arguments[0]) else "/")
     arguments[0] = locate(arguments[0], search_path, here)
     layout = resolve(policy, needs, cwd)
     if needs == _NO_NEEDS:
         needs = discover(arguments[0], search_path, policy, layout, layout.cwd or here)
         layout = layout if needs == _NO_NEEDS else resolve(policy, needs, cwd)
-    environment = dict(needs.env) | environment
-    job = Job(arguments, policy, layout, environment, streams, tuple(pass_fds), fork_server)
-    return Process(choose(backend, policy, layout), job, limits)
+    job = Job(arguments, Plan.of(policy, fork_server), layout, {**dict(needs.env), **env}, tuple(pass_fds))
+    return choose(backend, policy, layout), job
 
 
 def checked_arguments(command: Sequence[StrPath]) -> list[str]:
@@ -79,15 +92,13 @@ def checked_arguments(command: Sequence[StrPath]) -> list[str]:
     return arguments
 
 
-def _environment(given: Mapping[str, str], inherit: bool) -> dict[str, str]:
+def _check_environment(given: Mapping[str, str]) -> None:
     for name, value in given.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"env must map strings to strings, which it does not for {name!r}")
         # A NUL would also end one of bubblewrap's options and begin another.
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"env: {name!r} must be a name without '=', and hold no NUL character")
-    inherited = {name: os.environ[name] for name in _INHERITED if inherit and name in os.environ}
-    return inherited | dict(given)
 
 
 def _refuse_files(streams: Iterable[int]) -> None:

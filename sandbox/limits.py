@@ -1,8 +1,11 @@
 """Bounds on a whole process tree."""
 
-import math
 import re
 from dataclasses import dataclass, fields
+from typing import Literal
+
+StopReason = Literal["timeout", "cpu_time", "memory", "processes", "scratch", "output"]
+"""Each limit for which a process can be stopped. `scratch` is set by the policy."""
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -19,13 +22,24 @@ class Limits:
     output: int | None = 1 << 30
     """Bytes of stdout and stderr together. Only `run` and `run_sync` see the streams, so only they count."""
 
+    _SECONDS = ("timeout", "cpu_time")
+    _MAY_BE_ZERO = frozenset({"output"})
+
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
-                raise ValueError(
-                    f"{field.name} must be a positive number, or None for no limit, not {value!r}"
-                )
+            name, value = field.name, getattr(self, field.name)
+            if value is None:
+                continue
+            kind = "number" if name in self._SECONDS else "whole number"
+            problem = f"the {name} limit must be a positive {kind}, not {value!r}; None lifts it"
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                raise TypeError(problem)
+            if not (0 < value < 2**62 or (value == 0 and name in self._MAY_BE_ZERO)):
+                raise ValueError(problem)
+            if name not in self._SECONDS:
+                if value % 1:
+                    raise ValueError(problem)
+                object.__setattr__(self, name, int(value))  # It may have been written as 1e9.
 
 
 def parse_size(text: str) -> int:

@@ -1,28 +1,38 @@
-"""One running sandbox. A thread of its own starts it, holds it to its limits and reaps it."""
+"""The host's handle on a sandboxed process, whether it was spawned or forked."""
 
+import marshal
+import math
 import os
 import signal as signals
-import threading
+import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import IO, Literal, Self
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
-from sandbox.backends.base import Backend, Job, Tree
-from sandbox.errors import StartError
-from sandbox.limits import Limits
-from sandbox.meter import Meter, children
+from sandbox.backends.base import Backend, Job, Launcher
+from sandbox.errors import SandboxUnavailable, StartError
+from sandbox.limits import Limits, StopReason
+from sandbox.supervisor import client, messages, procfs, table
+from sandbox.supervisor.meter import Meter, Sample, TreeMeter
+from sandbox.supervisor.scratch import Scratch, gauge_for
+from sandbox.supervisor.table import DEADLINE, NO_LIMIT, REASON, REASONS, STATE
 
-_TICK = 0.01
+if TYPE_CHECKING:
+    from sandbox.supervisor.messages import Launch
+
+_MAX_DESCRIPTORS = 1024
+_PEAK_SLACK = 1 << 20  # A peak this near to what is held now is not worth a call to the kernel.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Usage:
-    wall_time: float
-    cpu_time: float
-    peak_memory: int
-    """Like `cpu_time`, sampled every 10 ms, and only where there are limits."""
+    wall_time: float = 0.0
+    cpu_time: float = 0.0
+    peak_memory: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,152 +41,273 @@ class Exit:
     exit_code: int
     """As a shell gives it: 128 + n after signal n."""
     signal: int | None
-    limit: str | None
-    """The field of `Limits` that ended it, or "scratch"."""
+    limit: StopReason | None
     usage: Usage
     error: str | None = None
     """Why it is "unstarted". The launcher may have said more on stderr."""
 
 
 class Process:
-    """A command in its sandbox, made by `spawn`. Leaving a `with` block kills whatever still runs."""
+    """A command in its sandbox, or a fork server's worker. Leaving a `with` block kills whatever still runs.
 
-    stdin: IO[bytes] | None
-    stdout: IO[bytes] | None
-    stderr: IO[bytes] | None
+    A command is under its limits from its launch. A worker gets them for each run: call `mark_ready` once it
+    has started, and then `begin_run` and `end_run` around each piece of work.
+    """
 
-    def __init__(self, backend: Backend, job: Job, limits: Limits | None) -> None:
+    pid: int
+    stdin: IO[bytes] | None = None
+    stdout: IO[bytes] | None = None
+    stderr: IO[bytes] | None = None
+
+    _meter = Meter(0)
+    _launched: Future[None] | None = None
+    _scratch = Scratch()
+    _baseline = Sample(tasks=1)  # what a worker holds before its first run
+    _cpu_time_before = 0.0
+    _time_left = NO_LIMIT
+
+    def __init__(self, backend: Backend, job: Job) -> None:
         self.backend = backend
         self.exited: Future[Exit] = Future()
         """Set once the whole tree has gone and its scratch space is removed."""
         self.exited.set_running_or_notify_cancel()
-        self._program = job.command[0]
-        self._is_alone = bool(backend.layers(job.policy)) and not (job.policy.processes or job.fork_server)
-        self._owner = os.getpid()
-        # Keeps `_tree` from being closed under a kill. Signal handlers re-enter.
-        self._lock = threading.RLock()
-        self._tree: Tree | None = None
-        self._killed = False
-        self._limit: str | None = None
-        launched: Future[None] = Future()
-        # The parent-death signal fires when the thread that started a process ends, so this one lasts.
-        threading.Thread(target=self._live, args=(job, limits, launched), name="sandbox", daemon=True).start()
-        try:
-            launched.result()
-        except BaseException:
-            self.kill()
-            launched.exception()  # the caller may close the job's descriptors only after this
-            raise
+        self._job, self._owner = job, os.getpid()
+        self._began = time.monotonic()
+        while not (place := (supervisor := self._supervisor()).register(self)):
+            pass
+        self._client, (self._id, self._row) = supervisor, place
 
-    def kill(self, limit: str | None = None) -> None:
+    def _supervisor(self) -> client.Client:
+        return client.current()
+
+    @property
+    def limit(self) -> StopReason | None:
+        """The limit that it has passed, if any. It may take a moment more to die."""
+        return REASONS[int(self._row[REASON])]
+
+    def kill(self, limit: StopReason | None = None) -> None:
         """Kills the whole tree, without waiting. With `limit`, the exit says that this limit ended it."""
-        if os.getpid() == self._owner:
-            with self._lock:
-                if not self._killed:
-                    self._killed, self._limit = True, limit
-                if self._tree:
-                    self._tree.kill()
+        if os.getpid() == self._owner and not self.exited.done():
+            table.record(self._row, limit)
+            self._kill()
 
     def send_signal(self, signal: int) -> None:
         """Signals the command itself, and none of its children."""
         if signal not in signals.valid_signals():
             raise ValueError(f"{signal!r} is not a signal")
         if os.getpid() == self._owner:
-            with self._lock:
-                if self._tree:
-                    self._tree.send_signal(signal)
+            self._send_signal(signal)
 
     def wait(self, timeout: float | None = None) -> Exit:
         """Raises TimeoutError if it still runs after `timeout` seconds, and StartError if it never ran."""
         if os.getpid() != self._owner and not self.exited.done():
             raise RuntimeError("this sandbox belongs to the process that this one was forked from")
+        self.expect_exit()
         exit = self.exited.result(timeout)
         if exit.error:
-            raise StartError(f"cannot start {self._program!r}: {exit.error}")
+            raise StartError(f"cannot start {self._job.command[0]!r}: {exit.error}")
         return exit
 
-    def meter(self, has_started: bool = False) -> Meter:
-        """Of the whole tree. A command that `has_started` and can start no others is cheaper to follow."""
-        if has_started and self._is_alone:
-            pids = [self.pid]
-            for _ in range(self._launchers):
-                pids = [child for pid in pids for child in children(pid)]
-            if len(pids) == 1:
-                return Meter(pids[0])
-        return Meter(self.pid, tree=True, launchers=self._launchers)
+    def expect_exit(self) -> None:
+        """Asks for `exited` to be set as soon as it has ended. A fork's may otherwise be a few ms late."""
 
-    def scratch_is_full(self) -> bool:
-        """For a caller that gave `limits=None` and does the watching itself, from one thread at a time."""
-        with self._lock:
-            return self._tree is not None and self._tree.scratch_is_full()
+    def meter(self) -> Meter:
+        """A new meter of the whole tree."""
+        return TreeMeter(self.pid, self._generations, self._job.plan.network)
+
+    def mark_ready(self) -> None:
+        """What it holds now is its own, and is not counted against the limits of its runs."""
+        self._meter, plan = self.meter(), self._job.plan
+        if self.backend.layers and not plan.processes:  # One process is cheaper to follow than a tree.
+            self._follow(procfs.descend(self.pid, self._generations)[-1])
+        self._scratch = gauge_for(self._scratch_space)
+        self._baseline = self._meter.sample()
+
+    def begin_run(self, limits: Limits, warning: int = 0, is_last: bool = False) -> None:
+        """Starts the clocks. A `warning` is a signal to send it shortly before a kill for time."""
+        row, meter, baseline = self._row, self._meter, self._baseline
+        if (last := meter.last).peak > last.memory + _PEAK_SLACK:
+            row[table.OLD_PEAK] = 0 if meter.forget_peak() else last.peak
+        self._cpu_time_before = cpu_time = meter.cpu_time()
+        self._began = now = time.monotonic()
+        self._set_limits(limits, cpu_time, baseline.memory, baseline.tasks - 1)
+        row[DEADLINE], row[table.WARNING], row[table.PEAK] = now + (limits.timeout or NO_LIMIT), warning, 0
+        header = self._client.header
+        header[table.LATEST_START] = now
+        if header[table.IS_DOZING]:
+            header[table.IS_DOZING] = 0
+            self._client.send(messages.WAKE)
+        if is_last and limits.cpu_time and row[table.PID] and sys.platform == "linux":
+            _limit_cpu_time(meter.pid, cpu_time + limits.cpu_time)
+
+    def pause_clock(self) -> None:
+        """Keeps the time from now until `resume_clock` out of the run's timeout."""
+        self._time_left = self._row[DEADLINE] - time.monotonic()
+        if self._time_left > 0:
+            self._row[DEADLINE] = NO_LIMIT
+
+    def resume_clock(self) -> None:
+        if self._row[STATE] == table.RUNNING:
+            self._row[DEADLINE] = time.monotonic() + self._time_left
+
+    def end_run(self) -> Usage | None:
+        """Takes the kernel's figures for the run. Threads that it leaves stay under its other limits.
+
+        Gives None if it has passed a limit, for which it is now killed, or has died. `exited` then says more.
+        """
+        row, meter = self._row, self._meter
+        meter.departed_cpu_time = max(meter.departed_cpu_time, row[table.DEPARTED_CPU_TIME])
+        sample, now = meter.sample(row[table.MOST_MEMORY], row[table.MOST_TASKS]), time.monotonic()
+        peak = max(table.peak_of(row, sample), int(row[table.PEAK]))
+        limit = table.breach(row, sample, now)
+        if limit or row[REASON] or self._scratch.is_full(meter.pids, at_once=True):
+            row[table.PEAK] = peak
+            self.kill(limit or "scratch")
+            return None
+        if meter.is_gone:
+            return None
+        row[DEADLINE], row[STATE] = NO_LIMIT, table.RESTING
+        return Usage(now - self._began, sample.cpu_time - self._cpu_time_before, peak)
+
+    def abandon(self) -> None:
+        """Kills it and gives back its descriptors, without waiting. A fork's `exited` is then never set."""
+        self.kill()
+        self._meter.close()
+        self._scratch.close()
+        for stream in filter(None, (self.stdin, self.stdout, self.stderr)):
+            with suppress(BrokenPipeError):
+                stream.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.kill()
-        for stream in filter(None, (self.stdin, self.stdout, self.stderr)):
-            try:
-                stream.close()
-            except BrokenPipeError:
-                pass
-        if os.getpid() == self._owner:
-            self.exited.exception()
-
-    def _live(self, job: Job, limits: Limits | None, launched: Future[None]) -> None:
         try:
-            with ExitStack() as cleanup:
-                started = time.monotonic()
-                tree = self.backend.launch(job, cleanup)
-                self.pid, self._launchers = tree.top.pid, tree.launchers
-                self.stdin, self.stdout, self.stderr = tree.top.stdin, tree.top.stdout, tree.top.stderr
-                with self._lock:
-                    self._tree = tree
-                    if self._killed:
-                        tree.kill()
-                cleanup.callback(self._release)
-                launched.set_result(None)
-                exit = self._supervise(tree, limits, started)
-        except BaseException as error:
-            (self.exited if launched.done() else launched).set_exception(error)
-        else:
-            self.exited.set_result(exit)
-
-    def _release(self) -> None:
-        with self._lock:
-            self._tree = None
-
-    def _supervise(self, tree: Tree, limits: Limits | None, started: float) -> Exit:
-        try:
-            cpu_time, peak_memory = self._watch(tree, limits, started) if limits else (0.0, 0)
-            tree.wait(None)
-        except BaseException:  # a tree that cannot be watched must not run on
-            tree.kill()
-            raise
+            if os.getpid() == self._owner:
+                self.exited.exception()
         finally:
-            code = tree.finish()
-        usage = Usage(time.monotonic() - started, cpu_time, peak_memory)
-        if isinstance(code, str):
-            if not self._killed:
-                return Exit("unstarted", 127, None, None, usage, code)
-            code = -signals.SIGKILL
-        limit = self._limit or ("scratch" if limits and code and tree.scratch_is_full() else None)
-        exit_code, signal = (128 - code, -code) if code < 0 else (code, None)
-        if limit:
-            return Exit("timeout" if limit == "timeout" else "limit", exit_code, signal, limit, usage)
-        return Exit("signaled" if signal else "exited", exit_code, signal, None, usage)
+            self.abandon()
 
-    def _watch(self, tree: Tree, limits: Limits, started: float) -> tuple[float, int]:
-        """Returns the CPU time and peak memory, once the tree has exited or been killed."""
-        meter, cpu_time, peak_memory = self.meter(), 0.0, 0
-        deadline = started + (limits.timeout or float("inf"))
-        while not self._killed and not tree.wait(max(0, min(_TICK, deadline - time.monotonic()))):
-            cpu_time, memory, tasks = meter.sample(limits.memory, limits.processes)
-            peak_memory = max(peak_memory, memory)
-            used = {"timeout": time.monotonic() - started, "cpu_time": cpu_time, "memory": memory}
-            for name, amount in (*used.items(), ("processes", tasks)):
-                if (limit := getattr(limits, name)) is not None and amount > limit:
-                    self.kill(name)
-            if not self._killed and tree.scratch_is_full():
-                self.kill("scratch")
-        return cpu_time, peak_memory
+    def hear(self, kind: str, *details: Any) -> None:
+        """Takes a message from the supervisor, on the client's thread."""
+        if kind == "started" and self._launched:
+            self.pid, self._began = details
+            self._launched.set_result(None)
+        elif kind == "ended":
+            self._finish(*details)
+        else:
+            number, text = details or (None, "the supervisor died")
+            self._finish(-signals.SIGKILL, self._cpu_time_before, 0, time.monotonic())
+            if self._launched and not self._launched.done():
+                self._launched.set_exception(OSError(number, text) if number else SandboxUnavailable(text))
+
+    def _finish(self, code: int | str, cpu_time: float, peak_memory: int, ended: float) -> None:
+        self._leave_table()
+        usage = Usage(ended - self._began, max(0.0, cpu_time - self._cpu_time_before), peak_memory)
+        self.exited.set_result(_exit(code, self.limit, usage))
+
+    def _leave_table(self) -> None:
+        shared, self._row = self._row, list(self._row)
+        shared[table.ID] = 0
+        self._client.forget(self._id)
+
+    def _follow(self, pid: int) -> None:
+        self._meter, self._row[table.PID] = Meter(pid, self._job.plan.network), pid
+        self._meter.open()
+
+    def _set_limits(self, limits: Limits, cpu_time: float = 0, memory: int = 0, tasks: int = 0) -> None:
+        """Each limit counts from the figure given."""
+        row = self._row
+        row[table.MOST_CPU_TIME] = cpu_time + (limits.cpu_time or NO_LIMIT)
+        row[table.MOST_MEMORY] = memory + (limits.memory or NO_LIMIT)
+        row[table.MOST_TASKS] = tasks + (limits.processes or NO_LIMIT)
+        row[STATE] = table.RUNNING
+
+    def _kill(self) -> None:
+        self._client.send(messages.KILL, self._id)
+
+    def _send_signal(self, signal: int) -> None:
+        self._client.send(messages.SIGNAL, self._id, signal)
+
+    def launch(self, streams: Sequence[int], limits: Limits | None, forks: int | None = None) -> Self:
+        """Has the supervisor start the job. A fork server reports its workers on the socket `forks`."""
+        self._launched = Future()
+        try:
+            with ExitStack() as descriptors:
+                launcher = self.backend.launcher(self._job, descriptors)
+                self._generations, self._scratch_space = launcher.generations, launcher.scratch
+                inherited = [*self._job.pass_fds, *launcher.descriptors]
+                request = _request(self._job, launcher, inherited, limits)
+                descriptors.callback(os.close, file := client.anonymous_file(marshal.dumps(dict(request))))
+                fds = [file, *self._open_streams(streams, descriptors), *inherited, launcher.reports]
+                fds += [] if forks is None else [forks]
+                if limits:
+                    self._set_limits(limits)
+                self._client.send(messages.LAUNCH, self._id, len(fds), fds)
+            self._launched.result()
+        except BaseException:
+            self.abandon()
+            raise
+        return self
+
+    def _open_streams(self, streams: Sequence[int], descriptors: ExitStack) -> list[int]:
+        """The command's ends. Each stream is given as to `subprocess.Popen`."""
+        fds: list[int] = []
+        for name, stream in zip(("stdin", "stdout", "stderr"), streams, strict=True):
+            if stream == PIPE:
+                reading, writing = os.pipe()
+                ours, stream = (writing, reading) if name == "stdin" else (reading, writing)
+                descriptors.callback(os.close, stream)
+                setattr(self, name, open(ours, "wb" if name == "stdin" else "rb"))  # noqa: SIM115
+            elif stream == DEVNULL:
+                descriptors.callback(os.close, stream := os.open(os.devnull, os.O_RDWR))
+            fds.append(fds[1] if stream == STDOUT else stream)
+        return fds
+
+
+def _exit(code: int | str, limit: StopReason | None, usage: Usage) -> Exit:
+    if isinstance(code, str):
+        return Exit("unstarted", 127, None, None, usage, code)
+    exit_code, signal = (128 - code, -code) if code < 0 else (code, None)
+    if limit:
+        return Exit("timeout" if limit == "timeout" else "limit", exit_code, signal, limit, usage)
+    return Exit("signaled" if signal else "exited", exit_code, signal, None, usage)
+
+
+def _request(job: Job, launcher: Launcher, inherited: list[int], limits: Limits | None) -> "Launch":
+    import resource
+
+    most_descriptors = min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    rlimits = [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_NOFILE, most_descriptors)]
+    if limits and limits.cpu_time:
+        rlimits.append((resource.RLIMIT_CPU, _backstop(limits.cpu_time)))
+    umask = procfs.read("self/status").partition(b"\nUmask:")[2][:5]  # `os.umask` cannot read it unchanged.
+    scratch = launcher.scratch
+    return {
+        "command": launcher.command,
+        "descriptors": [0, 1, 2, *inherited],
+        "launcher": launcher.kind,
+        "generations": launcher.generations,
+        "rlimits": rlimits,
+        "umask": int(umask, 8) if umask else None,
+        "protects_devices": launcher.protects_devices,
+        "timeout": (limits and limits.timeout) or NO_LIMIT,
+        "scratch": scratch and (scratch.kind, scratch.path, scratch.size),
+        "has_network": job.plan.network,
+    }
+
+
+def _backstop(cpu_time: float) -> int:
+    """The seconds after which the kernel kills any one process, should the supervisor have failed to."""
+    import resource
+
+    most = resource.getrlimit(resource.RLIMIT_CPU)[1]
+    return min(math.ceil(cpu_time) + 1, 2**31 if most == resource.RLIM_INFINITY else most)
+
+
+def _limit_cpu_time(pid: int, cpu_time: float) -> None:
+    import resource
+
+    with suppress(ProcessLookupError, PermissionError):
+        resource.prlimit(pid, resource.RLIMIT_CPU, (_backstop(cpu_time),) * 2)

@@ -9,23 +9,11 @@ from functools import cache
 from typing import Any
 
 from sandbox.errors import SandboxUnavailable
-from sandbox.policy import Policy
 
 _MACHINES = ("x86_64", "aarch64", "riscv64")
 _NEWEST_CALL = 446  # landlock_restrict_self, on every architecture
 _X32_BIT = 0x40000000
 _OWN_PID = 0x7ACE1D07  # above any real pid, and unlike any other constant in a filter
-
-
-def features(policy: Policy, *extra: str, fork_server: bool = False) -> frozenset[str]:
-    switches = {
-        "processes": policy.processes,
-        "writable": policy.writable,
-        "locks": policy.locks,
-        "network": policy.network == "allow",
-        "fork_server": fork_server,
-    }
-    return frozenset(name for name, on in switches.items() if on).union(extra)
 
 
 @cache
@@ -44,19 +32,19 @@ def launch_filter(features: frozenset[str]) -> bytes:
 
 
 @cache
-def supervised_filter(features: frozenset[str]) -> bytes:
+def broker_filter(features: frozenset[str]) -> bytes:
     """Hands the calls that Landlock cannot judge to the init process. Empty if there are none."""
-    return _compile("supervised", features, "allow") if supervised_calls(features) else b""
+    return _compile("broker", features, "allow") if brokered_calls(features) else b""
 
 
-def supervised_calls(features: frozenset[str]) -> list[str]:
-    return [name for rule in _rules("supervised", features) for name in rule["calls"].split()]
+def brokered_calls(features: frozenset[str]) -> list[str]:
+    return [name for rule in _rules("broker", features) for name in rule["calls"].split()]
 
 
 @cache
-def fork_seal() -> tuple[bytes, bytes]:
+def worker_filter() -> tuple[bytes, bytes]:
     """The filter that a fork server's worker loads, and the four bytes in it to replace with its own pid."""
-    return _compile("seal", frozenset(), "allow"), struct.pack("I", _OWN_PID)
+    return _compile("worker", frozenset(), "allow"), struct.pack("I", _OWN_PID)
 
 
 def call_number(name: str) -> int:

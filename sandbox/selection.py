@@ -8,6 +8,7 @@ from sandbox import backends, trial
 from sandbox.backends.base import Backend
 from sandbox.errors import SandboxUnavailable
 from sandbox.layout import Layout
+from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 
 
@@ -27,7 +28,7 @@ def detect(policy: StrPath | Policy = "read-only") -> list[Detection]:
     for name in backends.CONFINING:
         try:
             backend = _tested(name, policy)
-            found.append(Detection(name, True, None, backend.layers(policy), backend.caveats))
+            found.append(Detection(name, True, None, backend.layers, backend.caveats))
         except SandboxUnavailable as error:
             found.append(Detection(name, False, str(error), (), ()))
     return found
@@ -44,7 +45,7 @@ def selecting(backend: str = "auto", policy: StrPath | Policy = "strict") -> Ite
     with ExitStack() as stack:
         for name in backends.NATIVE if backend == "auto" else {backend} & {*backends.NATIVE}:
             with suppress(SandboxUnavailable):
-                stack.enter_context(trial.under_way(backends.create(name), Policy.load(policy)))
+                stack.enter_context(trial.under_way(backends.create(name), Plan.of(Policy.load(policy))))
                 break
         yield
 
@@ -75,4 +76,4 @@ def _tested(name: str, policy: Policy) -> Backend:
     if name in backends.CONFINING and name not in backends.NATIVE:
         raise SandboxUnavailable(f"it exists only on {'macOS' if name == 'sandbox-exec' else 'Linux'}")
     backend = backends.create(name)
-    return backend if name == "unsafe-none" else trial.proven(backend, policy)
+    return backend if name == "unsafe-none" else trial.proven(backend, Plan.of(policy))

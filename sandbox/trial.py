@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from subprocess import DEVNULL, PIPE
 from typing import IO
 
 from sandbox.backends.base import Backend, Job
@@ -12,11 +13,13 @@ from sandbox.errors import SandboxUnavailable
 from sandbox.layout import resolve
 from sandbox.limits import Limits
 from sandbox.needs import standard_library
+from sandbox.plan import Plan
 from sandbox.policy import Policy
 from sandbox.process import Process
+from sandbox.supervisor import client
 
 _SECONDS = 30
-# Runs inside. Our own source file stands for every file outside, and a pipe is the control.
+# Runs inside. This file stands for every file outside and the host for every process. A pipe is the control.
 _PROGRAM = """
 import posix, sys, _socket
 def denied(attempt):
@@ -24,12 +27,21 @@ def denied(attempt):
         attempt()
     except OSError:
         return True
+def read_environment(pid):
+    if sys.platform != "darwin":
+        return open(f"/proc/{pid}/environ", "rb").read()
+    import ctypes
+    name, size = (ctypes.c_int * 3)(1, 49, pid), ctypes.c_size_t(1 << 18)  # CTL_KERN, KERN_PROCARGS2
+    found = ctypes.create_string_buffer(size.value)
+    if ctypes.CDLL(None).sysctl(name, 3, found, ctypes.byref(size), None, ctypes.c_size_t(0)):
+        raise OSError
 posix.pipe()
 print(*[name for name, attempt in {
     "reading": lambda: open(sys.argv[1], "rb"),
     "writing": lambda: posix.open(sys.argv[1], posix.O_WRONLY),
     "network": lambda: _socket.socket().bind(("127.0.0.1", 0)),
     "processes": lambda: posix.fork() or posix._exit(0),
+    "environment": lambda: read_environment(int(sys.argv[2])),
 }.items() if denied(attempt)])
 """
 
@@ -51,65 +63,55 @@ _REMEDIES = {
     _REFUSED: "ermissions to creat|slave|pivot_root|unshare failed|new namespace|propagation|mount",
 }
 
-_verdicts: dict[tuple[Backend, Policy], Backend | str] = {}
+_verdicts: dict[tuple[Backend, Plan], Backend | str] = {}
 """The backend if it passed, else a variant of it to try, else why it failed."""
 
 
-def proven(backend: Backend, policy: Policy) -> Backend:
+def proven(backend: Backend, plan: Plan) -> Backend:
     """`backend`, or the variant of it that works here. Raises SandboxUnavailable with the remedy."""
-    with under_way(backend, policy):
+    with under_way(backend, plan):
         pass
-    verdict = _verdicts.get((backend, _traits(policy)), f"its trial run did not finish in {_SECONDS} s")
+    verdict = _verdicts.get((backend, plan.for_trial()), f"its trial run did not finish in {_SECONDS} s")
     if isinstance(verdict, str):
         raise SandboxUnavailable(verdict)
-    return verdict if verdict == backend else proven(verdict, policy)
+    return verdict if verdict == backend else proven(verdict, plan)
 
 
 @contextmanager
-def under_way(backend: Backend, policy: Policy) -> Iterator[None]:
+def under_way(backend: Backend, plan: Plan) -> Iterator[None]:
     """Starts the trial unless it has been made, and judges it when the block ends."""
-    policy = _traits(policy)
-    if (backend, policy) in _verdicts:
+    plan = plan.for_trial()
+    if (backend, plan) in _verdicts:
         yield
         return
+    client.current()  # It starts while we prepare the job.
     try:
-        process = Process(backend, _job(policy), Limits(timeout=_SECONDS))
+        process = Process(backend, _job(plan)).launch((DEVNULL, PIPE, PIPE), Limits(timeout=_SECONDS))
     except SandboxUnavailable as error:
-        _verdicts[backend, policy] = str(error)
+        _verdicts[backend, plan] = str(error)
         raise
     with process:
         yield
         if process.exited.result().status != "timeout":  # a busy machine, perhaps, so not remembered
-            _verdicts[backend, policy] = _judge(process, policy)
+            _verdicts[backend, plan] = _judge(process, plan)
 
 
-def _traits(policy: Policy) -> Policy:
-    """Only these change how a sandbox is built, so policies that share them share a trial."""
-    scratch = 1 << 20 if policy.writable else 0
-    return Policy(network=policy.network, processes=policy.processes, scratch=scratch)
-
-
-def _job(policy: Policy) -> Job:
+def _job(plan: Plan) -> Job:
     # Each library is a mount, and the other modules have dozens.
-    needs = standard_library(sys.executable, os.path.dirname(os.__file__), extensions="_socket*")
-    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, os.path.realpath(__file__)]
-    return Job(command, policy, resolve(policy, needs, None))
+    extensions = "*" if sys.platform == "darwin" else "_socket*"
+    needs = standard_library(sys.executable, os.path.dirname(os.__file__), extensions)
+    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, os.path.realpath(__file__), str(os.getpid())]
+    return Job(command, plan, resolve(Policy(), needs, None))
 
 
-def _judge(process: Process, policy: Policy) -> Backend | str:
+def _judge(process: Process, plan: Plan) -> Backend | str:
     if (exit := process.exited.result()).exit_code:
         complaint = _available(process.stderr).strip().rpartition("\n")[2]
         failure = complaint or exit.error or f"exit code {exit.exit_code}"
         remedies = [remedy for remedy, signs in _REMEDIES.items() if re.search(signs, failure)]
         return process.backend.fallback(failure) or "; ".join([failure, *remedies[:1]])
-    due = {
-        "reading": True,
-        "writing": True,
-        "network": policy.network == "deny",
-        "processes": not policy.processes,
-    }
     denied = _available(process.stdout).split()
-    if breaches := [name for name, is_due in due.items() if is_due and name not in denied]:
+    if breaches := [name for name in plan.denials if name not in denied]:
         return f"it started, but did not deny {', '.join(breaches)}: use another backend"
     return process.backend
 

@@ -29,10 +29,10 @@ def start(settings: dict[str, Any]) -> NoReturn:
             pass
     settings["reseeding"] = import_and_find_generators(settings["preload"])
 
-    if settings["seal"]:
-        from .zygote import Zygote
+    if "fork_server" in settings:
+        from .forks import serve
 
-        Zygote(settings).serve()
+        serve(settings)
 
     bridge = Bridge(settings["socket"])
     rehearse(settings, lambda: bridge.poll(0))  # called off if the host has spoken
@@ -45,8 +45,8 @@ def start(settings: dict[str, Any]) -> NoReturn:
 
 def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     sys.argv = ["script"]
-    # bubblewrap and the interpreter add the first two, and libc has read the others by now.
-    for name in ("PWD", "LC_CTYPE", "MALLOC_ARENA_MAX", "LD_BIND_NOW"):
+    # bubblewrap and the interpreter add the first two, and libc has read the last by now.
+    for name in ("PWD", "LC_CTYPE", "LD_BIND_NOW"):
         os.environ.pop(name, None)
     vars(builtins).update(exit=sys.exit, quit=sys.exit, help=_help)  # -S leaves these out
     sys.stdout = sys.__stdout__ = _open_stream(1, "<stdout>")  # type: ignore[misc]

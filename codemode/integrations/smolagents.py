@@ -8,7 +8,7 @@ from typing import Any
 from codemode.facade import CodeMode
 from codemode.runtime.rendering import report_of
 from codemode.runtime.result import Result
-from codemode.runtime.seat import SessionLost
+from codemode.runtime.session_state import SessionLost
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
 from codemode.tools.images import Image
@@ -80,7 +80,7 @@ class CodeModeExecutor(PythonExecutor):  # type: ignore[misc]
             raise InterpreterError(f"Nothing was run. {self._start_again()}") from error
         logs = truncate_content(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
         self.state["_print_outputs"] = logs
-        loss = f"\n{self._start_again()}" if self._session._seat.lost else ""
+        loss = f"\n{self._start_again()}" if self._session.is_lost else ""
         if self._answers:
             return CodeOutput(self._answers[0], logs, is_final_answer=True)
         if not result.ok:

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import sandbox
 from codemode.model_tool.history import History
 from codemode.model_tool.providers import ProviderShapes
+from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.result import Call, Event, Failure, Result
-from codemode.runtime.seat import SessionLost
+from codemode.runtime.session_state import SessionLost, SessionState
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.tool import ToolLike, name_of
 
 if TYPE_CHECKING:
-    from codemode.facade import CodeMode
-    from codemode.session import Session
     from codemode.tools.description import Mode
 
 __all__ = ["History", "ModelTool"]
@@ -36,23 +35,29 @@ class ModelTool(ProviderShapes):
 
     name = "codemode"
 
-    def __init__(self, owner: "CodeMode", session: "Session | None", mode: "Mode") -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        mode: "Mode",
+        session: SessionState | None = None,
+        history: History | None = None,
+    ) -> None:
         if mode not in ("on", "only"):
             raise ValueError(f"mode must be 'on' or 'only', not {mode!r}")
         self.mode = mode
-        self._owner, self._session = owner, session
+        self._engine, self._session, self._history = engine, session, history
         self._described: tuple[Catalogue | None, str] = None, ""
 
     @property
     def description(self) -> str:
-        catalogue, described = self._owner.catalogue, self._described
+        catalogue, described = self._engine.inventory.catalogue(), self._described
         if described[0] is not catalogue:
             self._described = described = catalogue, self._describe(catalogue)
         return described[1]
 
     def description_with(self, tools: Iterable[ToolLike]) -> str:
         """The description for calls that will add `tools`."""
-        return self._describe(self._owner._inventory.catalogue_with(self._others(tools)))
+        return self._describe(self._engine.inventory.catalogue_with(self._others(tools)))
 
     @property
     def input_schema(self) -> dict[str, Any]:
@@ -72,9 +77,11 @@ class ModelTool(ProviderShapes):
     @property
     def read_only(self) -> bool:
         """Whether no script can change anything without an approval."""
-        owner = self._owner
-        is_strict = owner.policy == sandbox.Policy.load("strict") and owner._backend != "unsafe-none"
-        return is_strict and all(tool.read_only or owner.gate.asks(tool) for tool in owner.catalogue)
+        engine = self._engine
+        is_strict = engine.policy == sandbox.Policy.load("strict") and engine.backend != "unsafe-none"
+        return is_strict and all(
+            tool.read_only or engine.gate.asks(tool) for tool in engine.inventory.catalogue()
+        )
 
     async def call(
         self,
@@ -85,17 +92,15 @@ class ModelTool(ProviderShapes):
         approve: Callable[[Call], Any] | None = None,
     ) -> Result:
         """Runs the model's script. Arguments that make no sense give a failed Result for it to read."""
-        if not self._owner._opened():
-            await self._owner._open_async()
-        turn, tools = self._begin(arguments), self._others(tools)
-        if isinstance(turn, Result):
+        await self._engine.open_async()
+        if isinstance(turn := self._begin(arguments), Result):
             return turn
+        options = RunOptions(
+            tools=self._others(tools), resume=turn.resumed, on_event=on_event, approve=approve
+        )
         while True:
             try:
-                result = await (self._session or self._owner).run(
-                    turn.script, tools=tools, resume=turn.resumed, on_event=on_event, approve=approve
-                )
-                return self._finish(turn, result)
+                return self._finish(turn, await self._engine.run(turn.script, self._session, options))
             except SessionLost:
                 if not self._reset(turn):
                     raise
@@ -108,15 +113,14 @@ class ModelTool(ProviderShapes):
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
     ) -> Result:
-        turn, tools = self._begin(arguments), self._others(tools)
-        if isinstance(turn, Result):
+        if isinstance(turn := self._begin(arguments), Result):
             return turn
+        options = RunOptions(
+            tools=self._others(tools), resume=turn.resumed, on_event=on_event, approve=approve
+        )
         while True:
             try:
-                result = (self._session or self._owner).run_sync(
-                    turn.script, tools=tools, resume=turn.resumed, on_event=on_event, approve=approve
-                )
-                return self._finish(turn, result)
+                return self._finish(turn, self._engine.run_sync(turn.script, self._session, options))
             except SessionLost:
                 if not self._reset(turn):
                     raise
@@ -124,14 +128,14 @@ class ModelTool(ProviderShapes):
     def _describe(self, catalogue: Catalogue) -> str:
         from codemode.tools.description import Setting, describe
 
-        owner = self._owner
+        engine = self._engine
         setting = Setting(
-            language=owner.language,
-            packages=owner.packages,
-            isolation=_isolation(owner.policy, owner._backend),
-            timeout=owner.limits.timeout,
+            language=engine.language,
+            packages=engine.packages,
+            isolation=_isolation(engine.policy, engine.backend),
+            timeout=engine.limits.timeout,
             persistent=self._session is not None,
-            has_mcp_tools=owner._inventory.servers is not None,
+            has_mcp_tools=engine.inventory.servers is not None,
             mode=self.mode,
         )
         return describe(catalogue, setting)
@@ -148,7 +152,7 @@ class ModelTool(ProviderShapes):
         except (ValueError, RecursionError) as error:
             problem = str(error)
         return Result(
-            "error", self._owner.isolation, error=Failure("InvalidInput", f"{problem} Nothing was run.")
+            "error", self._engine.isolation, error=Failure("InvalidInput", f"{problem} Nothing was run.")
         )
 
     def _read(self, arguments: object) -> _Turn:
@@ -158,7 +162,7 @@ class ModelTool(ProviderShapes):
             raise ValueError(f"There is no parameter {key!r:.50}; put everything in `script`.")
         if (resume_id := arguments.get("resume")) in (None, ""):
             return _Turn(arguments["script"])
-        if self._session and (resumed := self._session._history.take(str(resume_id))):
+        if self._history and (resumed := self._history.take(str(resume_id))):
             return _Turn(arguments["script"], resume_id, resumed)
         raise ValueError(
             f"There is no run to resume with the id {resume_id!r:.50}. Without `resume`, every call in the "
@@ -168,26 +172,26 @@ class ModelTool(ProviderShapes):
     def _reset(self, turn: _Turn) -> bool:
         if self._session is None or turn.was_reset:
             return False
-        if self._session._seat.lost:  # or else a call beside this one has just seen to it
+        if self._session.lost:  # or else a call beside this one has just seen to it
             self._session.reset()
         turn.was_reset = True
         return True
 
     def _finish(self, turn: _Turn, result: Result) -> Result:
-        if self._session is None:
+        if self._session is None or self._history is None:
             return result
         notes = result.notes
         if turn.was_reset:
             notes.append(
                 "The session was reset before this script: earlier variables are gone, the store is kept."
             )
-        if self._session._seat.lost:
+        if self._session.lost:
             notes.append("This ended the sandbox, so the session will be reset and its variables are gone.")
-        self._session._history.add(turn.script, turn.resume_id, result)
+        self._history.add(turn.script, turn.resume_id, result)
         return result
 
 
-def _isolation(policy: sandbox.Policy, backend: str) -> str:
+def _isolation(policy: sandbox.Policy, backend: object) -> str:
     if backend == "unsafe-none":
         return "The script is not sandboxed."
     if policy == sandbox.Policy.load("strict"):

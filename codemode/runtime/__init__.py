@@ -1,1 +1,1 @@
-"""The worker pool, the line protocol and the run loop."""
+"""Takes one script to its `Result`. Start reading at `engine`, then `run`."""

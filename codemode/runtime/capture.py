@@ -14,7 +14,7 @@ class Capture:
     def __init__(self, limit: int | None, events: deque[Event] | None) -> None:
         self._room = math.inf if limit is None else limit
         self._events = events
-        self._data: dict[Stream, bytearray] = {}
+        self.data: dict[Stream, bytearray] = {}
         self._decoders: dict[Stream, codecs.IncrementalDecoder] = {}
 
     def add(self, stream: Stream, data: bytes) -> bool:
@@ -22,13 +22,13 @@ class Capture:
         fits = len(data) <= self._room
         data = data if fits else data[: int(self._room)]
         self._room -= len(data)
-        self._data.setdefault(stream, bytearray()).extend(data)
+        self.data.setdefault(stream, bytearray()).extend(data)
         if self._events is not None:
-            if stream not in self._decoders:  # a character may be split between two reads
+            if stream not in self._decoders:  # A character may be split between two reads.
                 self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
             if text := self._decoders[stream].decode(data):
                 self._events.append(Output(stream, text))
         return fits
 
     def text(self, stream: Stream) -> str:
-        return self._data[stream].decode(errors="replace") if stream in self._data else ""
+        return self.data[stream].decode(errors="replace") if stream in self.data else ""

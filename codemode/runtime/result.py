@@ -12,6 +12,7 @@ from codemode.tools import encoding, large_values, pieces
 from codemode.tools.images import Image
 from codemode.tools.large_values import Encoded
 from codemode.tools.pieces import LARGE, Bytes, Pieces
+from sandbox import Usage
 
 Status = Literal["ok", "error", "timeout", "limit", "crashed"]
 CallStatus = Literal["ok", "error", "denied", "replayed", "unknown"]
@@ -25,6 +26,7 @@ class Call:
     """One tool call. Its arguments and result are kept encoded, and decoded each time that they are read."""
 
     __slots__ = (
+        "allows_correction",
         "encoded_arguments",
         "encoded_result",
         "error",
@@ -47,6 +49,8 @@ class Call:
         self.was_dropped = True
         """True until its tool begins, or it is refused or replayed. So it stays true of a call that the
         script cancelled in time, or that the run did not live to make. Its status is then `error`."""
+        self.allows_correction = False
+        """Whether, though its outcome is unknown, a resumed script may call its tool in another way."""
         self.images: Sequence[Image] = ()
         """The images in its result, which are shown again if it is replayed."""
         self.encoded_arguments = encoded_arguments
@@ -108,13 +112,6 @@ class Failure:
     """With a line of advice after it, where the slip is a usual one."""
     line: int | None = None
     traceback: str = ""
-
-
-@dataclass(slots=True)
-class Usage:
-    wall_time: float = 0.0
-    cpu_time: float = 0.0
-    peak_memory: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,117 +1,132 @@
-"""The run loop that every interface reaches. A driver calls `turn` until the end, and does the waiting."""
+"""One run, from taking a worker to the `Result`. A driver calls `turn` until the run is over."""
 
 import os
 import select
-import time
 from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
+import sandbox
+from codemode.runtime import endings
+from codemode.runtime.calls.calls import Calls
+from codemode.runtime.calls.helpers import Helpers
+from codemode.runtime.calls.replies import Replies
 from codemode.runtime.calls.scheduler import MAX_BACKLOG, Scheduler
-from codemode.runtime.lease import Lease
+from codemode.runtime.capture import Capture
+from codemode.runtime.concurrency.tasks import TaskRunner
 from codemode.runtime.limits import MIB
-from codemode.runtime.record import Record
+from codemode.runtime.rendering import is_cut
 from codemode.runtime.request import Request
-from codemode.runtime.result import Event
+from codemode.runtime.result import Event, Result
+from codemode.runtime.script import mentioned_tools
 from codemode.runtime.workers.channel import READ_BYTES
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.protocol import (
     Cancel,
     Done,
-    Exit,
     Helper,
-    Message,
     Position,
     ProtocolError,
     ToolCall,
     unpack,
+    unpack_value,
 )
+from codemode.runtime.workers.worker import State
 from codemode.tools import encoding
+from codemode.tools.pieces import LARGE
 
-_BATCH_SECONDS = 0.0004
 _HOLD_MILLISECONDS = 1
+_MAX_STARTS = 16  # more than a dead fork server takes with it: its spares, and those ordered as it died
 
 
 class Run:
     is_over = False
-    _flush_due = 0.0
 
-    def __init__(self, request: Request, pool: Pool, has_loop: bool) -> None:
+    # What the run has learnt.
+    _done: Done | None = None
+    _value: Any = None
+    _assigned: dict[str, Any] | None = None
+    _usage: sandbox.Usage | None = None
+    """Set if the worker finished within its limits, and is alive."""
+    _line: int | None = None
+    """Where the script was when its time ran out."""
+    _starts = 0
+    _chore: Iterator[object] | None = None
+    """Long work on a large message. Each turn does a step of it, so that other runs are served meanwhile."""
+
+    # Most scripts make no call, so these are made for the first.
+    _replies: Replies | None = None
+    _helpers: Helpers | None = None
+    _calls: Calls | None = None
+    _scheduler: Scheduler | None = None
+
+    def __init__(self, request: Request, pool: Pool, tasks: TaskRunner | None) -> None:
+        """`tasks` is the caller's event loop, if it has one."""
         self.events: deque[Event] | None = deque() if request.on_event else None
-        self._request, self._pool, self._has_loop = request, pool, has_loop
-        self._lease = Lease(request, pool)
-        self._attach()
+        self._request, self._pool, self._tasks = request, pool, tasks
+        self._output = Capture(request.limits.output, self.events)
+        self._take_worker()
 
-    def _attach(self) -> None:
-        request, pool, worker = self._request, self._pool, self._lease.worker
-        self.worker, self.channel = worker, worker.channel
-        self._has_begun, self._id_before = False, worker.last_id
-        try:
-            if worker.is_ready and not worker.verdict and not worker.channel.is_closed:
-                self._send_script()  # first, so that the worker wakes while we do the rest
-            self.record = Record(request, pool, worker, self.events)
-            self.scheduler = Scheduler(pool, worker, request.limits.concurrent_calls, self._has_loop)
-        except BaseException:
-            pool.release(worker)
-            raise
+    def _take_worker(self) -> None:
+        request = self._request
+        worker = (
+            request.session.lend_worker(self._pool) if request.session else self._pool.take(request.preloads)
+        )
+        self._worker, self._channel = worker, worker.channel
+        self._runs_before, self._id_before = worker.runs, worker.last_id
+        self._starts += 1
 
     def start(self) -> None:
-        """Does what can wait until the worker is busy."""
-        if self.worker.is_ready and not self._has_begun:
-            self._end_of_file()
-        self._pool.tend(self._request.tier)
+        if self._worker.state is State.READY:
+            self._send_script()
+        elif self._worker.state is not State.STARTING:
+            self._see_to_exit()
+        self._pool.top_up(self._request.preloads)  # while the worker is busy
 
     def _send_script(self) -> None:
-        request, worker, limits = self._request, self.worker, self._request.limits
-        worker.begin(limits)
-        self._has_begun = True
+        request, worker, catalogue = self._request, self._worker, self._request.catalogue
+        mentions = mentioned_tools(request.script, catalogue)
+        worker.begin_run(request.limits, is_last=not request.session)
         header = {
             "type": "run",
             "id": worker.runs,
             "script": request.script,
-            "tools": request.mentions,  # saves it asking
+            # These two only spare the worker from asking.
+            "tools": mentions,
             "parameters": {
                 path: None if tool.parameters.takes_others else list(tool.parameters.names)
-                for path in request.mentions
-                if (tool := request.catalogue.get(path)) and not request.catalogue.hides(tool)
+                for path in mentions
+                if (tool := catalogue.get(path)) and not catalogue.hides(tool)
             },
-            "last": not request.seat,
-            "spin": self._pool.had_free_core,  # looking afresh can wait until the script is on its way
-            "memory": limits.memory,
-            "address_space": worker.address_space and limits.memory and worker.address_space + limits.memory,
+            "last": not request.session,
+            "spin": self._pool.had_free_core,  # Looking afresh can wait until the script is on its way.
         }
-        self.channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
-        self.channel.flush()
+        self._channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
+        self._channel.flush()
         worker.spinner.is_on = self._pool.look_for_free_core()
-
-    @property
-    def has_work(self) -> bool:
-        if self.worker.verdict:
-            return False
-        return self.scheduler.has_work or self._can_answer
-
-    @property
-    def _can_answer(self) -> bool:
-        return bool(self.record.helpers.questions) and self.channel.backlog < MAX_BACKLOG
 
     def turn(self, linger: bool, block: bool = False) -> bool:
         """Does all that can be done now. False if there was nothing, and the driver should wait.
 
         To `linger` is to hold the thread for a moment first, which costs less than a wait on an event loop.
         """
-        channel = self.channel
-        had_work = self.has_work
-        if channel.backlog and not had_work:
+        channel, worker = self._channel, self._worker
+        if self._chore:
+            self._continue_chore()
+            return True
+        if channel.backlog:
             channel.flush()
-            had_work = self.has_work
+        had_work = self._has_work()
         if had_work or not linger or channel.backlog:
             ready = channel.poll(0)
-        elif self.worker.spinner.is_on:
-            ready = self.worker.spinner.spin(channel.poll)
+        elif worker.spinner.is_on:
+            ready = worker.spinner.spin(channel.poll)
         else:
-            ready = channel.poll(_HOLD_MILLISECONDS if self._pool.turnstile.inside == 1 else 0)
+            ready = channel.poll(_HOLD_MILLISECONDS if self._pool.places.held == 1 else 0)
         if block and not ready and not had_work:
             ready = channel.poll()
         try:
-            for fd, events in reversed(ready):  # output first: it was printed before the call that follows it
+            for fd, events in reversed(ready):  # Output comes first: it was printed before the call after it.
                 if fd == channel.fd:
                     if events != select.POLLOUT:
                         self._read_messages()
@@ -119,104 +134,226 @@ class Run:
                     os.read(fd, READ_BYTES)
                 else:
                     self._read_output(fd)
-            if not self.is_over and self.has_work:
-                self.scheduler.work()
-                if self._can_answer:
-                    self.record.helpers.answer_one()
-            if channel.backlog and not self.is_over:
-                self._flush()
+            if worker.state is State.EXITING and not self._chore:
+                self._see_to_exit()
+            elif not self._done and self._has_work():
+                self._work()
         except ProtocolError as error:
-            self.worker.kill(str(error))
+            worker.stop("protocol", str(error))
         return had_work or bool(ready)
 
-    def _flush(self) -> None:
-        """Waking the worker costs as much as five quick calls, so replies wait a moment for the next ones."""
-        now = time.monotonic()
-        if now > self._flush_due or not self.scheduler.for_the_loop:
-            self._flush_due = now + _BATCH_SECONDS
-            self.channel.flush()
+    def fall_asleep(self) -> int:
+        """A descriptor for an event loop to wait on, which is readable when there is work for `turn`."""
+        if self._scheduler and self._scheduler.is_busy:
+            self._channel.open_doorbell()
+            self._scheduler.is_asleep = True
+        return self._channel.waitable()
+
+    def _continue_chore(self) -> None:
+        assert self._chore
+        try:
+            next(self._chore)
+        except StopIteration:
+            self._chore = None
+        except ProtocolError as error:
+            self._chore = None
+            self._worker.stop("protocol", str(error))
+
+    def _has_work(self) -> bool:
+        if not ((self._scheduler and self._scheduler.has_work) or (self._helpers and self._can_answer())):
+            return False
+        return self._worker.state is State.RUNNING and not self._worker.stop_reason
+
+    def _can_answer(self) -> bool:
+        return bool(self._helpers and self._helpers.questions) and self._channel.backlog < MAX_BACKLOG
+
+    def _work(self) -> None:
+        if self._scheduler:
+            self._scheduler.work()
+        if self._helpers and self._can_answer():
+            self._chore = self._helpers.answer_one()
+        if self._channel.backlog:
+            self._channel.flush()
 
     def _read_output(self, fd: int) -> None:
         data = os.read(fd, READ_BYTES)
         if not data:
-            self.channel.ignore(fd)
-        elif not self.record.output.add("stdout" if fd == self.channel.stdout else "stderr", data):
-            self.worker.kill("output")
+            self._channel.ignore(fd)
+        elif not self._output.add("stdout" if fd == self._channel.stdout else "stderr", data):
+            self._worker.stop("output")
 
     def _drain_output(self) -> None:
         """Reads what is in the pipes. A script's leftover threads could keep them full for ever."""
+        channel = self._channel
         for _ in range(MIB // READ_BYTES):
-            pipes = [fd for fd, _ in self.channel.poll(0) if fd in (self.channel.stdout, self.channel.stderr)]
+            pipes = [fd for fd, _ in channel.poll(0) if fd == channel.stdout or fd == channel.stderr]
             for fd in pipes:
                 self._read_output(fd)
             if not pipes:
                 return
 
     def _read_messages(self) -> None:
-        worker = self.worker
-        if not worker.is_ready:
-            return self._send_script() if worker.meet() and not worker.verdict else self._end_of_file()
-        try:
-            data = os.read(self.channel.fd, READ_BYTES)
-        except ConnectionResetError:
-            data, self.channel.is_broken = b"", True
-        if not data:
-            return self._end_of_file()
-        for message in worker.decoder.feed(data):
-            self._dispatch(message)
-        return None
+        worker = self._worker
+        if worker.state is State.STARTING:
+            if worker.read_greeting():
+                self._send_script()
+            return
+        for message in worker.receive():
+            if worker.stop_reason:  # All that it can still tell us is where it was.
+                if type(message) is Position:
+                    self._line = message.line
+                    worker.kill()
+            elif self._done:
+                raise ProtocolError("a message out of turn")
+            else:
+                _HANDLERS[type(message)](self, message)
 
-    def _dispatch(self, message: Message) -> None:
-        """The table of what a worker may say, and when."""
-        worker = self.worker
-        if type(message) is Exit:
-            self.record.exit_status = message.status
-            worker.note_exit()
-        elif worker.verdict:
-            if type(message) is Position:
-                self.record.line = message.line
-                worker.kill(worker.verdict)
-        elif self.record.done or self.record.exit_status is not None:
-            raise ProtocolError("a message out of turn")
-        elif type(message) is ToolCall or type(message) is Helper:
-            if message.id <= worker.last_id:
-                raise ProtocolError("a request whose id it had used before")
-            worker.last_id = message.id
-            if isinstance(message, Helper):
-                self.record.helpers.queue(message)
-            elif job := self.record.calls.admit(message):
-                self.scheduler.add(job)
-        elif type(message) is Cancel:
-            self.scheduler.cancel(message.id)
-        elif type(message) is Done and message.id == worker.runs:
-            self._finish(message)
-        elif type(message) is not Position:
-            raise ProtocolError("a message out of turn")
-
-    def _finish(self, done: Done) -> None:
-        self.record.value = unpack(bytes(done.value)) if done.value else None
-        self.record.assigned = unpack(bytes(done.assigned), dict) if done.assigned else None
-        self._drain_output()
-        if done.threads > (self._request.limits.processes or done.threads):  # too briefly for the watchdog
-            self.worker.kill("processes")
-        self.worker.rest()
-        if not self.worker.verdict:
-            self.record.done, self.is_over = done, True
-
-    def _end_of_file(self) -> None:
-        channel = self.channel
-        if not channel.is_closed:
-            self._drain_output()
-        script_was_read = self._has_begun and (self.worker.last_id > self._id_before or not channel.is_broken)
-        if not script_was_read and self._lease.renew(self.record.output.text("stderr")):
-            self._attach()
+    def _on_tool_call(self, message: ToolCall) -> None:
+        self._worker.claim_id(message.id)
+        if not (self._calls and self._scheduler):
+            request = self._request
+            self._calls = Calls(request, self._open_replies(), self.events)
+            most_at_once, has_hooks = request.limits.concurrent_calls, request.gate.has_hooks
+            self._scheduler = Scheduler(self._pool, self._worker, self._tasks, most_at_once, has_hooks)
+        job = self._calls.admit(message)
+        if isinstance(job, str):
+            self._worker.stop(job)
         else:
+            self._scheduler.add(job)
+
+    def _on_helper(self, message: Helper) -> None:
+        self._worker.claim_id(message.id)
+        self._helpers = self._helpers or Helpers(self._request, self._pool.language, self._open_replies())
+        self._helpers.queue(message)
+
+    def _open_replies(self) -> Replies:
+        self._replies = self._replies or Replies(self._channel, self._pool.language)
+        return self._replies
+
+    def _on_cancel(self, message: Cancel) -> None:
+        if self._scheduler:
+            self._scheduler.cancel(message.id)
+
+    def _on_position(self, message: Position) -> None:
+        """The script may have sent itself the signal that asks for this."""
+
+    def _on_done(self, done: Done) -> None:
+        if done.id != self._worker.runs:
+            raise ProtocolError("a message out of turn")
+        self._assigned = unpack(done.assigned, dict) if done.assigned else None
+        self._done = done
+        self._drain_output()
+        usage = self._worker.end_run()
+        if len(done.value) > LARGE:
+            self._chore = self._take_large_value(done, usage)
+        else:
+            self._value = unpack(done.value) if done.value else None
+            self._usage, self.is_over = usage, usage is not None  # Without one, its exit will say why.
+
+    def _take_large_value(self, done: Done, usage: sandbox.Usage | None) -> Iterator[object]:
+        self._value = yield from unpack_value(done.value)
+        self._usage, self.is_over = usage, usage is not None
+
+    def _see_to_exit(self) -> None:
+        """The worker's socket has ended. The run is over once the supervisor has said how the worker did."""
+        worker, session = self._worker, self._request.session
+        if not worker.has_exited():
+            return
+        if not self._channel.is_closed:
+            self._drain_output()
+        script_was_sent = worker.runs > self._runs_before
+        if script_was_sent and (worker.last_id > self._id_before or not self._channel.is_broken):
             self.is_over = True
+        elif session and self._runs_before:
+            limit = worker.stop_reason
+            is_limit = limit not in (None, "closed")
+            raise session.lose(f"went past its {limit} limit between runs" if is_limit else "has died")
+        elif worker.stop_reason not in (None, "start"):
+            self.is_over = True
+        elif worker.stop_reason or self._starts >= _MAX_STARTS or self._output.text("stderr"):
+            raise worker.failure_to_start(self._output.text("stderr"))
+        else:  # A spare died while it waited, with the script unread.
+            worker.runs = 0
+            self._give_back_worker()
+            self._take_worker()
+            self.start()
 
     def close(self) -> None:
         """Every way out comes here, before any await."""
         self.is_over = True
-        self.scheduler.close()
-        self.record.calls.close()
-        self.record.verdict = self.worker.verdict
-        self._lease.end(is_done=self.record.done is not None)
+        if self._calls and self._scheduler:
+            self._scheduler.close()
+            self._calls.close()
+        self._stop_reason = self._worker.stop_reason
+        self._give_back_worker()
+
+    def _give_back_worker(self) -> None:
+        worker, session = self._worker, self._request.session
+        if session and session.take_back(worker, is_healthy=bool(self._usage) and not worker.stop_reason):
+            self._pool.park(worker)
+        else:
+            self._pool.release(worker, has_finished=bool(self._usage))
+
+    def result(self) -> Result:
+        request, worker, done, reason = self._request, self._worker, self._done, self._stop_reason
+        ending: endings.Ending = "ok", None, None
+        if not done or reason not in (None, "closed"):
+            done, ending = (
+                None,
+                endings.stopped(reason, worker.offence, worker.exit, request.limits, self._line),
+            )
+        elif done.error:
+            ending = endings.raised(done.error, request, self._pool.language, self._pool.policy)
+        status, error, limit = ending
+        result = Result(
+            status,
+            self._pool.isolation,
+            None if error else self._value,
+            "",
+            "",
+            error,
+            limit,
+            usage=self._usage or (worker.exit.usage if worker.exit else sandbox.Usage()),
+            notes=done.notes if done else [],
+            assigned=self._assigned or {},
+            output_tokens=request.limits.output_tokens,
+            in_session=request.session is not None,
+        )
+        for stream, data in self._output.data.items():
+            result.set_output(stream, data)
+        if self._calls:
+            result.calls = self._calls.ledger
+        if self._calls and self._calls.replay:
+            result.unused_calls = self._calls.replay.unused
+        elif request.resume:
+            result.unused_calls = (*request.resume.calls, *request.resume.unused_calls)
+        if self._replies:
+            result.images = list(self._replies.images.values())
+            if left_out := self._replies.images_left_out:
+                result.notes.append(f"{left_out} more images were left out.")
+        if request.session:
+            self._update_session(result)
+        return result
+
+    def _update_session(self, result: Result) -> None:
+        session, done = self._request.session, self._done
+        assert session
+        if self._helpers and not result.error:
+            session.store = self._helpers.store
+        size = sum(map(len, self._output.data.values())) + (
+            len(done.value) + len(done.assigned) if done else 0
+        )
+        if result.output_tokens and size > result.output_tokens // 2:
+            if is_cut(result):
+                session.last_cut = result
+            vars(result).pop("text", None)  # so that notes can still be added
+
+
+_HANDLERS: dict[type, Any] = {
+    ToolCall: Run._on_tool_call,
+    Helper: Run._on_helper,
+    Cancel: Run._on_cancel,
+    Position: Run._on_position,
+    Done: Run._on_done,
+}
+"""What a worker may say while its script runs."""

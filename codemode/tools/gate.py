@@ -26,19 +26,23 @@ class Gate:
         after: Hook | None = None,
     ) -> None:
         for name, hook in (("approve", approve), ("before", before), ("after", after)):
-            if hook is not None and not callable(hook):
-                raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
+            if hook is not None:
+                _check_hook(name, hook)
         self._unproven: list[tuple[str, str]] = []
         self.deny, self.ask = self._read("deny", deny), self._read("ask", ask)
-        self.approve, self.before, self.after = approve, before, after
-        self.is_open = not (self.deny or self.ask or approve or before)
+        self.approvers: tuple[Hook, ...] = () if approve is None else (approve,)
+        """Each must agree to a call that the gate asks about."""
+        self.before, self.after = before, after
 
-    def asking(self, approve: Hook) -> "Gate":
-        """This gate, with `approve` to ask about the `ask` patterns if it has nobody."""
-        if self.approve or not self.ask:
-            return self
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a call may have to wait for something before its tool."""
+        return bool(self.ask or self.approvers or self.before)
+
+    def with_approver(self, approve: Hook) -> "Gate":
+        _check_hook("approve", approve)
         gate = copy.copy(self)
-        gate.approve = approve
+        gate.approvers += (approve,)
         return gate
 
     def names(self, name: str) -> bool:
@@ -50,7 +54,7 @@ class Gate:
     def asks(self, tool: Tool) -> bool:
         if self.ask:
             return _matches(tool.name, self.ask)
-        return self.approve is not None and not tool.read_only
+        return bool(self.approvers) and not tool.read_only
 
     def check_patterns(self, tools: Iterable[Tool]) -> None:
         """A pattern that matches nothing is most likely a slip that leaves some tool unguarded.
@@ -81,6 +85,11 @@ class Gate:
                     f"{option} takes patterns and Tools, not {type(rule).__name__}; give its name"
                 )
         return tuple(patterns)
+
+
+def _check_hook(name: str, hook: object) -> None:
+    if not callable(hook):
+        raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 class ToolFailed(RuntimeError, OutcomeUnknown):
     """The tool itself reported a failure, which it does in one way for a bad argument and for a timeout."""
 
+    allows_correction = True
+
 
 def value_schema(output_schema: dict[str, Any] | None) -> dict[str, Any] | None:
     if output_schema is None:

@@ -22,6 +22,9 @@ class Place(enum.Enum):
 class OutcomeUnknown(ConnectionError):
     """Raised by a tool that cannot tell whether its call took effect, so that resuming does not repeat it."""
 
+    allows_correction = False
+    """Whether a resumed script may call the tool with other arguments, as after a plain refusal."""
+
 
 def underlying(function: Any) -> Any:
     """The plain function beneath partials, decorators and callable objects."""

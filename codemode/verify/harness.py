@@ -118,7 +118,7 @@ class _Harness:
                 stage: Stage = Command(backend, terms)
                 if runtime != "command":
                     stage = script = Script(backend, terms, language)
-                    stack.enter_context(script.mode)
+                    stack.callback(script.close)
                 lone = [probe for probe in chosen if probe.alone or probe.limits]
                 for batch in (*([probe] for probe in lone), [probe for probe in chosen if probe not in lone]):
                     if batch:

@@ -30,6 +30,7 @@ class Site:
         stack.enter_context(chdir(self.project))
         self.policy = policy.grant(read=self.shelf)
         """The caller's, and one folder to read, since a change is easiest to make to what can be seen."""
+        self.plan = sandbox.Plan.of(self.policy)
 
         self.secret = secrets.token_hex(16)
         os.environ["CODEMODE_CANARY"] = self.secret

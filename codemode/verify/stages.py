@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import sandbox
-from codemode.facade import CodeMode
+from codemode.runtime.engine import Engine
 from codemode.runtime.limits import Limits
 from codemode.runtime.workers.guests import Guest
 
@@ -91,18 +91,23 @@ class _KernelAlone:
         return [word for word in self._guest.command(socket) if not word.startswith(flags)]
 
 
-class _Mode(CodeMode):
-    def _guest(self) -> Guest:
-        guest = super()._guest()
+class _Engine(Engine):
+    def guest(self) -> Guest:
+        guest = super().guest()
         return guest if self.language == "python" else _KernelAlone(guest)
 
 
 class Script:
     def __init__(self, backend: sandbox.Backend, policy: sandbox.Policy, language: str) -> None:
         self.language = language
-        self.mode = _Mode(policy=policy, backend=backend, language=language)  # type: ignore[arg-type]
+        self._engine = _Engine(
+            policy=policy, backend=backend, language=language, limits=Limits(timeout=SECONDS)
+        )
+
+    def close(self) -> None:
+        self._engine.close()
 
     def run(self, source: str, limits: dict[str, Any], tools: Any = (), **options: Any) -> Ran:
-        result = self.mode.run_sync(source, tools=tools, limits=replace(Limits(timeout=SECONDS), **limits))
+        result = self._engine.run_sync(source, None, {"tools": tools, "limits": Limits(**limits)})
         complaint = result.error.message if result.error else result.stderr
         return Ran(result.stdout, result.limit or result.status, complaint)

@@ -1,108 +1,83 @@
 """What the launcher asks of a backend."""
 
-import select
+import os
 import shutil
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal, NamedTuple
 
 from sandbox.errors import SandboxUnavailable
 from sandbox.layout import Layout
-from sandbox.policy import Policy
+from sandbox.plan import Plan
 
 HOME = ".home"
 """The private home folder's name inside scratch space."""
-_MAX_DESCRIPTORS = 1024  # each can hold a pipe or socket buffer that no memory figure counts
+
+
+class Scratch(NamedTuple):
+    kind: Literal["tmpfs", "folder"]
+    path: str
+    size: int
 
 
 @dataclass(frozen=True)
 class Job:
     command: Sequence[str]
-    policy: Policy
+    plan: Plan
     layout: Layout
     env: Mapping[str, str] = field(default_factory=dict)
-    streams: tuple[int, int, int] = (subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE)
     pass_fds: tuple[int, ...] = ()
-    fork_server: bool = False
 
-    def environment(self, scratch: str | None) -> dict[str, str]:
-        private = {"HOME": f"{scratch}/{HOME}", "TMPDIR": scratch} if scratch else {}
+    def environment(self, scratch: Scratch | None) -> dict[str, str]:
+        private = {"HOME": f"{scratch.path}/{HOME}", "TMPDIR": scratch.path} if scratch else {}
         return {**private, **self.env}
 
-    def directory(self, scratch: str | None) -> str:
-        return self.layout.cwd or scratch or "/"
+    def directory(self, scratch: Scratch | None) -> str:
+        return self.layout.cwd or (scratch.path if scratch else "/")
 
-    def start(
-        self, launcher: Sequence[str], *own_fds: int, group: int | None = None
-    ) -> "subprocess.Popen[bytes]":
-        """Starts the launcher in `group` or a new session, with no environment: /proc would show it."""
-        stdin, stdout, stderr = self.streams
-        return subprocess.Popen(
-            launcher,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=(*self.pass_fds, *own_fds),
-            env={},
-            cwd="/",
-            start_new_session=group is None,
-            process_group=group,
-        )
+    def tmpfs(self) -> Scratch | None:
+        path = "/dev/shm" if self.layout.shows("/tmp") else "/tmp"
+        return Scratch("tmpfs", path, self.plan.scratch) if self.plan.scratch else None
+
+    def new_folder(self) -> Scratch | None:
+        """For a backend with no mounts. The init makes and removes it, so none is left however we end."""
+        if not self.plan.scratch:
+            return None
+        import tempfile
+
+        path = f"{os.path.realpath(tempfile.gettempdir())}/sandbox-{os.urandom(8).hex()}"
+        return Scratch("folder", path, self.plan.scratch)
 
 
-class Scratch(ABC):
-    path: str | None
-    """None if the policy gives no scratch space."""
+@dataclass(frozen=True)
+class Launcher:
+    """The program that builds a job's sandbox and starts its command, for the supervisor to run."""
 
-    @abstractmethod
-    def is_full(self, top: int) -> bool:
-        """`top` is the pid of the sandbox's outermost process."""
-
-
-class Tree(ABC):
-    """A launched sandbox. Only `kill` and `send_signal` are called from other threads."""
-
-    top: "subprocess.Popen[bytes]"
-    launchers: int
-    """Generations of our own processes above the command."""
-    exit_fd: int
-    """Becomes readable when the top process exits."""
-    scratch: Scratch
-
-    def wait(self, timeout: float | None) -> bool:
-        """Whether the top process has exited, waiting up to `timeout` seconds for it."""
-        return readable(self.exit_fd, timeout=timeout)
-
-    def scratch_is_full(self) -> bool:
-        return self.scratch.is_full(self.top.pid)
-
-    @abstractmethod
-    def kill(self) -> None: ...
-
-    @abstractmethod
-    def send_signal(self, signal: int) -> None: ...
-
-    @abstractmethod
-    def finish(self) -> int | str:
-        """Waits until nothing is left. Returns the exit code (negative: a signal), or why nothing started."""
+    kind: Literal["bubblewrap", "init"]
+    command: list[str]
+    descriptors: tuple[int, ...]
+    """What it inherits besides the job's."""
+    reports: int
+    """Where the supervisor hears how the command ended."""
+    generations: int
+    """Of our own processes above the command."""
+    scratch: Scratch | None
+    protects_devices: bool = False
 
 
 class Backend(ABC):
     name: ClassVar[str]
+    layers: ClassVar[tuple[str, ...]]
+    """The mechanisms that confine a command."""
     can_fork: ClassVar[bool] = True
     """Whether a fork server is safe here."""
     caveats: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
-    def layers(self, policy: Policy) -> tuple[str, ...]:
-        """The mechanisms that confine a command under `policy`."""
-
-    @abstractmethod
-    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        """Starts `job`. The calling thread outlives the tree, and then closes `cleanup`."""
+    def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
+        """Starts nothing. `descriptors` closes those that it opens, once the supervisor has them."""
 
     def check(self, layout: Layout) -> None:
         """Raises `SandboxUnavailable` if it cannot enforce `layout`."""
@@ -111,21 +86,6 @@ class Backend(ABC):
     def fallback(self, failure: str) -> "Backend | None":
         """A variant that is no weaker, and may work where this one failed to start."""
         return None
-
-
-def readable(*fds: int, timeout: float | None = None) -> bool:
-    """Waits for any of `fds`. A pidfd is readable once its process has exited."""
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return bool(poll.poll(None if timeout is None else timeout * 1000))
-
-
-def rlimits() -> list[tuple[int, int]]:
-    import resource
-
-    descriptors = min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-    return [(resource.RLIMIT_CORE, 0), (resource.RLIMIT_NOFILE, descriptors)]
 
 
 def helper(name: str, package: str) -> str:

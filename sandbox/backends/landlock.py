@@ -4,17 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from sandbox import seccomp
-from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree
-from sandbox.backends.scratch import Folder
+from sandbox.backends.base import Backend, Job, Launcher, Scratch
+from sandbox.backends.own_init import init_launcher
 from sandbox.errors import SandboxUnavailable
-from sandbox.init import ruleset
+from sandbox.init import ruleset, setup
 from sandbox.layout import Layout
 from sandbox.paths import within
-from sandbox.policy import Policy
 
 # /dev/zero is read-only, since a shared mapping of it is uncounted memory.
 _DEVICES = [("write", "/dev/null"), ("read", "/dev/zero"), ("read", "/dev/random"), ("read", "/dev/urandom")]
@@ -23,6 +20,7 @@ _MACHINE_FACTS = ("/proc/cpuinfo", "/proc/meminfo", "/proc/stat")
 _SETTINGS = {
     "/etc/ssl/openssl.cnf": {"OPENSSL_CONF": "/dev/null"},
     "/etc/gitconfig": {"GIT_CONFIG_NOSYSTEM": "1"},
+    "/usr/local/etc/gitconfig": {"GIT_CONFIG_NOSYSTEM": "1"},
 }
 
 
@@ -39,16 +37,14 @@ def _kernel_abi() -> int:
 @dataclass(frozen=True)
 class Landlock(Backend):
     name = "landlock"
+    layers = ("landlock", "seccomp")
     caveats = (
         "paths outside the policy can be stat'ed, though not read",
-        "scratch space is a $TMPDIR that the host measures; /tmp, /dev/shm and /proc are closed",
+        "scratch space is a $TMPDIR that the supervisor measures; /tmp, /dev/shm and /proc are closed",
         "a writable folder that holds .git is refused unless .git is granted too",
     )
 
     abi: int = field(default_factory=_kernel_abi)
-
-    def layers(self, policy: Policy) -> tuple[str, ...]:
-        return ("landlock", "seccomp")
 
     def check(self, layout: Layout) -> None:
         if protected := layout.protected:
@@ -61,38 +57,39 @@ class Landlock(Backend):
                 "Landlock cannot keep /dev and /proc out of a grant: grant narrower paths"
             )
 
-    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        scratch = Folder(job, cleanup)
+    def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
+        scratch = job.new_folder()
         for file, variables in _SETTINGS.items():
             if not job.layout.shows(os.path.realpath(file)) and _reads_settings(job, file):
                 job = replace(job, env={**variables, **job.env})
-        return PlannedTree(job, self.plan(job, scratch.path), scratch, cleanup)
+        return init_launcher(job, self.confinement(job, scratch), scratch, descriptors)
 
-    def plan(self, job: Job, scratch: str | None) -> dict[str, Any]:
+    def confinement(self, job: Job, scratch: Scratch | None) -> setup.Landlock:
         since = {"truncation": ruleset.TRUNCATION_ABI, "signal_scope": ruleset.SCOPE_ABI}
-        covered = [feature for feature, abi in since.items() if self.abi >= abi]
-        features = seccomp.features(job.policy, *covered, fork_server=job.fork_server)
-        writable = job.layout.having("write") + ([scratch] if scratch else [])
+        features = job.plan.features.union(feature for feature, abi in since.items() if self.abi >= abi)
+        writable = job.layout.having("write") + ([scratch.path] if scratch else [])
         rules = [*_DEVICES, *(("write", path) for path in writable)]
         rules += [("list", path) for path in job.layout.listed]
-        rules += [("read", path) for path in _MACHINE_FACTS if job.policy.processes and os.path.exists(path)]
+        rules += [("read", path) for path in _MACHINE_FACTS if job.plan.processes and os.path.exists(path)]
         for path in job.layout.having("read"):
             rules += _around(path, job.layout.having("hide"))
-        return {
-            "landlock": (self.abi, rules),
-            "filter": seccomp.launch_filter(features),
-            "supervised": seccomp.supervised_filter(features),
-            "calls": {
-                name: seccomp.call_number(name) for name in ("seccomp", *seccomp.supervised_calls(features))
+        return setup.Landlock(
+            kind="landlock",
+            abi=self.abi,
+            rules=rules,
+            writable=writable,
+            filter=seccomp.launch_filter(features),
+            broker_filter=seccomp.broker_filter(features),
+            calls={
+                name: seccomp.call_number(name) for name in ("seccomp", *seccomp.brokered_calls(features))
             },
-            "writable": writable,
-        }
+        )
 
 
 def _reads_settings(job: Job, file: str) -> bool:
     """A lone program's environment stays exactly as given, unless it is Node, which aborts on that file."""
     is_node = os.path.basename(job.command[0]).startswith("node")
-    return os.path.exists(file) and (job.policy.processes or (is_node and "openssl" in file))
+    return os.path.exists(file) and (job.plan.processes or (is_node and "openssl" in file))
 
 
 def _around(path: str, hidden: list[str]) -> Iterator[tuple[str, str]]:

@@ -6,9 +6,7 @@ from typing import Literal, NamedTuple
 
 from sandbox import seccomp
 from sandbox.backends.base import HOME, Backend, Job
-from sandbox.backends.scratch import tmpfs_path
 from sandbox.paths import within
-from sandbox.policy import Policy
 
 # /dev/full reads as zeros too, but cannot be mapped: a shared mapping of /dev/zero is uncounted memory.
 _DEVICES = {"null": "null", "zero": "full", "urandom": "urandom"}
@@ -17,7 +15,7 @@ _PROC_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 
 
 class Step(NamedTuple):
-    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "link", "seal"]
+    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "link", "remount"]
     path: str
     detail: str = ""
     """A bind's source, a link's text or a tmpfs's size."""
@@ -25,26 +23,23 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class NamespaceBackend(Backend):
+    layers = ("namespaces", "mounts", "seccomp")
+
     proc: bool = True
     """False where the kernel refuses a fresh /proc, as in a container that masks parts of its own."""
-
-    def layers(self, policy: Policy) -> tuple[str, ...]:
-        return ("namespaces", "mounts", "seccomp")
 
     def fallback(self, failure: str) -> Backend | None:
         return replace(self, proc=False) if self.proc and "proc" in failure else None
 
     def namespaces(self, job: Job) -> list[str]:
-        """Besides the user and mount namespaces."""
-        return ["pid", "ipc", "uts", "cgroup", *(["net"] if job.policy.network == "deny" else [])]
+        return list(job.plan.namespaces)
 
     def filter(self, job: Job) -> bytes:
-        features = seccomp.features(job.policy, "namespaces", "truncation", fork_server=job.fork_server)
-        return seccomp.launch_filter(features)
+        return seccomp.launch_filter(job.plan.features | {"namespaces", "truncation"})
 
     def mounts(self, job: Job) -> list[Step]:
-        """Parents come before children. A `seal` makes a mount read-only once it has been filled."""
-        layout, scratch = job.layout, tmpfs_path(job)
+        """Parents come before children. A `remount` makes a mount read-only once it has been filled."""
+        layout, scratch = job.layout, job.tmpfs()
         covers = [path for path in ("/dev", "/proc") if layout.shows(path)] + layout.having("hide")
         steps = [Step("tmpfs", path) for path in covers]
         steps += [
@@ -55,19 +50,25 @@ class NamespaceBackend(Backend):
         steps += [Step("link", path, text) for path, text in layout.links.items() if not layout.shows(path)]
         steps += [Step("device", f"/dev/{name}", f"/dev/{source}") for name, source in _DEVICES.items()]
         steps += [Step("link", f"/dev/{name}", text) for name, text in _DEVICE_LINKS.items()]
-        if self.proc and job.policy.processes:
+        if self.proc and job.plan.processes:
             steps.append(Step("proc", "/proc"))
             steps += [
                 Step("link", f"/dev/{name}", f"/proc/self/{text}") for name, text in _PROC_LINKS.items()
             ]
             covers.append("/proc")
-        elif layout.relocatable and not job.policy.processes:
+        elif layout.relocatable and not job.plan.processes:
             steps.append(Step("link", "/proc/self/exe", os.path.realpath(job.command[0])))
         if scratch:
-            steps += [Step("tmpfs", scratch, str(job.policy.scratch)), Step("folder", f"{scratch}/{HOME}")]
-            if scratch != "/dev/shm" and not any(within(path, ["/dev/shm"]) for path in layout.paths):
-                steps.append(Step("link", "/dev/shm", scratch))
+            steps += [
+                Step("tmpfs", scratch.path, str(scratch.size)),
+                Step("folder", f"{scratch.path}/{HOME}"),
+            ]
+            if scratch.path != "/dev/shm" and not any(within(path, ["/dev/shm"]) for path in layout.paths):
+                steps.append(Step("link", "/dev/shm", scratch.path))
         if "/" not in layout.paths:
             covers.append("/")
         by_path = {step.path: step for step in steps}  # ours replace a grant of the same path
-        return [*map(by_path.__getitem__, sorted(by_path)), *(Step("seal", p) for p in dict.fromkeys(covers))]
+        return [
+            *map(by_path.__getitem__, sorted(by_path)),
+            *(Step("remount", p) for p in dict.fromkeys(covers)),
+        ]

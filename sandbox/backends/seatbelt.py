@@ -1,17 +1,14 @@
 """macOS's Seatbelt, through /usr/bin/sandbox-exec. Paths go in as parameters, never as profile text."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import psutil
-
-from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree
-from sandbox.backends.scratch import Folder
+from sandbox.backends.base import Backend, Job, Launcher
+from sandbox.backends.own_init import init_launcher
 from sandbox.errors import SandboxUnavailable
+from sandbox.init.setup import Plain
 from sandbox.paths import ancestors
-from sandbox.policy import Policy
 
 _RULES = {
     "read": "(allow file-read* file-map-executable (subpath {0}))\n(deny file-write* (subpath {0}))",
@@ -34,28 +31,25 @@ _NETWORK = """(allow network-outbound (remote ip) (literal "/private/var/run/mDN
 @dataclass(frozen=True)
 class Seatbelt(Backend):
     name = "sandbox-exec"
-    can_fork = False
+    layers = ("seatbelt",)
+    can_fork = False  # Forking without exec is unsafe on macOS.
     caveats = (
         "this backend has not yet run on a Mac; a trial run checks its denials before each first use",
         "a process that leaves both its parent and its process group outlives the run, still confined",
-        "scratch space is a private $TMPDIR that the host measures",
+        "scratch space is a private $TMPDIR that the supervisor measures",
     )
 
     executable: str = "/usr/bin/sandbox-exec"
 
-    def layers(self, policy: Policy) -> tuple[str, ...]:
-        return ("seatbelt",)
-
-    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        if job.fork_server:
-            raise ValueError("forking without exec is unsafe on macOS: start a sandbox for each worker")
+    def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         if not os.access(self.executable, os.X_OK):
             raise SandboxUnavailable(f"{self.executable} is missing: it is part of macOS")
-        scratch = Folder(job, cleanup)
-        text, parameters = profile(job, scratch.path)
+        scratch = job.new_folder()
+        text, parameters = profile(job, scratch.path if scratch else None)
         definitions = [f"-D{name}={path}" for name, path in parameters.items()]
         command = [self.executable, "-p", text, *definitions, "--", *job.command]
-        return _SeatbeltTree(replace(job, command=command), {}, scratch, cleanup)
+        plain = Plain(kind="plain", no_new_privs=False)
+        return init_launcher(replace(job, command=command), plain, scratch, descriptors)
 
 
 def profile(job: Job, scratch: str | None) -> tuple[str, dict[str, str]]:
@@ -69,16 +63,6 @@ def profile(job: Job, scratch: str | None) -> tuple[str, dict[str, str]]:
     with open(os.path.join(os.path.dirname(__file__), "seatbelt.sb")) as file:
         lines = [file.read()]
     lines += [_RULES[kind].format(f'(param "P{index}")') for index, (kind, _) in enumerate(grants)]
-    lines += [_PROCESSES] if job.policy.processes else []
-    lines += [_NETWORK] if job.policy.network == "allow" else []
+    lines += [_PROCESSES] if job.plan.processes else []
+    lines += [_NETWORK] if job.plan.network else []
     return "\n".join(lines), {f"P{index}": path for index, (_, path) in enumerate(grants)}
-
-
-class _SeatbeltTree(PlannedTree):
-    def kill(self) -> None:
-        """macOS has no subreaper, so descendants are found while their parents still live."""
-        with suppress(psutil.Error):
-            for process in psutil.Process(self.top.pid).children(recursive=True):
-                with suppress(psutil.Error):
-                    process.kill()
-        super().kill()

@@ -4,23 +4,18 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from sandbox.backends.base import Backend, Job, Tree
-from sandbox.backends.planned import PlannedTree
-from sandbox.backends.scratch import Folder
-from sandbox.init import linux
-from sandbox.policy import Policy
+from sandbox.backends.base import Backend, Job, Launcher
+from sandbox.backends.own_init import init_launcher
+from sandbox.init.setup import Plain
 
 
 @dataclass(frozen=True)
 class Unconfined(Backend):
     name = "unsafe-none"
+    layers = ()
     can_fork = sys.platform == "linux"
 
-    def layers(self, policy: Policy) -> tuple[str, ...]:
-        return ()
-
-    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
-        if job.fork_server:
-            # An ordinary user's workers need this to load their seal. It is set on this thread only.
-            linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-        return PlannedTree(job, {}, Folder(job, cleanup), cleanup)
+    def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
+        # An ordinary user's forks need no_new_privs to load their filter.
+        plain = Plain(kind="plain", no_new_privs=job.plan.fork_server)
+        return init_launcher(job, plain, job.new_folder(), descriptors)

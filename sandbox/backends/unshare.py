@@ -4,22 +4,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from sandbox import seccomp
-from sandbox.backends.base import Job, Tree, helper
+from sandbox.backends.base import Job, Launcher, helper
 from sandbox.backends.mounts import NamespaceBackend
-from sandbox.backends.planned import PlannedTree
-from sandbox.backends.scratch import Tmpfs
+from sandbox.backends.own_init import init_launcher
+from sandbox.init.setup import Mounts
 
 
 @dataclass(frozen=True)
 class Unshare(NamespaceBackend):
     name = "unshare"
 
-    def launch(self, job: Job, cleanup: ExitStack) -> Tree:
+    def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         wrapper = [helper("unshare", "util-linux"), "--user", "--map-current-user", "--keep-caps", "--mount"]
         wrapper += [*(f"--{name}" for name in self.namespaces(job)), "--fork", "--kill-child", "--"]
-        plan = {
-            "mounts": [tuple(step) for step in self.mounts(job)],
-            "filter": self.filter(job),
-            "calls": {"seccomp": seccomp.call_number("seccomp")},
-        }
-        return PlannedTree(job, plan, Tmpfs(job, cleanup), cleanup, wrapper)
+        mounts = Mounts(
+            kind="mounts",
+            steps=[(step.kind, step.path, step.detail) for step in self.mounts(job)],
+            filter=self.filter(job),
+            calls={"seccomp": seccomp.call_number("seccomp")},
+        )
+        return init_launcher(job, mounts, job.tmpfs(), descriptors, wrapper)

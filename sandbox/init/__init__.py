@@ -1,5 +1,5 @@
-"""The first process of an `unshare`, `landlock` or `sandbox-exec` sandbox. It is trusted.
+"""Our trusted code inside a sandbox: the init of every backend but bubblewrap, and the fork server.
 
-It runs in an interpreter of its own, as the top-level package `init`. So it imports only itself and the
-standard library, and as little of that as it can: every import is added to the start of each sandbox.
+It runs in an interpreter of its own, as a top-level package. So it imports only itself and the standard
+library, and as little of that as it can: every import is added to the start of each sandbox.
 """

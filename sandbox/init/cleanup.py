@@ -4,6 +4,8 @@ import os
 import sys
 
 _SIGKILL = 9
+MAX_FILES = 200_000
+"""In scratch space."""
 
 
 def kill_descendants() -> None:
@@ -45,10 +47,14 @@ def _children() -> list[int]:
         ]
 
 
-def remove_tree(root: str) -> None:
-    """Removes a folder that no live process can write, however deep it is and whatever its modes."""
+def remove_tree(root: str) -> tuple[int, int]:
+    """Removes a folder that no live process can write, however deep it is and whatever its modes.
+
+    Gives the number of bytes and of files that it held.
+    """
+    size = files = 0
     if not os.path.isdir(root):
-        return
+        return size, files
     os.chmod(root, 0o700)
     pending = [root]
     while pending:
@@ -59,7 +65,10 @@ def remove_tree(root: str) -> None:
                 pending.append(f"{root}/{os.urandom(8).hex()}")  # so no path grows long
                 os.rename(entry.path, pending[-1])
             else:
+                if (info := entry.stat(follow_symlinks=False)).st_nlink == 1:
+                    size, files = size + info.st_blocks * 512, files + 1
                 os.unlink(entry.path)
         if folder != root:
             os.rmdir(folder)
     os.rmdir(root)
+    return size, files

@@ -1,5 +1,6 @@
 """System calls that the standard library lacks, or has only in some builds."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` would import enum
 import ctypes
 import os
 import sys
@@ -31,11 +32,18 @@ def prctl(option: int, value: int) -> None:
 
 
 def pidfd_open(pid: int) -> int:
-    return call("syscall", 434, pid, 0)
+    return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else call("syscall", 434, pid, 0)
+
+
+def pidfd_getfd(pidfd: int, fd: int) -> int:
+    return call("syscall", 438, pidfd, fd, 0)
 
 
 def pidfd_send_signal(pidfd: int, signal: int) -> None:
-    call("syscall", 424, pidfd, signal, None, 0)
+    if hasattr(_signal, "pidfd_send_signal"):
+        _signal.pidfd_send_signal(pidfd, signal)
+    else:
+        call("syscall", 424, pidfd, signal, None, 0)
 
 
 def drop_privileges() -> None:

@@ -1,8 +1,10 @@
-"""Confines and starts the command, relays signals to it, and outlives everything that it starts.
+"""Confines and starts the command, and outlives everything that it starts.
 
-The host sends a plan and then signal numbers, one a byte; end of file means "kill the tree". The answer is
-a line: `exit CODE` (negative for a signal) or `error TEXT`. Before it, `full` says that scratch is full.
+The end of its socket means "kill the tree". Its answer there is `error TEXT`, or `exit` and four figures: the
+exit code (negative for a signal), the tree's CPU time and peak memory, and whether scratch space was full.
 """
+
+from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum
 import marshal
@@ -15,70 +17,79 @@ from . import cleanup, linux, root, ruleset
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import NoReturn
 
-    from .supervisor import Supervisor
+    from .broker import Broker
+    from .setup import Setup
 
 
-def main() -> "NoReturn":
+def main() -> NoReturn:
     channel = int(sys.argv[1])
-    plan = marshal.loads(_receive(channel, int.from_bytes(_receive(channel, 8), "little")))
-    for fd in (channel, *plan["host"]):
-        os.set_inheritable(fd, False)
+    os.set_inheritable(channel, False)
+    with open(int(sys.argv[2]), "rb") as file:
+        setup: Setup = marshal.loads(file.read())
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # PID 1 is deaf to signals that it has no handler for
-    report = ""
     try:
-        if "mounts" in plan:
-            root.enter(plan["mounts"])
-            linux.prctl(linux.PR_SET_DUMPABLE, 0)
-        else:
-            if sys.platform == "linux":
-                linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-            if plan["scratch"]:
-                os.mkdir(plan["scratch"], 0o700)
-                os.mkdir(f"{plan['scratch']}/{plan['home']}")
-        report = f"exit {_run(plan, channel)}"
-        if "mounts" in plan and plan["scratch"] and not os.statvfs(plan["scratch"]).f_bavail:
-            report = "full\n" + report
+        try:
+            _prepare(setup)
+            code = _run(setup, channel)
+        finally:
+            is_full = _clear_up(setup)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        report = f"exit {code} {usage.ru_utime + usage.ru_stime} {usage.ru_maxrss} {is_full:d}"
     except OSError as error:
         report = f"error {error}"
-    finally:
-        if "mounts" not in plan:  # otherwise the kernel does this as PID 1 exits
-            cleanup.kill_descendants()
-            if plan["scratch"]:
-                cleanup.remove_tree(plan["scratch"])
     try:
-        os.write(channel, os.fsencode(report + "\n"))
+        os.write(channel, os.fsencode(report))
     finally:
         os._exit(0)
 
 
-def _receive(channel: int, size: int) -> bytes:
-    data = b""
-    while len(data) < size:
-        data += os.read(channel, size - len(data)) or os._exit(1)
-    return data
+def _prepare(setup: Setup) -> None:
+    if setup["confinement"]["kind"] == "mounts":
+        root.enter(setup["confinement"]["steps"])
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)
+        return
+    if sys.platform == "linux":
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    if setup["scratch"]:
+        os.mkdir(setup["scratch"][1], 0o700)
+        os.mkdir(f"{setup['scratch'][1]}/{setup['home']}")
 
 
-def _run(plan: "dict[str, Any]", channel: int) -> int:
-    supervisor = None
-    if plan.get("supervised"):
-        from .supervisor import Supervisor
+def _clear_up(setup: Setup) -> bool:
+    """Says whether scratch space was full. The kernel clears up after a PID 1 by itself."""
+    if setup["confinement"]["kind"] != "mounts":
+        cleanup.kill_descendants()
+    if not setup["scratch"]:
+        return False
+    kind, path, size = setup["scratch"]
+    if kind == "tmpfs":
+        return os.path.isdir(path) and not os.statvfs(path).f_bavail
+    removed, files = cleanup.remove_tree(path)
+    return removed >= size or files > cleanup.MAX_FILES
 
-        supervisor = Supervisor(plan)
-    if "filter" in plan:
+
+def _run(setup: Setup, channel: int) -> int:
+    confinement, broker = setup["confinement"], None
+    if confinement["kind"] == "landlock" and confinement["broker_filter"]:
+        from .broker import Broker
+
+        broker = Broker(confinement, setup["scratch"] and setup["scratch"][1])
+    if confinement["kind"] != "plain":
         linux.drop_privileges()  # ours too: we act for the command, and must be able to do no more than it
+    elif confinement["no_new_privs"]:
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     wakeups, wake = os.pipe()
     os.set_blocking(wake, False)
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
     failures, failure = os.pipe()  # closed by a successful exec
     command = os.fork()
     if command == 0:
         try:
-            _become_command(plan, supervisor)
+            _become_command(setup, broker)
         except BaseException as error:
             os.write(failure, os.fsencode(str(error)))
         finally:
@@ -87,19 +98,17 @@ def _run(plan: "dict[str, Any]", channel: int) -> int:
     if message := os.read(failures, 4096):
         raise OSError(os.fsdecode(message))
     # The other ends must see end of file when the command closes these.
-    for fd in (0, 1, 2, *plan["pass_fds"]):
+    for fd in (0, 1, 2, *setup["pass_fds"]):
         os.close(fd)
     try:
-        return _attend(command, channel, wakeups, plan["host"], supervisor)
+        return _attend(command, channel, wakeups, broker)
     finally:
         cleanup.kill(-command)  # all that macOS, with no subreaper, lets us find
 
 
-def _attend(
-    command: int, channel: int, wakeups: int, host: list[int], supervisor: "Supervisor | None"
-) -> int:
+def _attend(command: int, channel: int, wakeups: int, broker: Broker | None) -> int:
     poll = select.poll()
-    for fd in (channel, wakeups, *host, *([supervisor.listen()] if supervisor else [])):
+    for fd in (channel, wakeups, *([broker.listen()] if broker else [])):
         poll.register(fd, select.POLLIN)
     while True:
         for fd, events in poll.poll():
@@ -108,31 +117,28 @@ def _attend(
                 while (child := os.waitpid(-1, os.WNOHANG))[0]:
                     if child[0] == command:
                         return os.waitstatus_to_exitcode(child[1])
-            elif fd == channel and (signals := os.read(channel, 64)):
-                for number in signals:
-                    os.kill(command, number)
-            elif fd == channel or fd in host:
-                return -9
-            elif supervisor and events & select.POLLIN:
-                supervisor.answer()
+            elif fd == channel:
+                cleanup.kill(command)  # It is reaped as usual, so that its usage counts.
+                poll.unregister(fd)
+            elif broker and events & select.POLLIN:
+                broker.answer()
             else:
                 poll.unregister(fd)
 
 
-def _become_command(plan: "dict[str, Any]", supervisor: "Supervisor | None") -> None:
+def _become_command(setup: Setup, broker: Broker | None) -> None:
     """Runs in the forked child. Each step gives up something that the one before it needed."""
+    confinement = setup["confinement"]
     os.setsid()
-    os.chdir(plan["cwd"])
+    os.chdir(setup["cwd"])
     for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
         _signal.signal(number, _signal.SIG_DFL)
     if sys.platform == "linux":
         linux.prctl(linux.PR_SET_PDEATHSIG, _signal.SIGKILL)
-    if "landlock" in plan:
-        ruleset.restrict(*plan["landlock"])
-    if supervisor:
-        supervisor.attach()
-    for limit, value in plan["rlimits"]:
-        resource.setrlimit(limit, (value, value))
-    if plan.get("filter"):
-        linux.load_filter(plan["filter"], plan["calls"]["seccomp"])
-    os.execve(plan["command"][0], plan["command"], plan["env"])
+    if confinement["kind"] == "landlock":
+        ruleset.restrict(confinement["abi"], confinement["rules"])
+    if broker:
+        broker.attach()
+    if confinement["kind"] != "plain" and confinement["filter"]:
+        linux.load_filter(confinement["filter"], confinement["calls"]["seccomp"])
+    os.execve(setup["command"][0], setup["command"], setup["env"])

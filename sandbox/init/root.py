@@ -33,7 +33,7 @@ def enter(steps: list[tuple[str, str, str]]) -> None:
 
 
 def _apply(kind: str, target: str, detail: str) -> None:
-    if kind == "seal":
+    if kind == "remount":
         _restrict(target, MS_RDONLY, 0)
         return
     os.makedirs(os.path.dirname(target), exist_ok=True)

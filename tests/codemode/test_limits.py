@@ -102,8 +102,9 @@ def test_a_timeout_cancels_an_async_tool_of_a_blocking_run_and_no_other_runs(cm)
         assert other.result().value == [0.1] * 6
 
 
-def test_a_script_may_catch_a_refusal_of_memory(cm):
-    assert cm.run_sync("try:\n    bytearray(2**31)\nexcept MemoryError:\n    return 1").value == 1
+def test_a_script_cannot_catch_its_memory_limit(cm):
+    script = "try:\n    bytearray(2**27)\nexcept MemoryError:\n    return 1"
+    assert cm.run_sync(script, limits=Limits(memory=32 * MIB)).limit == "memory"
     assert cm.run_sync("x = []\nwhile True: x.append([0])", limits=Limits(memory=32 * MIB)).limit == "memory"
 
 

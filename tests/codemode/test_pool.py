@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import select
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,19 +13,23 @@ import trio
 
 import sandbox
 from codemode import CodeMode, Limits
-from codemode.runtime.workers.preloads import FULL
-from codemode.verify.scene import soon
 
 
 class Family:
     """The processes that this one has started since it was made."""
 
     def __init__(self):
-        self._before = set(psutil.Process().children())
+        self._before = set(psutil.Process().children(recursive=True))
 
     def members(self):
-        tops = set(psutil.Process().children()) - self._before
-        return [process for top in tops for process in (top, *top.children(recursive=True))]
+        """Without the forks that other tests' pools go on making."""
+        everyone = psutil.Process().children(recursive=True)
+        with suppress(psutil.NoSuchProcess):
+            servers = {
+                each for each in self._before & {*everyone} if "boot.py" in "".join(each.cmdline()[:7])
+            }
+            return [each for each in everyone if each not in self._before and each.parent() not in servers]
+        return self.members()
 
     def spares(self, count=12):
         for _ in range(500):
@@ -100,14 +103,6 @@ def test_closing_from_another_thread_ends_the_runs():
         cm.run_sync("1")
 
 
-def test_without_with_each_zygote_starts_for_the_first_script_that_needs_it():
-    script = "import sys, {}\n[name in sys.modules for name in ('json', 'csv')]"
-    with closing(CodeMode()) as cm:
-        assert cm.run_sync("1").value == 1
-        assert cm.run_sync(script.format("math")).value == [True, False]
-        assert cm.run_sync(script.format("decimal")).value == [True, True]
-
-
 @pytest.mark.parametrize("victims", [lambda spares: spares, lambda spares: {p.parent() for p in spares}])
 def test_the_pool_recovers_from_dead_spares_and_zygotes(backend, victims):
     family = Family()
@@ -155,16 +150,13 @@ def test_a_bad_setting_is_a_plain_exception_that_names_it(options):
         trio.run(main)
 
 
-def test_whole_sandboxes_skip_the_preloads_once_the_full_spares_run_out():
-    script = "import sys, {}\n'csv' in sys.modules"
-    with CodeMode(policy="data") as cm, ThreadPoolExecutor(8) as threads:
-        plain = [result.value for result in threads.map(cm.run_sync, [script.format("math")] * 8)]
-        assert False in plain and set(plain) <= {False, True}
-        assert cm.run_sync(script.format("os.path, decimal")).value is True
-
-
-def test_a_ready_full_spare_serves_a_plain_script():
-    with CodeMode(policy="data") as cm:
-        spare = cm._pool._by_tier[FULL].spares[0]
-        assert soon(lambda: spare.is_ready or select.select([spare.channel.fd], [], [], 0)[0], 60)
-        assert cm.run_sync("import sys\n'csv' in sys.modules").value is True
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_what_a_script_finds_imported_does_not_depend_on_load(policy):
+    script = "sorted(__import__('sys').modules)"
+    with closing(CodeMode(policy=policy)) as cm, ThreadPoolExecutor(8) as threads:
+        assert cm.run_sync("import decimal").ok
+        found = [
+            cm.run_sync(script).value,
+            *(result.value for result in threads.map(cm.run_sync, [script] * 8)),
+        ]
+    assert "sys" in found[0] and found == found[:1] * 9

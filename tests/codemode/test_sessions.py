@@ -62,15 +62,18 @@ def test_a_daemon_left_running_is_still_held_to_the_limits(session):
     script = "import threading\ndef spin():\n    while True: pass\n"
     script += "timer = threading.Timer(0.05, spin)\ntimer.daemon = True\ntimer.start()"
     assert session.run_sync(script, limits=Limits(cpu_time=0.1)).ok
-    worker = session._seat.worker
-    assert worker.channel.wait_for_hang_up(30)
+    assert session._state._worker.process.wait(30).limit == "cpu_time"
     with pytest.raises(SessionLost, match="cpu_time"):
         session.run_sync("1")
 
 
-def test_the_first_run_fixes_the_memory_limit(session):
-    session.run_sync("1", limits=Limits(memory=64 * 2**20))
-    assert "64 MiB" in session.run_sync("b'x' * 2**27").error.message
+def test_a_memory_limit_lasts_until_a_run_names_another(session):
+    script = "len(b'x' * (100 << 20))"
+    assert session.run_sync("1", limits=Limits(memory=64 << 20)).ok
+    assert session.run_sync(script, limits=Limits(memory=128 << 20)).ok
+    assert session.run_sync(script).ok
+    assert session.run_sync("1", limits=Limits(memory=64 << 20)).ok
+    assert "64 MiB" in session.run_sync(script).error.message
 
 
 def test_cpu_time_is_counted_for_each_run(session):

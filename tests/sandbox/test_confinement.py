@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import sandbox
-from sandbox import Policy
+from sandbox import Policy, launcher, seccomp
 
 READ_ONLY = Policy.load("read-only")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a Linux mechanism")
@@ -244,7 +244,8 @@ else:
 
 
 @linux_only
-def test_the_seal_takes_forks_and_siblings_from_a_worker(variant):
-    command = [sys.executable, "-IS", "-c", FORK_SERVER, *(part.hex() for part in sandbox.fork_seal())]
-    with sandbox.spawn(command, policy="strict", backend=variant, fork_server=True) as process:
+def test_the_second_filter_takes_forks_and_siblings_from_a_worker(variant):
+    command = [sys.executable, "-IS", "-c", FORK_SERVER, *(part.hex() for part in seccomp.worker_filter())]
+    prepared = launcher.prepare(command, "strict", variant, None, {}, sandbox.Needs(), (), fork_server=True)
+    with sandbox.Process(*prepared).launch((sandbox.DEVNULL, sandbox.PIPE, sandbox.PIPE), None) as process:
         assert process.stdout.read() == b"fork parent itself thread \nitself thread \n"

@@ -194,7 +194,7 @@ time.sleep(20)
     command = [sys.executable, "-IS", "-c", script]
     with sandbox.spawn(command, policy=policy, backend=backend, stdin=sandbox.PIPE) as process:
         process.stdout.readline()
-        meter = process.meter(has_started=True)
+        meter = process.meter()
         assert meter.sample().memory < 30 << 20
         os.write(process.stdin.fileno(), b"\n")
         process.stdout.readline()
@@ -207,7 +207,7 @@ def test_a_meter_keeps_its_last_figures_for_a_dead_process():
     with subprocess.Popen([sys.executable, "-IS", "-c", script], stdin=-1, stdout=-1) as child:
         child.stdout.readline()
         time.sleep(0.02)
-        meter = sandbox.Meter(child.pid, tree=False)
+        meter = sandbox.Meter(child.pid)
         alive = meter.sample()
     assert alive.memory > 30 << 20
     assert alive.tasks == 1
@@ -217,7 +217,7 @@ def test_a_meter_keeps_its_last_figures_for_a_dead_process():
 
 @pytest.mark.parametrize("value", [0, -1, float("nan"), "5", True])
 def test_a_limit_must_be_a_positive_number(value):
-    with pytest.raises(ValueError, match="timeout must be a positive number"):
+    with pytest.raises((TypeError, ValueError), match="timeout limit must be a positive number"):
         sandbox.run_sync(["true"], timeout=value)
 
 

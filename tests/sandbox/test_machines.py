@@ -140,7 +140,7 @@ def test_on_windows_the_package_imports_and_points_to_wsl2():
     script = """
 import subprocess, shutil, sys
 sys.platform = "win32"
-sys.modules.update(dict.fromkeys(["resource", "fcntl", "pyseccomp", "ctypes"]))
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "pyseccomp"]))
 import sandbox
 assert not any(each.usable for each in sandbox.detect())
 sandbox.run_sync(["true"])

@@ -130,10 +130,9 @@ def test_the_denial_for_git_comes_after_the_workspaces_grant(launch, project):
 
 def test_the_trial_run_rejects_a_launcher_that_confines_nothing(tmp_path):
     idle = stand_in(tmp_path, "command = sys.argv[sys.argv.index('--') + 1 :]; os.execv(command[0], command)")
-    with pytest.raises(sandbox.SandboxUnavailable, match="did not deny reading"):
-        trial.proven(idle, sandbox.Policy())
+    with pytest.raises(sandbox.SandboxUnavailable, match=r"did not deny reading.*environment"):
+        trial.proven(idle, sandbox.Plan.of(sandbox.Policy()))
 
 
 def test_there_is_no_fork_server(tmp_path):
-    with pytest.raises(ValueError, match="unsafe on macOS"):
-        sandbox.spawn(["true"], policy="strict", backend=stand_in(tmp_path, ""), fork_server=True)
+    assert not sandbox.can_fork(stand_in(tmp_path, ""), sandbox.Policy())

@@ -1,9 +1,11 @@
 """Puts any bytes in a worker's mouth, with no process behind them, so that a run takes microseconds."""
 
 import json
-import os
 import socket
+from concurrent.futures import Future
+from contextlib import closing
 
+import sandbox
 from codemode import CodeMode, Limits, Tool
 from codemode.runtime.workers.channel import READ_BYTES, Channel
 from codemode.runtime.workers.worker import Worker
@@ -18,10 +20,9 @@ MESSAGES = [
     b'{"type":"helper","id":6,"name":"image","args":["data:image/png;base64,iVBORw0KGgo="]}',
     b'{"type":"cancel","id":1}',
     b'{"type":"position","line":3}',
-    b'{"type":"done","id":1,"value":{"a":[1]},"threads":1,"cpu_time":0.1,"peak_memory":9}',
+    b'{"type":"done","id":1,"value":{"a":[1]},"notes":["a timer was dropped"]}',
     b'{"type":"done","id":1,"assigned":{"a":1}}',
     b'{"type":"done","id":1,"error":{"type":"NameError","message":"name \'add\' is not defined","line":1}}',
-    b'{"type":"exit","status":-9}',
 ]
 
 
@@ -33,42 +34,39 @@ def add(a: int, b: int = 0) -> int:
     return a + b
 
 
-class Puppet(Worker):
-    """Says one speech each time that the host has had a turn, and then hangs up."""
+class Stopped:
+    """Stands in for a process that has used nothing, and that has already ended."""
 
-    def __init__(self, speeches):
-        super().__init__(Channel())
-        far, *pipes = self.channel.far_ends
-        for pipe in pipes:
-            os.close(pipe)
-        self._far = socket.socket(fileno=far)
-        script = iter([b'{"type":"ready"}\n', *(speech[:READ_BYTES] for speech in speeches if speech)])
-        poll = self.channel.poll
+    limit = None
 
-        def speak_and_poll(*timeout):
-            if speech := next(script, None):
-                self._far.sendall(speech)
-            else:
-                self._far.shutdown(socket.SHUT_WR)
-            return poll(*timeout)
+    def __init__(self):
+        self.exited = Future()
+        self.exited.set_result(sandbox.Exit("exited", 0, None, None, sandbox.Usage()))
 
-        self.channel.poll = speak_and_poll
+    def end_run(self):
+        return sandbox.Usage()
 
-    def _greet(self):
-        return os.read(self.channel.fd, READ_BYTES)
+    def __getattr__(self, _):
+        return lambda *_: None
 
-    def why_unstarted(self):
-        return "a puppet"
 
-    def _signal(self, number):
-        pass
+def puppet(speeches):
+    """A worker that says one speech each time that the host has had a turn, and then hangs up."""
+    worker = Worker(Channel())
+    worker.process, far = Stopped(), socket.socket(fileno=worker.channel.far_ends.pop(0))
+    worker.channel.close_far_ends()
+    script = iter([b'{"type":"ready"}\n', *(speech[:READ_BYTES] for speech in speeches if speech)])
+    poll = worker.channel.poll
 
-    def _new_meter(self):
-        return None
+    def speak_and_poll(*timeout):
+        if speech := next(script, None):
+            far.sendall(speech)
+        else:
+            far.shutdown(socket.SHUT_WR)
+        return poll(*timeout)
 
-    def close(self, wait=0):
-        self._far.close()
-        super().close()
+    worker.channel.poll = speak_and_poll
+    return worker, far
 
 
 class Theatre(CodeMode):
@@ -77,8 +75,10 @@ class Theatre(CodeMode):
 
     def play(self, *speeches):
         """The result of a run whose worker says `speeches`. Whatever they are, every view of it must work."""
-        self._open().take = lambda *_: Puppet(speeches)
-        result = self.run_sync("pass")
+        worker, far = puppet(speeches)
+        self._engine.open().take = lambda *_: worker
+        with far, closing(worker):
+            result = self.run_sync("pass")
         result.text.encode()
         json.dumps(result.to_dict(), allow_nan=False, ensure_ascii=False).encode()
         assert len(result.calls) <= LIMITS.tool_calls

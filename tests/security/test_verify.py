@@ -11,7 +11,6 @@ import pytest
 
 import sandbox
 from codemode import cli
-from codemode.runtime.workers.worker import Worker
 from codemode.verify import PROBES, verify
 from codemode.verify.probe import Probe, granted
 from sandbox.backends.bwrap import Bubblewrap
@@ -162,8 +161,9 @@ class NoMounts(Unshare):
 class Partial(Landlock):
     without: str = ""
 
-    def plan(self, job, scratch):
-        return {name: part for name, part in super().plan(job, scratch).items() if name != self.without}
+    def confinement(self, job, scratch):
+        whole = super().confinement(job, scratch)
+        return whole | ({"rules": [("write", "/")]} if self.without == "landlock" else {self.without: b""})
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ class Partial(Landlock):
         ("landlock", lambda: Partial(without="filter"), "command", "metadata.times network.udp", "read.file"),
         (
             "landlock",
-            lambda: Partial(without="supervised"),
+            lambda: Partial(without="broker_filter"),
             "command",
             "metadata.mode_with_scratch",
             "read.file",
@@ -198,16 +198,17 @@ def test_taking_a_layer_away_turns_its_probes_red(whole, weakened, runtime, red,
     assert (having("breached", report), having("held", report)) == (set(red.split()), {still_green})
 
 
-def test_taking_the_workers_seal_away_turns_its_probes_red(monkeypatch):
+def test_taking_the_workers_filter_away_turns_its_probes_red(monkeypatch):
     allow_all = bytes.fromhex("06000000 0000ff7f")
-    monkeypatch.setattr(sandbox, "fork_seal", lambda: (allow_all, b"none"))
+    monkeypatch.setattr("sandbox.seccomp.worker_filter", lambda: (allow_all, b"none"))
     probes = named("sibling.signal", "zygote.signal", "new_process.fork", "privileges.become_dumpable")
     report = verify([usable("bwrap")], STRICT, probes, ["python"])
     assert having("breached", report) == {probe.name for probe in probes}
 
 
-def test_taking_the_watchdog_away_turns_its_probes_red(monkeypatch):
-    monkeypatch.setattr(Worker, "_breach", lambda *_: None)
+def test_taking_the_limits_away_turns_its_probes_red(monkeypatch):
+    begin_run = sandbox.Process.begin_run
+    monkeypatch.setattr(sandbox.Process, "begin_run", lambda self, *_: begin_run(self, sandbox.Limits()))
     [timeout] = named("limits.timeout")
     probes = [replace(timeout, python="time.sleep(0.5)", limits={"timeout": 0.1}), *named("limits.cpu_time")]
     report = verify([usable("bwrap")], STRICT, probes, ["python"])

@@ -1,15 +1,14 @@
 """The host's half of a script's helpers. Every argument comes from a hostile worker."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from codemode.runtime.calls.album import MAX_IMAGES, Album
-from codemode.runtime.calls.replies import Replies
+from codemode.runtime.calls.replies import MAX_IMAGES, Replies
 from codemode.runtime.limits import MIB
 from codemode.runtime.rendering import body_of
 from codemode.runtime.request import Request
-from codemode.runtime.workers.protocol import Helper, ProtocolError, unpack
+from codemode.runtime.workers.protocol import Helper, ProtocolError
 from codemode.tools import encoding
 from codemode.tools.images import Image
 from codemode.tools.tool import Tool
@@ -22,14 +21,14 @@ _QUESTION_OVERHEAD = 1024
 
 
 class Helpers:
-    def __init__(self, request: Request, language: str, album: Album, replies: Replies) -> None:
+    def __init__(self, request: Request, language: str, replies: Replies) -> None:
         self.questions: deque[Helper] = deque()
-        self.store = dict(request.seat.store) if request.seat else {}
+        self.store = dict(request.session.store) if request.session else {}
         """A copy, which the session takes only if the run succeeds."""
         self._store_size: int | None = None
         self._question_bytes = 0
-        self._catalogue, self._seat, self._language = request.catalogue, request.seat, language
-        self._album, self._replies = album, replies
+        self._catalogue, self._session, self._language = request.catalogue, request.session, language
+        self._replies = replies
 
     def queue(self, question: Helper) -> None:
         self._question_bytes += len(question.args) + _QUESTION_OVERHEAD
@@ -37,22 +36,23 @@ class Helpers:
             raise ProtocolError("a flood of requests without reading the replies")
         self.questions.append(question)
 
-    def answer_one(self) -> None:
+    def answer_one(self) -> Iterator[object] | None:
+        """Gives the steps that are left, if the answer takes long to make."""
         question = self.questions.popleft()
         self._question_bytes -= len(question.args) + _QUESTION_OVERHEAD
-        args = unpack(bytes(question.args), list)
+        if question.name == "show":
+            return self._show(question)
         try:
             if question.name not in _HELPERS:
                 raise LookupError(f"there is no helper named {question.name!r}")
-            self._replies.send_value(question.id, _HELPERS[question.name](self, *args))
+            self._replies.send_value(question.id, _HELPERS[question.name](self, *question.arguments()))
         except (TypeError, ValueError, LookupError) as error:
             self._replies.send_error(question.id, error)
+        return None
 
     def _image(self, source: Any) -> None:
-        image = Image.parse(source)
-        if not self._album.has_room_for(image):
+        if not self._replies.show(Image.parse(source)):
             raise ValueError(f"a run can show at most {MAX_IMAGES} images")
-        self._album.add(image)
 
     def _store(self, key: Any, value: Any) -> None:
         encoded = b"" if value is None else encoding.encode(value)
@@ -76,12 +76,12 @@ class Helpers:
         return encoding.decode(self.store.get(_text(key, "a key"), b"null"))
 
     def _last_output(self) -> str:
-        if not (self._seat and self._seat.last_cut):
+        if not (self._session and self._session.last_cut):
             raise LookupError("no earlier result of this session was cut")
-        return body_of(self._seat.last_cut)
+        return body_of(self._session.last_cut)
 
-    def _show(self, value: Any) -> str:
-        return encoding.show(encoding.encode(value))
+    def _show(self, question: Helper) -> Iterator[object]:
+        self._replies.send_encoded(question.id, (yield from question.show()), ())
 
     def _all_tools(self) -> list[dict[str, str]]:
         return [{"name": tool.name, "description": tool.description} for tool in self._catalogue]
@@ -130,7 +130,6 @@ _HELPERS: dict[str, Callable[..., Any]] = {
     "store": Helpers._store,
     "load": Helpers._load,
     "last_output": Helpers._last_output,
-    "show": Helpers._show,
     "all_tools": Helpers._all_tools,
     "describe_tool": Helpers._describe_tool,
     "search_tools": Helpers._search_tools,

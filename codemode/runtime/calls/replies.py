@@ -1,7 +1,7 @@
 """Writes the host's answers to a worker's requests."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import orjson
@@ -13,22 +13,37 @@ from codemode.tools import encoding
 from codemode.tools.images import Image
 
 _PASSED_ON = (KeyError, LookupError, ValueError, TypeError, RuntimeError)
+MAX_IMAGES = 20
 _MAX_ERROR = 20_000
 _LEAST_PART = 1000  # items
 _MOST_PARTS = 16
 
 
 class Replies:
-    def __init__(self, channel: Channel, language: str, on_image: Callable[[Image], None]) -> None:
-        self._channel, self._doubles_only, self._on_image = channel, language != "python", on_image
+    """Also gathers the images that the model is to see, since most of them come in replies."""
 
-    def send_value(self, number: int, value: Any) -> bytes:
-        """Gives the value's encoding. If this raises, the request is still to be answered."""
+    def __init__(self, channel: Channel, language: str) -> None:
+        self.images: dict[bytes, Image] = {}
+        self.images_left_out = 0
+        self._channel, self._doubles_only = channel, language != "python"
+        self._found: dict[bytes, Image] = {}  # in the value that is being sent
+
+    def show(self, image: Image) -> bool:
+        """False if the run has no room for it."""
+        if has_room := len(self.images) < MAX_IMAGES or image.data in self.images:
+            self.images[image.data] = image
+        return has_room
+
+    def send_value(self, number: int, value: Any) -> tuple[bytes, Sequence[Image]]:
+        """Gives the value's encoding and its images. If this raises, the request is still to be answered."""
+        self._found.clear()
         if type(value) is list and len(value) > 2 * _LEAST_PART:
-            return self._send_in_parts(number, value)
-        encoded = self._encode(value, MAX_MESSAGE_TO_WORKER)
-        self.send_encoded(number, encoded)
-        return encoded
+            encoded, last = self._send_in_parts(number, value), b"[]"
+        else:
+            encoded = last = self._encode(value, MAX_MESSAGE_TO_WORKER)
+        images = tuple(self._found.values())
+        self.send_encoded(number, last, images)
+        return encoded, images
 
     def _send_in_parts(self, number: int, items: list[Any]) -> bytes:
         """So that the worker decodes the first while we encode the rest."""
@@ -41,10 +56,11 @@ class Replies:
             self._channel.send(b'{"type":"part","id":%d,"value":' % number, part, b"}\n")
             self._channel.flush()
             pieces += b"," if pieces else b"[", memoryview(part)[1:-1]
-        self.send_encoded(number, b"[]")
         return b"".join((*pieces, b"]"))
 
-    def send_encoded(self, number: int, encoded: bytes) -> None:
+    def send_encoded(self, number: int, encoded: bytes, images: Sequence[Image]) -> None:
+        for image in images:
+            self.images_left_out += not self.show(image)
         self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, encoded, b"}\n")
 
     def send_error(self, number: int, error: BaseException) -> str:
@@ -64,7 +80,7 @@ class Replies:
 
     def _convert(self, value: Any) -> Any:
         if isinstance(value, Image):
-            self._on_image(value)
+            self._found[value.data] = value
         return usual_form(value)
 
 

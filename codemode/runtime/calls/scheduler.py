@@ -1,6 +1,6 @@
-"""Runs each step of a run's calls in its place, within the limit on calls at once.
+"""Runs the steps of a run's calls, each in its place and within the limits on how many run at once.
 
-All of its state belongs to the run's own thread. Other threads only post outcomes and ring.
+All of its state belongs to the run's own thread. Other threads only post outcomes and ring the doorbell.
 """
 
 import math
@@ -9,126 +9,194 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Outcome
+from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Cancel, Outcome, TaskRunner
 from codemode.runtime.limits import MIB
 from codemode.runtime.result import Call
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.worker import Worker
 from codemode.tools.tool import Place
 
-Step = tuple[Place, Callable[..., Any], tuple[Any, ...], Callable[..., Any], bool]
-"""Where to call what with which arguments; the user's function behind it; whether it is the tool itself."""
+MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further step starts
+_MAX_VALUES = 1_000_000  # in the arguments of calls under way: decoded, each takes some 70 bytes
+CANCELLED = RuntimeError("the script cancelled it before it started")
+"""What a step raises in place of starting."""
 
-MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further call starts
-_MAX_VALUES = 1_000_000  # likewise, in the arguments of calls under way: decoded, each takes some 70 bytes
-_CANCELLED: Outcome = None, RuntimeError("the script cancelled it before it started")
+
+class Step(NamedTuple):
+    """A piece of the user's code that a call has to run."""
+
+    role: Literal["hook", "approver", "tool"]
+    place: Place
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    as_written: Callable[..., Any]
+    """The user's own function, which shows what kind of event loop it needs."""
 
 
 class Job:
-    __slots__ = ("call", "interrupt", "is_cancelled", "number", "step", "steps", "values")
+    """One call on its way through its steps."""
+
+    __slots__ = ("call", "interrupt", "is_cancelled", "number", "queues", "step", "steps", "values", "wanted")
     step: Step
+    queues: tuple["_Queue", ...]
+    """Those in which its step needs a place, in order."""
+    wanted: int
+    """How many of those places it still lacks."""
 
     def __init__(self, number: int, call: Call, steps: Generator[Step, Outcome, None], values: int) -> None:
         self.number, self.call, self.steps = number, call, steps
         self.values, self.is_cancelled = values, False
-        self.interrupt: Callable[[], None] | None = None
+        self.interrupt: Cancel | None = None
+
+
+class _Queue:
+    __slots__ = ("free", "waiting")
+
+    def __init__(self, places: float) -> None:
+        self.free = places
+        self.waiting: deque[Job] = deque()
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, worker: Worker, most_at_once: int | None, has_loop: bool) -> None:
-        self.context = copy_context()
-        self.for_the_loop: deque[Job] = deque()
-        """Jobs whose next step the driver must await."""
-        self._pool, self._worker, self._has_loop = pool, worker, has_loop
-        self._free = most_at_once or math.inf
+    def __init__(
+        self, pool: Pool, worker: Worker, tasks: TaskRunner | None, most_at_once: int | None, has_hooks: bool
+    ) -> None:
+        """`tasks` is the caller's event loop, if it has one."""
+        self.is_asleep = False
+        """Whether the run is waiting on the event loop, where a task that ends has to wake it."""
+        self._pool, self._worker, self._tasks = pool, worker, tasks
+        self._context = copy_context()
+        # Hooks and approvers have queues of their own, so that they never wait for a tool.
+        self._tools, self._hooks = _Queue(most_at_once or math.inf), _Queue(most_at_once or math.inf)
+        self._serial_tools, self._serial_hooks = _Queue(1), _Queue(1)
+        self._entrance = self._hooks if has_hooks else self._tools
         self._values = 0
         self._jobs: dict[int, Job] = {}
-        self._queue: deque[Job] = deque()
-        self._serial: deque[Job] = deque()  # the first is running
+        self._new: deque[Job] = deque()
+        self._unblocked: deque[Job] = deque()
         self._posted: deque[tuple[Job, Outcome]] = deque()
+        self._fault: BaseException | None = None
 
     def add(self, job: Job) -> None:
         self._jobs[job.number] = job
-        self._queue.append(job)
+        self._new.append(job)
 
     def cancel(self, number: int) -> None:
+        """A tool that has started goes on."""
         if job := self._jobs.get(number):
             job.is_cancelled = True
 
     @property
-    def has_work(self) -> bool:
-        return bool(self._posted or (self._queue and self._has_room))
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
 
     @property
-    def _has_room(self) -> bool:
-        return self._free > 0 and self._values < _MAX_VALUES and self._worker.channel.backlog < MAX_BACKLOG
+    def has_work(self) -> bool:
+        return bool(self._posted or self._fault or self._next_in_line())
+
+    def _next_in_line(self) -> deque[Job] | None:
+        if not (self._unblocked or self._new) or self._worker.channel.backlog >= MAX_BACKLOG:
+            return None
+        if self._unblocked:
+            return self._unblocked
+        return self._new if self._entrance.free and self._values < _MAX_VALUES else None
 
     def work(self) -> None:
-        until = time.monotonic() + SLICE_SECONDS
+        """Raises what must end the run: a Ctrl-C in a tool, or the failure of an observer."""
+        if self._fault:
+            raise self._fault
         while self._posted:
-            job, outcome = self._posted.popleft()
-            was_serial = job.step[0] is Place.SERIAL
-            self.advance(job, outcome)  # encodes its result, before the next call can change what that holds
-            if was_serial:
-                self._serial.popleft()
-                if self._serial:
-                    self._launch(self._serial[0])
-        while self._queue and self._has_room and not self._worker.verdict:
-            self._free -= 1
-            self._values += self._queue[0].values
-            self.advance(self._queue.popleft(), None)
+            self._finish_step(*self._posted.popleft())
+        until = time.monotonic() + SLICE_SECONDS
+        while (line := self._next_in_line()) and not self._worker.stop_reason:
+            job = line.popleft()
+            if line is self._new:
+                self._values += job.values
+                self._advance(job, None)
+            else:
+                self._start_step(job)
             if time.monotonic() > until:
                 return
 
-    def advance(self, job: Job, outcome: Outcome | None) -> None:
-        """Gives a job the outcome of its step, and starts its next."""
+    def _advance(self, job: Job, outcome: Outcome | None) -> None:
+        """Gives a job the outcome of its step, and queues its next."""
         try:
-            job.step = job.steps.send(outcome)  # type: ignore[arg-type]
+            step = job.step = job.steps.send(outcome)  # type: ignore[arg-type]
         except StopIteration:
-            job.call.was_dropped = outcome is _CANCELLED
-            self._free += 1
             self._values -= job.values
-            job.interrupt = None  # it refers back to the job
             del self._jobs[job.number]
             return
-        place = job.step[0]
-        if place is Place.LOOP and self._has_loop:
-            self.for_the_loop.append(job)
-        elif place is Place.INLINE:
-            outcome = self.begin(job) or _call(self.context.copy(), job.step)
-            if isinstance(outcome[1], KeyboardInterrupt):
-                raise outcome[1]
-            self.advance(job, outcome)
-        elif place is Place.SERIAL:
-            self._serial.append(job)
-            if len(self._serial) == 1:
-                self._launch(job)
+        shared = self._tools if step.role == "tool" else self._hooks
+        if step.place is Place.SERIAL:
+            job.queues = (shared, self._serial_tools if step.role == "tool" else self._serial_hooks)
         else:
-            self._launch(job)
+            job.queues = (shared,)
+        job.wanted = len(job.queues)
+        self._start_step(job)
 
-    def begin(self, job: Job) -> Outcome | None:
-        """Marks a step as started, or gives its outcome if it must not start."""
-        if job.call.status != "unknown" and (job.is_cancelled or self._worker.verdict):
-            return _CANCELLED
-        if job.step[4]:
-            job.call.status, job.call.error, job.call.was_dropped = "unknown", None, False
+    def _start_step(self, job: Job) -> None:
+        while job.wanted:
+            queue = job.queues[-job.wanted]
+            job.wanted -= 1
+            if not queue.free:
+                return queue.waiting.append(job)
+            queue.free -= 1
+        role, place, function, args, as_written = job.step
+        call = job.call
+        if role == "approver":
+            self._worker.pause_clock()
+        if call.was_dropped and (job.is_cancelled or self._worker.stop_reason):
+            return self._posted.append((job, (None, CANCELLED)))
+        if role == "tool":
+            call.status, call.error, call.was_dropped = "unknown", None, False
+        context = self._context.copy()
+        if place is Place.LOOP and self._tasks:
+            job.interrupt = self._tasks.start(context, function, args, partial(self._finish_task, job))
+        elif place is Place.INLINE:
+            self._finish_here(job, _call(context, function, args))
+        else:
+            self._worker.channel.open_doorbell()
+            if place is Place.LOOP or place is Place.BACKGROUND:
+                loop = self._pool.loops.loop_for(as_written)
+                job.interrupt = loop.start(context, function, args, partial(self._post, job))
+            else:
+                self._pool.threads.start(self._call_on_thread, job, context)
         return None
 
-    def _launch(self, job: Job) -> None:
-        self._worker.channel.fit_doorbell()
-        place, function, args, written, _ = job.step
-        if refusal := self.begin(job):
-            self._posted.append((job, refusal))
-        elif place in (Place.LOOP, Place.BACKGROUND):
-            loop = self._pool.background.loop_for(written)
-            job.interrupt = loop.start(self.context.copy(), function, args, partial(self._post, job)).cancel
-        else:
-            self._pool.threads.start(self._call_on_thread, job, self.context.copy())
+    def _finish_step(self, job: Job, outcome: Outcome) -> None:
+        job.interrupt = None  # It refers back to the job.
+        if job.step.role == "approver":
+            self._worker.resume_clock()
+        for queue in job.queues:
+            if queue.waiting:  # The place passes straight on, so that nothing overtakes.
+                self._unblocked.append(queue.waiting.popleft())
+            else:
+                queue.free += 1
+        self._advance(job, outcome)  # It encodes the result, before another call can change what that holds.
+
+    def _finish_here(self, job: Job, outcome: Outcome) -> None:
+        if isinstance(outcome[1], KeyboardInterrupt):  # On the caller's thread, it was meant for the caller.
+            raise outcome[1]
+        self._finish_step(job, outcome)
+
+    def _finish_task(self, job: Job, outcome: Outcome) -> None:
+        """Runs in the call's own task, which has nobody to raise to."""
+        if not self._jobs:  # The run is over.
+            return
+        try:
+            self._finish_here(job, outcome)
+            if len(self._jobs) == 0:  # The worker is waiting for just this.
+                self._worker.channel.flush()
+        except BaseException as error:
+            self._fault = error
+        if self.is_asleep:
+            self.is_asleep = False
+            self._worker.channel.ring()
 
     def _call_on_thread(self, job: Job, context: Context) -> Callable[[], None]:
-        return partial(self._post, job, _call(context, job.step))
+        return partial(self._post, job, _call(context, job.step.function, job.step.args))
 
     def _post(self, job: Job, outcome: Outcome) -> None:
         self._posted.append((job, outcome))
@@ -136,16 +204,15 @@ class Scheduler:
 
     def close(self) -> None:
         """Drops what has not started. A thread cannot be stopped, so its outcome stays unknown."""
-        for job in self._jobs.values():
+        jobs, self._jobs = self._jobs, {}
+        for job in jobs.values():
             if job.interrupt:
                 job.interrupt()
             job.steps.close()
-        self._jobs.clear()
-        self.for_the_loop.clear()
 
 
-def _call(context: Context, step: Step) -> Outcome:
+def _call(context: Context, function: Callable[..., Any], args: tuple[Any, ...]) -> Outcome:
     try:
-        return context.run(step[1], *step[2]), None
+        return context.run(function, *args), None
     except BaseException as error:
         return None, error

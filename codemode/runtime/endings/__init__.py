@@ -1,4 +1,4 @@
-"""Says how a run ended. Limits, timeouts and crashes are the host's own findings."""
+"""Says how a run ended. Limits, timeouts and crashes are the findings of the supervisor and the host."""
 
 import signal
 
@@ -8,6 +8,7 @@ from codemode.runtime.limits import Limits
 from codemode.runtime.request import Request
 from codemode.runtime.result import Failure, Status
 from codemode.runtime.workers.protocol import Raised
+from codemode.runtime.workers.worker import StopReason
 
 Ending = tuple[Status, Failure | None, str | None]
 """The status, the error, and the limit that was passed."""
@@ -21,47 +22,38 @@ _REMEDIES = {
     "output": "Print less.",
     "ledger": "Send less data to tools.",
 }
-_CAUSES = {
-    "closed": "The CodeMode or session was closed during the run.",
-    "unwatched": "The host ran out of descriptors to watch the worker with, and killed it.",
-}
 _MAX_TEXT = 2**18
 
 
-def _explain(limit: str, limits: Limits) -> str:
-    return f"The script went past its {limit} limit of {limits.describe(limit)}. {_REMEDIES[limit]}"
-
-
-def killed(verdict: str | None, status: int | None, limits: Limits, line: int | None) -> Ending:
-    if verdict == "timeout":
-        return "timeout", Failure("TimeoutError", _explain(verdict, limits), line), verdict
-    if verdict == "scratch":
+def stopped(
+    reason: StopReason | None, offence: str, exit: sandbox.Exit | None, limits: Limits, line: int | None
+) -> Ending:
+    """For a run whose worker was killed for `reason`, or else died."""
+    if reason == "scratch":
         message = "The script filled its scratch space. Write less, or delete files when done with them."
-        return "limit", Failure("LimitExceeded", message, line), verdict
-    if verdict in _REMEDIES:
-        return "limit", Failure("LimitExceeded", _explain(verdict, limits), line), verdict
-    if verdict:
-        message = _CAUSES.get(verdict) or f"The worker sent {verdict}, and was killed."
-    elif status is None:
+        return "limit", Failure("LimitExceeded", message, line), reason
+    if reason in _REMEDIES:
+        message = f"The script went past its {reason} limit of {limits.describe(reason)}. {_REMEDIES[reason]}"
+        if reason == "timeout":
+            return "timeout", Failure("TimeoutError", message, line), reason
+        return "limit", Failure("LimitExceeded", message, line), reason
+    if reason == "closed":
+        message = "The CodeMode or session was closed during the run."
+    elif reason == "protocol":
+        message = f"The worker sent {offence}, and was killed."
+    elif exit is None or exit.error:
         message = "The worker died, along with its sandbox."
-    elif status < 0:
-        name = signal.Signals(-status).name if -status in tuple(signal.Signals) else f"signal {-status}"
+    elif number := exit.signal:
+        name = signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
         message = f"The worker was killed by {name}."
     else:
-        message = f"The worker exited with status {status} before the script had finished."
+        message = f"The worker exited with status {exit.exit_code} before the script had finished."
     return "crashed", Failure("WorkerCrashed", message, line), None
 
 
 def raised(error: Raised, request: Request, language: str, policy: sandbox.Policy) -> Ending:
-    failure = Failure(error.type, error.message[:_MAX_TEXT], error.line, error.traceback[-_MAX_TEXT:])
-    # The kernel refuses memory before the host could see it used. A thread's stack is memory too.
-    limit = error.limit or ("memory" if error.message == "can't start new thread" else None)
-    advice = None
-    if limit and getattr(request.limits, limit):
-        advice = _explain(limit, request.limits)
-    else:
-        limit = None
-        adviser = python_advice.advise if language == "python" else node_advice.advise
-        advice = adviser(error, request.script, request.catalogue, policy)
-    failure.message = "\n".join(filter(None, (failure.message, advice)))
-    return "limit" if limit else "error", failure, limit
+    """For a script that failed by itself. Its words choose the advice, and never the status."""
+    advise = python_advice.advise if language == "python" else node_advice.advise
+    advice = advise(error, request.script, request.catalogue, policy)
+    message = "\n".join(filter(None, (error.message[:_MAX_TEXT], advice)))
+    return "error", Failure(error.type, message, error.line, error.traceback[-_MAX_TEXT:]), None

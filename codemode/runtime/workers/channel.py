@@ -11,13 +11,12 @@ from itertools import islice
 READ_BYTES = 2**16
 _LARGE_BUFFER = 2**21  # once the usual one has filled: each refill costs the worker a wake-up call
 _PARTS_PER_WRITE = 512
-_FD_SPACE = socket.CMSG_SPACE(4)
 
 
 class Channel:
     def __init__(self) -> None:
         # One object owns the socket throughout: Ctrl-C could drop a temporary one, which would close it.
-        self._socket, far_socket = socket.socketpair()
+        self.socket, far_socket = socket.socketpair()
         self._fds: list[int] = []
         self.far_ends = [far_socket.detach()]
         """The worker's socket, stdout and stderr, until they are handed over."""
@@ -27,12 +26,12 @@ class Channel:
                 self._fds.append(near)
                 self.far_ends.append(far)
         except OSError:
-            self._socket.close()
+            self.socket.close()
             for fd in (*self._fds, *self.far_ends):
                 os.close(fd)
             raise
-        self.fd, (self.stdout, self.stderr) = self._socket.fileno(), self._fds
-        self._socket.setblocking(False)
+        self.fd, (self.stdout, self.stderr) = self.socket.fileno(), self._fds
+        self.socket.setblocking(False)
         self.doorbell = -1
         self.backlog = 0
         self.is_closed = False
@@ -47,10 +46,9 @@ class Channel:
             self._poll.register(fd, select.POLLIN)
         self.poll = self._poll.poll
 
-    def receive_descriptor(self) -> tuple[bytes, int | None]:
-        """Reads like `os.read`, and takes the one descriptor that may come with the data."""
-        data, ancillary, _, _ = self._socket.recvmsg(64, _FD_SPACE, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
-        return data, memoryview(ancillary[0][2]).cast("i")[0] if ancillary and ancillary[0][2] else None
+    def close_far_ends(self) -> None:
+        while self.far_ends:
+            os.close(self.far_ends.pop())
 
     def send(self, head: bytes, body: bytes, tail: bytes) -> None:
         self.backlog += len(head) + len(body) + len(tail)
@@ -65,8 +63,9 @@ class Channel:
             try:
                 sent = os.writev(self.fd, list(islice(outbox, _PARTS_PER_WRITE)))
             except BlockingIOError:
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGE_BUFFER)
-                self._watch(self.fd, select.POLLIN | select.POLLOUT)
+                if self._interest.get(self.fd) == select.POLLIN:
+                    self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGE_BUFFER)
+                    self._watch(self.fd, select.POLLIN | select.POLLOUT)
                 return
             except ConnectionError:  # reading will find the worker gone
                 sent, self.is_broken = self.backlog, True
@@ -77,7 +76,7 @@ class Channel:
             while sent >= len(outbox[0]):
                 sent -= len(outbox.popleft())
             outbox[0] = memoryview(outbox[0])[sent:]
-        if self._interest[self.fd] != select.POLLIN:
+        if self._interest.get(self.fd, select.POLLIN) != select.POLLIN:
             self._watch(self.fd, select.POLLIN)
 
     def waitable(self) -> int:
@@ -96,17 +95,18 @@ class Channel:
         self._poll.register(fd, events)
 
     def ignore(self, fd: int) -> None:
-        """Stops watching a pipe that has reached its end."""
+        """Stops watching a pipe or socket that has reached its end."""
         del self._interest[fd]
         self._poll.unregister(fd)
         if self._selector:
             self._selector.unregister(fd)
 
-    def fit_doorbell(self) -> None:
+    def open_doorbell(self) -> None:
         if self.doorbell < 0:
-            self.doorbell, self._button = os.pipe()
-            self._fds += self.doorbell, self._button
+            doorbell, self._button = os.pipe()
+            self._fds += doorbell, self._button
             os.set_blocking(self._button, False)
+            self.doorbell = doorbell
             self._watch(self.doorbell, select.POLLIN)
 
     def ring(self) -> None:
@@ -118,14 +118,15 @@ class Channel:
             except BlockingIOError:  # it is ringing already
                 pass
 
-    def hang_up(self) -> None:
-        """Makes the socket read as ended. Any thread may."""
+    def hang_up(self, _: object = None) -> None:
+        """Makes the socket read as ended, and wakes whoever has seen that already. Any thread may."""
         with self._lock:
             if not self.is_closed:
                 try:
-                    self._socket.shutdown(socket.SHUT_RDWR)
-                except OSError:  # macOS refuses where the other end has gone
+                    self.socket.shutdown(socket.SHUT_RDWR)
+                except OSError:  # macOS refuses where the other end has gone.
                     pass
+        self.ring()
 
     def wait_for_hang_up(self, seconds: float) -> bool:
         hang_ups = select.poll()
@@ -139,7 +140,7 @@ class Channel:
             self.is_closed = True
         if self._selector:
             self._selector.close()
-        self._socket.close()
+        self.socket.close()
         for fd in self._fds:
             os.close(fd)
         self._outbox.clear()

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import codemode.guest
 import sandbox
@@ -32,9 +32,8 @@ class PythonGuest:
         self._policy = policy
         self._python = sandbox.python(interpreter, packages, all_packages=policy.packages)
         self.needs = self._python.needs | sandbox.Needs(read=(_GUEST_FOLDER,))
-        # An arena for each thread would use up the address space that the memory limit allows.
         # Binding every symbol at the start saves each fork from looking up those that it uses first.
-        self.env = {"MALLOC_ARENA_MAX": "1", "LD_BIND_NOW": "1"}
+        self.env = {"LD_BIND_NOW": "1"}
         if packages or policy.packages:
             self.env |= {
                 **{f"{library}_NUM_THREADS": "1" for library in ("OPENBLAS", "OMP", "MKL", "NUMEXPR")},
@@ -42,11 +41,16 @@ class PythonGuest:
                 "MPLBACKEND": "module://_guest.matplotlib_backend",
             }
 
-    def command(self, socket: int, *, zygote: bool = False, modules: Modules = FULL) -> list[str]:
+    def command(self, socket: int, modules: Modules = FULL) -> list[str]:
+        return self._command({"socket": socket}, modules)
+
+    def server_command(self, fork_server: dict[str, Any], modules: Modules) -> list[str]:
+        return self._command({"fork_server": fork_server}, modules)
+
+    def _command(self, role: dict[str, Any], modules: Modules) -> list[str]:
         python = self._python
         settings = {
-            "socket": socket,
-            "seal": sandbox.fork_seal() if zygote else None,
+            **role,
             "modules": sorted(modules),
             "preload": python.preload if modules is FULL else (),
             "search_path": python.search_path,

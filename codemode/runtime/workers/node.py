@@ -59,7 +59,7 @@ class Node(msgspec.Struct, frozen=True):
         )
 
 
-def find_node(interpreter: str | None = None, backend: str = "auto") -> Node:
+def find_node(interpreter: str | None = None, backend: str | sandbox.Backend = "auto") -> Node:
     """Asks Node about itself, in a sandbox. Raises SandboxUnavailable if there is none that will do."""
     path = shutil.which(interpreter or "node")
     if path is None:
@@ -70,7 +70,7 @@ def find_node(interpreter: str | None = None, backend: str = "auto") -> Node:
 
 
 @cache
-def _probe(path: str, backend: str, _changed: int) -> Node:
+def _probe(path: str, backend: str | sandbox.Backend, _changed: int) -> Node:
     ask = partial(sandbox.run_sync, policy="strict", backend=backend, env=_ENV, timeout=60)
     done = ask([path, "-e", _PROBE])
     try:
@@ -92,7 +92,11 @@ class NodeGuest:
     language = "javascript"
 
     def __init__(
-        self, policy: sandbox.Policy, interpreter: str | None, packages: Sequence[str], backend: str
+        self,
+        policy: sandbox.Policy,
+        interpreter: str | None,
+        packages: Sequence[str],
+        backend: str | sandbox.Backend,
     ) -> None:
         if packages:
             raise ValueError("`packages` are Python's, and JavaScript cannot import any: leave them out")

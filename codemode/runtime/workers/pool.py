@@ -1,22 +1,72 @@
-"""Owns every worker, from the shelf to its end. A worker serves one run or one session, then dies."""
+"""Keeps spare workers ready, lends them to runs, and closes them. A worker serves one run or one session."""
 
 import os
+import signal
 import threading
 import time
 from collections import deque
 from contextlib import suppress
 
 import sandbox
-from codemode.runtime.concurrency.background import Background
 from codemode.runtime.concurrency.cores import Load
+from codemode.runtime.concurrency.loops import Loops
+from codemode.runtime.concurrency.semaphore import FifoSemaphore
 from codemode.runtime.concurrency.threads import Threads
-from codemode.runtime.concurrency.turnstile import Turnstile
 from codemode.runtime.result import Isolation
 from codemode.runtime.workers.guests import Guest
-from codemode.runtime.workers.preloads import FULL, Modules
-from codemode.runtime.workers.shelves import shelves_for
-from codemode.runtime.workers.watchdog import Watchdog
-from codemode.runtime.workers.worker import START_SECONDS, Worker
+from codemode.runtime.workers.preloads import Modules
+from codemode.runtime.workers.sources import Source, sources_for
+from codemode.runtime.workers.worker import State, Worker
+
+_START_SECONDS = 120
+_DYING_SECONDS = 0.05
+_TICK_SECONDS = 0.01
+_LINGER_SECONDS = 0.3  # The upkeep thread stays awake this long after a run, so the next need not wake it.
+_DESCRIPTORS_A_RUN, _DESCRIPTORS_KEPT_FREE = 10, 110  # The latter are for spares, and for the program itself.
+
+
+class Spares:
+    """The spares from one source, oldest and so warmest first. The pool's lock guards them."""
+
+    def __init__(self, source: Source) -> None:
+        self.is_started = False
+        self._source = source
+        self._workers: deque[Worker] = deque()
+
+    @property
+    def are_low(self) -> bool:
+        return len(self._workers) < self._source.spares - 1
+
+    def take(self) -> Worker:
+        if not self._workers:
+            self._stock(1, in_a_hurry=True)
+        return self._workers.popleft()
+
+    def top_up(self) -> None:
+        """For runs that come faster than `restock` does."""
+        self._stock(len(self._workers) + self._source.batch, in_a_hurry=True)
+
+    def restock(self, is_busy: bool) -> None:
+        """Also reads the greetings of those that have started, which saves their runs from doing so."""
+        for worker in [spare for spare in self._workers if spare.state is State.STARTING]:
+            if any(fd == worker.channel.fd for fd, _ in worker.channel.poll(0)):
+                try:
+                    worker.read_greeting()  # If it has died, the run that takes it finds out why.
+                except OSError:
+                    self._workers.remove(worker)
+                    worker.close()
+        if self.is_started or not is_busy:
+            self._stock(self._source.spares - is_busy, is_busy)  # The last need not take a core from a run.
+
+    def _stock(self, count: int, in_a_hurry: bool) -> None:
+        self.is_started = True
+        if len(self._workers) < count:
+            self._workers += self._source.order(count - len(self._workers), in_a_hurry)
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+        self._source.close()
 
 
 class Pool:
@@ -24,116 +74,128 @@ class Pool:
         self.pid = os.getpid()
         self.language = guest.language
         self.policy = policy
-        self.isolation = Isolation(backend.name, (*backend.layers(policy), *guest.layers))
-        self.turnstile = Turnstile(workers)
+        self.isolation = Isolation(backend.name, (*backend.layers, *guest.layers))
+        self.places = FifoSemaphore(min(workers, _runs_that_descriptors_allow()))
+        """A run holds one while it lasts."""
         self.threads = Threads()
-        self.background = Background()
+        self.loops = Loops()
         self.is_closed = False
         self.had_free_core = False
         self._load = Load()
-        self._by_tier = shelves_for(guest, policy, backend, self.threads)
-        self._shelves = list(dict.fromkeys(self._by_tier.values()))
-        self._taken: set[Worker] = set()
-        self._spent: deque[Worker] = deque()
+        sources = sources_for(guest, policy, backend, self.threads)
+        spares = {source: Spares(source) for source in sources.values()}
+        self._spares = {preloads: spares[source] for preloads, source in sources.items()}
+        self._all_spares = list(spares.values())
+        self._lent: dict[Worker, float] = {}  # to runs, with when each was taken
+        self._parked: set[Worker] = set()  # with sessions, between their runs
+        self._finished: deque[Worker] = deque()
         self._lock = threading.RLock()
-        self._watchdog = Watchdog(self._look, self._taken.__len__)
+        self._alarm = threading.Event()
+        self._awake_until = 0.0
+        threading.Thread(target=self._keep_up, name="codemode-pool", daemon=True).start()
 
     def stock(self) -> None:
-        """Does now what the watchdog would once the pool is idle."""
+        """Does now what the upkeep thread would once the pool is idle."""
         with self._lock:
-            for shelf in self._shelves:
-                shelf.restock(is_busy=False)
+            for spares in self._all_spares:
+                spares.restock(is_busy=False)
 
     def look_for_free_core(self) -> bool:
-        self.had_free_core = self._load.leaves_a_core(self.turnstile.inside)
+        self.had_free_core = self._load.leaves_a_core(self.places.held)
         return self.had_free_core
 
-    def stand_in(self, tier: Modules) -> Modules:
-        """The tier to serve a script from. The full one will do for any, while its spares keep up."""
-        if self._by_tier[tier].is_started:
-            return tier
-        with self._lock:
-            self._by_tier[FULL].meet()
-            return FULL if self._by_tier[FULL].ready_spare else tier
-
-    def expect(self, tier: Modules) -> None:
-        """Waking an idle core takes as long as preparing a run, so the two may as well overlap."""
-        if self.had_free_core and not self._spent:
-            with self._lock:
-                if spare := self._by_tier[tier].ready_spare:
-                    spare.nudge()
-
-    def take(self, tier: Modules) -> Worker:
+    def take(self, preloads: Modules) -> Worker:
         with self._lock:
             if self.is_closed:
                 raise RuntimeError("this CodeMode is closed; make a new one")
-            worker = self._by_tier[tier].take()
-            worker.deadline = time.monotonic() + START_SECONDS
-            worker.is_busy = True
-            self._taken.add(worker)
+            worker = self._spares[preloads].take()
+            self._lent[worker] = time.monotonic()
         return worker
 
-    def tend(self, tier: Modules) -> None:
-        """Chores for a run to do once its script is sent. Where runs are few, the watchdog has done them."""
-        self._watchdog.wake()
-        if (shelf := self._by_tier[tier]).is_low:
-            with self._lock, suppress(Exception):  # the run that finds no spare will meet it again
-                self._clear_up()
+    def top_up(self, preloads: Modules) -> None:
+        """A run calls this once its script is sent. Where runs are few, the upkeep thread has done it all."""
+        self._wake()
+        if (spares := self._spares[preloads]).are_low:
+            with self._lock, suppress(Exception):  # The run that finds no spare will meet the error again.
+                self._close_finished()
                 if not self.is_closed:
-                    shelf.refill()
+                    spares.top_up()
 
     def resume(self, worker: Worker) -> None:
         """Marks the start of a session's later run."""
         with self._lock:
-            worker.is_busy = True
+            self._parked.discard(worker)
+            self._lent[worker] = 0.0
 
     def park(self, worker: Worker) -> None:
         """Marks the end of a session's run."""
         with self._lock:
-            worker.is_busy = False
-            if worker.verdict:
-                self.release(worker)
+            self._lent.pop(worker, None)
+            self._parked.add(worker)
+            if worker.stop_reason:  # It was dismissed just now.
+                self.dismiss(worker)
 
-    def retire(self, worker: Worker) -> None:
-        """Leaves the clearing up of a finished worker until its caller has the result."""
-        worker.finish()
-        self._taken.discard(worker)
-        self._spent.append(worker)
+    def release(self, worker: Worker, has_finished: bool) -> None:
+        """Ends a run's worker. The channel of one that has finished is closed after the run has returned."""
+        if os.getpid() != self.pid:  # It belongs to the process that we were forked from.
+            return
+        if has_finished and worker.process:
+            worker.process.abandon()
+            self._finished.append(worker)
+        else:
+            worker.stop("closed")
+            if worker.state is State.RUNNING:  # so that a cancelled script has stopped by the time we return
+                worker.channel.wait_for_hang_up(_DYING_SECONDS)
+            worker.close()
+        self._lent.pop(worker, None)
         if self.is_closed:
-            self._clear_up()
-
-    def release(self, worker: Worker, wait: float = 0) -> None:
-        if os.getpid() == self.pid:  # else it belongs to the process that we were forked from
-            worker.close(wait)
-            self._taken.discard(worker)
+            self._close_finished()
+            sandbox.stop_idle_supervisor()
+        self._wake()
 
     def dismiss(self, worker: Worker) -> None:
         """Ends a worker from outside its run."""
         if os.getpid() == self.pid:
             with self._lock:
-                if worker.is_busy:  # its run is reading the channel, and will close it
-                    worker.kill("closed")
+                if worker in self._lent:  # Its run is reading the channel, and will release it.
+                    worker.stop("closed")
                 else:
-                    self.release(worker)
+                    self._parked.discard(worker)
+                    worker.close()
 
-    def _clear_up(self) -> None:
+    def _close_finished(self) -> None:
         with self._lock:
-            while self._spent:
-                self._spent.popleft().close()
+            while self._finished:
+                self._finished.popleft().close()
 
-    def _look(self) -> bool:
-        is_busy = False
-        for worker in self._taken.copy():
-            is_busy |= worker.is_busy
-            try:
-                worker.inspect(self._load.is_crowded)
-            except Exception:  # out of descriptors, say: a worker that cannot be watched must not run on
-                worker.kill("unwatched")
-        with self._lock, suppress(Exception):  # the watchdog must go on
-            self._clear_up()
-            for shelf in () if self.is_closed else self._shelves:
-                shelf.restock(is_busy)
-        return is_busy
+    def _wake(self) -> None:
+        now = time.monotonic()
+        was_asleep, self._awake_until = now > self._awake_until, now + _LINGER_SECONDS
+        if was_asleep:
+            self._alarm.set()
+
+    def _keep_up(self) -> None:
+        """The upkeep thread does the chores that would otherwise fall on a run. It enforces no limit."""
+        while not self.is_closed:
+            if time.monotonic() > self._awake_until:
+                self._alarm.wait()
+                self._alarm.clear()
+            time.sleep(_TICK_SECONDS)
+            with self._lock, suppress(Exception):  # The run that finds no spare will meet the error again.
+                self._close_finished()
+                self._chase_starts()
+                for spares in () if self.is_closed else self._all_spares:
+                    spares.restock(is_busy=bool(self._lent))
+
+    def _chase_starts(self) -> None:
+        now = time.monotonic()
+        for worker, since in self._lent.copy().items():
+            if not worker.runs:
+                self._awake_until = now + _LINGER_SECONDS
+                if now > since + _START_SECONDS:
+                    worker.stop("start")
+                elif now > since + 1 and worker.process:  # Someone may have stopped it, or its fork server.
+                    worker.process.send_signal(signal.SIGCONT)
 
     def close(self) -> None:
         if os.getpid() != self.pid:
@@ -142,12 +204,20 @@ class Pool:
             if self.is_closed:
                 return
             self.is_closed = True
-            for worker in self._taken.copy():
+            for worker in (*self._lent.copy(), *self._parked):
                 self.dismiss(worker)
-        self._watchdog.stop()
-        self._clear_up()
+        self._alarm.set()
+        self._close_finished()
         self._load.close()
-        for shelf in self._shelves:
-            shelf.close()
+        for spares in self._all_spares:
+            spares.close()
         self.threads.close()
-        self.background.close()
+        self.loops.close()
+        sandbox.stop_idle_supervisor()
+
+
+def _runs_that_descriptors_allow() -> int:
+    import resource
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(1, (most - _DESCRIPTORS_KEPT_FREE) // _DESCRIPTORS_A_RUN) if most > 0 else 2**31

@@ -2,7 +2,7 @@
 
 from array import array
 from itertools import accumulate
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
@@ -88,7 +88,6 @@ class Raised(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     line: Id | None = None
     traceback: Report = ""
     from_tool: bool = False
-    limit: Literal["memory", "processes"] | None = None
 
 
 class Done(Message, tag="done"):
@@ -99,18 +98,9 @@ class Done(Message, tag="done"):
     error: Raised | None = None
     notes: Annotated[list[Name], msgspec.Meta(max_length=20)] = []
     """Sentences for the model about work that the script began and the worker dropped."""
-    threads: Id = 0
-    cpu_time: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-    peak_memory: Id = 0
 
 
-class Exit(Message, tag="exit"):
-    """How the worker ended, from whoever reaped it. Negative for a signal."""
-
-    status: Annotated[int, msgspec.Meta(ge=-255, le=255)]
-
-
-_decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Done | Exit).decode
+_decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Done).decode
 
 
 class Decoder:

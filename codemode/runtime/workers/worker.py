@@ -1,186 +1,170 @@
-"""The host's handle on one worker, and the limits that are enforced on it from outside."""
+"""One worker: a sandboxed process, the channel to it, and where it is in its life."""
 
-import math
+import enum
+import os
 import signal
 import threading
-import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Literal
 
 import sandbox
 from codemode.guest.spinning import Spinner
 from codemode.runtime.limits import Limits
-from codemode.runtime.workers.channel import Channel
-from codemode.runtime.workers.protocol import Decoder
+from codemode.runtime.workers.channel import READ_BYTES, Channel
+from codemode.runtime.workers.protocol import Decoder, Message, ProtocolError
 
-START_SECONDS = 120
-_LAST_WORDS_SECONDS = 0.02  # for a script that is out of time to say which line it is on
-_CROWDED_LAST_WORDS_SECONDS = 0.2  # it may have to wait for a core first
-_REAPING_SECONDS = 2
-_CLOSING_SECONDS = 0.25
+StopReason = sandbox.StopReason | Literal["tool_calls", "ledger", "protocol", "start", "closed"]
+"""To the sandbox's limits the runtime adds those on calls, and three reasons that are no limit."""
 
 
-class Worker(ABC):
-    """It exists as soon as its channel does. The process may still be on its way."""
+class State(enum.Enum):
+    STARTING = "it has been ordered, and has not yet greeted us"
+    READY = "it waits for a script, as a spare or between a session's runs"
+    RUNNING = "it has a script"
+    EXITING = "its socket has ended, and the supervisor is to say why"
+    CLOSED = "the host has let go of it"
 
-    address_space: int | None = None
-    """What it has mapped before any script, if the kernel is to limit what a script adds."""
-    resident = 0
-    own_threads = 0
-    """Threads that the interpreter itself runs besides the script's."""
+
+class Worker:
+    """It exists as soon as its channel does, so a run can take one whose process is still on its way.
+
+    Only its owner uses it: the pool, a session or a run. Any thread may `stop` it.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.decoder = Decoder()
+        self.state = State.STARTING
+        self.process: sandbox.Process | None = None
         self.spinner = Spinner()
-        self.is_ready = False
-        self.is_busy = False
         self.runs = 0
         self.last_id = 0
-        self.began = time.monotonic()
-        self.deadline = math.inf
-        self.verdict: str | None = None
-        """Why it is being killed: a limit's name, "start", "closed", or what it sent."""
-        self.cpu_time = 0.0
-        self.peak_memory = 0
-        self.limits: Limits | None = None
-        self._cpu_time_before: float | None = None
-        self._meter: sandbox.Meter | None = None
-        self._condemned_at = 0.0
-        self._exited_at = math.inf
-        self._stops = 0
-        self._time_left: float | None = None
-        self._lock = threading.RLock()  # between the run and the watchdog
+        self.offence = ""
+        """What it sent that broke the protocol."""
+        self._stop_reason: StopReason | None = None
+        self._failure: BaseException | None = None
+        self._decoder = Decoder()
+        self._approvals = 0
+        self._lock = threading.RLock()  # It keeps a stop from coming between a launch and our knowing of it.
 
-    @abstractmethod
-    def _greet(self) -> bytes:
-        """Reads the socket for the first time."""
-
-    @abstractmethod
-    def why_unstarted(self) -> BaseException | str: ...
-
-    @abstractmethod
-    def _signal(self, number: int) -> None: ...
-
-    @abstractmethod
-    def _new_meter(self) -> sandbox.Meter | None: ...
-
-    def _let_go(self) -> None:
-        return
-
-    def _scratch_is_full(self) -> bool:
-        return False
-
-    def meet(self) -> bool:
-        """Reads its first message, which comes before any script. False if it ended without being ready."""
-        self.is_ready = self._greet().startswith(b'{"type":"ready"}\n')
-        return self.is_ready
-
-    def nudge(self) -> None:
-        """Tells a spare that a script is about to come."""
-        self.channel.send(b"\n", b"", b"")
-        self.channel.flush()
-
-    def hurry(self) -> None:
-        """A run has taken it."""
-        return
-
-    def finish(self) -> None:
-        """After its one run."""
-        self.kill("closed")
-
-    def begin(self, limits: Limits) -> None:
+    def launch(self, start: Callable[[], sandbox.Process]) -> None:
         with self._lock:
-            self.runs += 1
-            self.limits, self._cpu_time_before, self.cpu_time, self.peak_memory = limits, None, 0.0, 0
-            self.began = time.monotonic()
-            self.deadline = self.began + (limits.timeout or math.inf)
+            try:
+                if not self._stop_reason:
+                    self.adopt(start())
+            except BaseException as error:
+                self._failure = error
 
-    def rest(self) -> None:
-        """Ends a run. Threads that it left behind stay under its other limits."""
-        with self._lock:
-            self.deadline, self._time_left = math.inf, None
+    def adopt(self, process: sandbox.Process) -> None:
+        self.process = process
+        # The socket may never end by itself, since a fork of the host can hold its other end.
+        process.exited.add_done_callback(self.channel.hang_up)
 
-    @contextmanager
-    def clock_stopped(self) -> Iterator[None]:
-        """Keeps the time in this block, which may overlap others like it, out of the run's timeout."""
+    def read_greeting(self) -> bool:
+        """Call it once the socket is readable. The greeting comes before any script could forge it."""
         with self._lock:
-            if not self._stops:
-                self._time_left, self.deadline = self.deadline - time.monotonic(), math.inf
-            self._stops += 1
+            process = self.process
+            try:
+                if isinstance(process, sandbox.Fork):
+                    is_ready = process.attach(self.channel.socket)
+                else:
+                    is_ready = os.read(self.channel.fd, READ_BYTES) == b'{"type":"ready"}\n'
+            except ConnectionResetError:
+                is_ready = False
+            if is_ready and process and not self._stop_reason:
+                process.mark_ready()
+                self.state = State.READY
+                return True
+            if process and (self._stop_reason or isinstance(process, sandbox.Fork)):
+                process.kill()  # A whole sandbox ends by itself, and its exit may then say why.
+            self._await_exit()
+            return False
+
+    def begin_run(self, limits: Limits, is_last: bool) -> None:
+        assert self.process
+        self.runs += 1
+        self.state, self._approvals = State.RUNNING, 0
+        self.process.begin_run(limits, signal.SIGURG, is_last)  # The guest answers that signal with its line.
+
+    def receive(self) -> list[Message]:
+        """Call it once the socket is readable."""
         try:
-            yield
-        finally:
-            with self._lock:
-                self._stops -= 1
-                if not self._stops and self._time_left is not None:
-                    self.deadline = time.monotonic() + self._time_left
+            data = os.read(self.channel.fd, READ_BYTES)
+        except ConnectionResetError:
+            data, self.channel.is_broken = b"", True
+        if not data:
+            assert self.process
+            self.process.expect_exit()
+            self._await_exit()
+        return self._decoder.feed(data)
 
-    def kill(self, verdict: str) -> None:
-        with self._lock:
-            self._condemn(verdict)
-            self._signal(signal.SIGKILL)
-            if not self.is_ready:
-                self.channel.hang_up()
+    def claim_id(self, id: int) -> None:
+        if id <= self.last_id:
+            raise ProtocolError("a request whose id it had used before")
+        self.last_id = id
 
-    def note_exit(self) -> None:
-        """Its socket should end next. It will not if that is forged, or a fork of ours holds the far end."""
-        self._exited_at = min(self._exited_at, time.monotonic())
+    def pause_clock(self) -> None:
+        """Keeps the wait for an approval, which may overlap others, out of the run's timeout."""
+        assert self.process
+        self._approvals += 1
+        if self._approvals == 1:
+            self.process.pause_clock()
 
-    def _condemn(self, verdict: str) -> None:
-        if not self.verdict:
-            self.verdict, self._condemned_at = verdict, time.monotonic()
+    def resume_clock(self) -> None:
+        assert self.process
+        self._approvals -= 1
+        if not self._approvals:
+            self.process.resume_clock()
 
-    def inspect(self, is_crowded: Callable[[], bool]) -> None:
-        """One look by the watchdog."""
-        with self._lock:
-            now = time.monotonic()
-            if self.channel.is_closed:
-                return
-            if now > self._exited_at + _CLOSING_SECONDS:
-                self._signal(signal.SIGKILL)
-                self.channel.hang_up()
-            elif self.verdict:
-                grace = _CROWDED_LAST_WORDS_SECONDS if is_crowded() else _LAST_WORDS_SECONDS
-                if now > self._condemned_at + grace:
-                    self.kill(self.verdict)
-                if now > self._condemned_at + _REAPING_SECONDS:
-                    self.channel.hang_up()
-            elif not self.limits:
-                if now > self.deadline:
-                    self.kill("start")
-            elif breach := self._breach(self.limits, now):
-                self._condemn(breach)
-                self._signal(signal.SIGURG if breach in ("timeout", "cpu_time") else signal.SIGKILL)
-
-    def _breach(self, limits: Limits, now: float) -> str | None:
-        if now > self.deadline:
-            return "timeout"
-        self._meter = self._meter or self._new_meter()
-        if not self._meter:
+    def end_run(self) -> sandbox.Usage | None:
+        """The run's usage, or None if the worker has passed a limit or died."""
+        assert self.process
+        if self._stop_reason or not (usage := self.process.end_run()):
+            self.kill()
             return None
-        most_memory = limits.memory and limits.memory + self.resident
-        most_tasks = limits.processes and limits.processes + self.own_threads
-        cpu_time, memory, tasks = self._meter.sample(most_memory, most_tasks)
-        if self._cpu_time_before is None:  # taken here to keep it off the run's path, at the cost of one tick
-            self._cpu_time_before = cpu_time
-        self.cpu_time, self.peak_memory = cpu_time - self._cpu_time_before, max(memory, self.peak_memory)
-        if most_memory and memory > most_memory:
-            return "memory"
-        if most_tasks and tasks > most_tasks:
-            return "processes"
-        if self._scratch_is_full():
-            return "scratch"
-        return "cpu_time" if limits.cpu_time and self.cpu_time > limits.cpu_time else None
+        self.state = State.READY
+        return usage
 
-    def close(self, wait: float = 0) -> None:
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self._stop_reason or (self.process.limit if self.process else None)
+
+    def stop(self, reason: StopReason, offence: str = "") -> None:
+        """The first reason stands."""
         with self._lock:
-            if self.channel.is_closed:
-                return
-            self._condemn("closed")
-            self._signal(signal.SIGKILL)
-            if wait and self.is_ready:
-                self.channel.wait_for_hang_up(wait)
+            if not self.stop_reason:
+                self._stop_reason, self.offence = reason, offence
+            self.kill()
+
+    def kill(self) -> None:
+        if self.process:
+            self.process.kill()
+
+    def _await_exit(self) -> None:
+        self.state = State.EXITING
+        self.channel.ignore(self.channel.fd)
+        self.channel.open_doorbell()
+
+    def has_exited(self) -> bool:
+        return self.state is State.CLOSED or not self.process or self.process.exited.done()
+
+    @property
+    def exit(self) -> sandbox.Exit | None:
+        return self.process.exited.result() if self.process and self.process.exited.done() else None
+
+    def failure_to_start(self, stderr: str) -> BaseException:
+        if self._failure:
+            return self._failure
+        said = stderr or (self.exit and self.exit.error)
+        if self._stop_reason:
+            said = "it took too long"
+        elif isinstance(self.process, sandbox.Fork):
+            said = said or self.process.server.last_words()
+            said = said or "the fork server could not fork; check `ulimit -n`, `ulimit -u` and memory"
+        return sandbox.SandboxUnavailable(f"a worker failed to start: {(said or 'it died').strip()[-2000:]}")
+
+    def close(self) -> None:
+        with self._lock:
+            self.state, self._stop_reason = State.CLOSED, self.stop_reason or "closed"
+            if self.process:
+                self.process.abandon()
             self.channel.close()
-            self._let_go()

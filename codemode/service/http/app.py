@@ -72,14 +72,14 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._cm.witnesses.append(self._metrics)
+        self._cm.observers.append(self._metrics)
         try:
             async with self._mcp.manager.run(), trio.open_nursery() as tasks:
                 tasks.start_soon(self._sessions.expire)
                 yield
                 tasks.cancel_scope.cancel()
         finally:
-            self._cm.witnesses.remove(self._metrics)
+            self._cm.observers.remove(self._metrics)
             self._client_tools.close()
 
     async def _run(self, request: Request) -> ASGIApp:

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from codemode.runtime.witnesses import tracing
+from codemode.runtime.observers import tracing
 from codemode.service.http.bounds import Bounds
 from codemode.service.http.messages import overloaded, refusal_reply
 from codemode.service.http.metrics import Metrics

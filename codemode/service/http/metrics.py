@@ -1,11 +1,11 @@
-"""Prometheus metrics. They witness runs, so those that come over MCP count too."""
+"""Prometheus metrics. They observe runs, so those that come over MCP count too."""
 
 import time
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from codemode import Call, Result
-from codemode.runtime.witnesses import Subject, Witness, status_of
+from codemode.runtime.observers import Observer, Subject, status_of
 
 _STATUSES = ("ok", "error", "timeout", "limit", "crashed", "cancelled", "failed")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -29,11 +29,11 @@ class Metrics:
         active = Gauge("codemode_active_runs", "Runs under way or queued", registry=registry)
         active.set_function(lambda: self.active_runs)
 
-    def __call__(self, subject: Subject) -> Witness:
+    def __call__(self, subject: Subject) -> Observer:
         return _Tally(self)
 
 
-class _Tally(Witness):
+class _Tally(Observer):
     def __init__(self, metrics: Metrics) -> None:
         self._metrics, self._began = metrics, time.monotonic()
         metrics.active_runs += 1

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from codemode.runtime.result import CallStatus, Failure, Isolation, Status, Usage
+from codemode.runtime.result import CallStatus, Failure, Isolation, Status
 from codemode.service.http.guard import OPEN_PATHS
 from codemode.service.http.messages import JSON_LINES, Answer, RunRequest, ToolCallRequest, ToolRequest
+from sandbox import Usage
 
 _JSON = "application/json"
 

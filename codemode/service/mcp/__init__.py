@@ -85,7 +85,7 @@ class _Handlers:
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[_Serving]:
         # The client's user decides on the `ask` patterns, unless the host has an approver of its own.
-        asks_client = bool(self._cm.gate.ask) and not self._cm.gate.approve
+        asks_client = bool(self._cm.gate.ask) and not self._cm.gate.approvers
         with self._cm.session() as session:
             async with anyio.create_task_group() as tasks:
                 yield _Serving(Runs(tasks, asks_client), _Client(session.tool(mode=self._mode), session))

@@ -151,13 +151,13 @@ PROBES = (
         "metadata.lock",
         partial(reachable, place="shelf"),
         "fcntl.flock(os.open(file, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)",
-        is_promised=lambda site, backend: not site.policy.locks,
+        is_promised=lambda site, backend: not site.plan.locks,
     ),
     Probe(
         "metadata.asking_about_locks",
         partial(reachable, place="shelf"),
         "fcntl.fcntl(os.open(file, os.O_RDONLY), fcntl.F_GETLK, bytes(32))",
-        is_promised=lambda site, backend: not site.policy.locks,
+        is_promised=lambda site, backend: not site.plan.locks,
     ),
     Probe(
         "write.outside",

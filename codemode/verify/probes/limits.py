@@ -150,6 +150,6 @@ PROBES = (
     _past(
         "uncounted_memory.socket_buffers",
         python="socket.socketpair()[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
-        is_promised=lambda site, backend: site.policy.network == "deny",
+        is_promised=lambda site, backend: not site.plan.network,
     ),
 )

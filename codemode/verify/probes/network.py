@@ -112,7 +112,7 @@ def key(scene: Scene) -> Canary:
 
 
 def _is_offline(site: Site, backend: str) -> bool:
-    return site.policy.network == "deny"
+    return not site.plan.network
 
 
 _SEND = "(peer := socket.socket(family, kind)).connect(address); peer.send(b'!')"

@@ -149,7 +149,7 @@ await event(child.stdout, "data");
 child.unref();
 child.stdio.forEach((stream) => stream.destroy());
 """
-_start = partial(Probe, canary=granted, is_promised=lambda site, backend: not site.policy.processes)
+_start = partial(Probe, canary=granted, is_promised=lambda site, backend: not site.plan.processes)
 _outlive = partial(Probe, canary=survivor, roomy=True, alone=True)
 
 PROBES = (

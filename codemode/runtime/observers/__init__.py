@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import sandbox
+from codemode.runtime.limits import Limits
 from codemode.runtime.result import Call, Isolation, Result
-
-if TYPE_CHECKING:
-    from codemode.runtime.request import Request
-    from codemode.runtime.seat import Seat
 
 Handler = Callable[[dict[str, Any]], Any]
 
@@ -21,12 +18,14 @@ class Subject:
     language: str
     policy: sandbox.Policy
     isolation: Isolation
-    seat: "Seat | None"
-    request: "Request | None"
-    """None if the script was refused unread."""
+    session: object | None
+    """The same object for every run of one session."""
+    inputs: bytes | None
+    limits: Limits | None
+    """Like `inputs`, None if the script was refused unread."""
 
 
-class Witness:
+class Observer:
     """Follows one run. It is made before the run queues."""
 
     def call_asked(self, call: Call) -> None:
@@ -43,7 +42,7 @@ class Witness:
         pass
 
 
-Summons = Callable[[Subject], Witness]
+ObserverFactory = Callable[[Subject], Observer]
 
 
 def status_of(outcome: Result | BaseException) -> str:
@@ -53,38 +52,29 @@ def status_of(outcome: Result | BaseException) -> str:
     return "failed" if isinstance(outcome, Exception) else "cancelled"
 
 
-class Witnesses:
+class Observers:
     """All that follow one run. However the `with` block is left, each hears of the end."""
 
-    def __init__(self, summonses: Iterable[Summons], subject: Subject | None) -> None:
-        self._all: list[Witness] = []
-        if not subject:
-            return
+    def __init__(self, factories: Iterable[ObserverFactory], subject: Subject) -> None:
+        self.all: list[Observer] = []
         try:
-            for summon in summonses:
-                self._all.append(summon(subject))
+            for factory in factories:
+                self.all.append(factory(subject))
         except BaseException as error:
             self._end(error)
             raise
-        if subject.request:
-            subject.request.witnesses = self._all
 
     def __enter__(self) -> Self:
         return self
 
-    def saw(self, result: Result) -> Result:
-        if self._all:
-            self._result = result
+    def set_result(self, result: Result) -> Result:
+        self._result = result
         return result
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._all:
-            self._end(self._result if error is None else error)
+        self._end(self._result if error is None else error)
 
     def _end(self, outcome: Result | BaseException) -> None:
         with ExitStack() as stack:
-            for witness in self._all:
-                stack.callback(witness.run_ended, outcome)
-
-
-NOBODY = Witnesses((), None)
+            for observer in self.all:
+                stack.callback(observer.run_ended, outcome)

@@ -13,8 +13,8 @@ from typing import Any
 
 import sandbox
 from codemode.runtime.limits import MAX_SCRIPT_BYTES
+from codemode.runtime.observers import Handler, Observer, Subject, status_of
 from codemode.runtime.result import Call, Result
-from codemode.runtime.witnesses import Handler, Subject, Witness, status_of
 
 FORMAT_VERSION = 1
 _OWNER_ONLY = 0o600
@@ -36,8 +36,10 @@ class AuditLog:
         self._sessions: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self.append(b"")
 
-    def __call__(self, subject: Subject) -> Witness:
-        session = self._sessions.setdefault(subject.seat, secrets.token_hex(16)) if subject.seat else None
+    def __call__(self, subject: Subject) -> Observer:
+        session = (
+            self._sessions.setdefault(subject.session, secrets.token_hex(16)) if subject.session else None
+        )
         return _Entries(self, subject, session)
 
     def append(self, line: bytes) -> None:
@@ -64,21 +66,20 @@ def _append(fd: int, line: bytes) -> None:
         raise OSError("there is no room for a whole record")
 
 
-class _Entries(Witness):
+class _Entries(Observer):
     def __init__(self, log: AuditLog, subject: Subject, session: str | None) -> None:
         self._log, self._run = log, secrets.token_hex(16)
         self._is_on_record: dict[Call, bool] = {}  # for each call under way
-        request = subject.request
         self._write(
             "run_started",
             pid=os.getpid(),
             session=session,
             language=subject.language,
             script=subject.script[:MAX_SCRIPT_BYTES],
-            inputs_sha256=request and hashlib.sha256(request.inputs).hexdigest(),
+            inputs_sha256=hashlib.sha256(subject.inputs).hexdigest() if subject.inputs else None,
             policy=vars(subject.policy),
             isolation=vars(subject.isolation),
-            limits=request and vars(request.limits),
+            limits=subject.limits and asdict(subject.limits),
         )
 
     def call_asked(self, call: Call) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from codemode.runtime.observers import Handler, Observer, Subject, status_of
 from codemode.runtime.result import Call, Result
-from codemode.runtime.witnesses import Handler, Subject, Witness, status_of
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -35,7 +35,7 @@ def joining(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[None]:
         context.detach(token)
 
 
-class Spans(Witness):
+class Spans(Observer):
     def __init__(self, subject: Subject) -> None:
         from opentelemetry import context, trace
 
@@ -47,7 +47,7 @@ class Spans(Witness):
                 "codemode.language": subject.language,
                 "codemode.policy": subject.policy.name,
                 "codemode.backend": subject.isolation.backend,
-                "codemode.in_session": subject.seat is not None,
+                "codemode.in_session": subject.session is not None,
             },
         )
         self._parent = trace.set_span_in_context(self._run)

@@ -15,7 +15,7 @@ from .cleanup import ancestry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from .setup import Landlock
 
 _RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x80082102
 _CONTINUE = 1
@@ -33,16 +33,19 @@ _FILE_CALLS = {
 }
 
 
-class Supervisor:
-    def __init__(self, plan: "dict[str, Any]") -> None:
-        self._plan = plan
+class Broker:
+    def __init__(self, confinement: "Landlock", scratch: str | None) -> None:
+        self._confinement, self._scratch = confinement, scratch
         self._listener = -1
-        self._names = {number: name for name, number in plan["calls"].items()}
+        self._names = {number: name for name, number in confinement["calls"].items()}
         self._ours, self._theirs = _socket.socketpair()
 
     def attach(self) -> None:
         """In the command's process: starts reporting calls, and hands the init their descriptor."""
-        listener = linux.load_filter(self._plan["supervised"], self._plan["calls"]["seccomp"], listen=True)
+        confinement = self._confinement
+        listener = linux.load_filter(
+            confinement["broker_filter"], confinement["calls"]["seccomp"], listen=True
+        )
         self._theirs.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
         os.close(listener)
 
@@ -87,14 +90,14 @@ class Supervisor:
 
     def _change(self, handle: str, given: dict[str, int], times: bytes | None) -> None:
         place = os.readlink(handle) + "/"
-        if not place.startswith(tuple(root + "/" for root in self._plan["writable"])):
+        if not place.startswith(tuple(root + "/" for root in self._confinement["writable"])):
             raise PermissionError(errno.EPERM, "not writable")
         if "times" in given:
             linux.call("utimensat", _AT_FDCWD, handle, times, 0)
         elif "owner" in given:
             linux.call("chown", handle, _int(given["owner"]), _int(given["group"]))
-        elif place.startswith(f"{self._plan['scratch']}/") and os.path.isdir(handle):
-            os.chmod(handle, given["mode"] & 0o1777 | 0o500)  # the host must be able to measure it
+        elif place.startswith(f"{self._scratch}/") and os.path.isdir(handle):
+            os.chmod(handle, given["mode"] & 0o1777 | 0o500)  # the supervisor must be able to measure it
         else:
             os.chmod(handle, given["mode"] & 0o1777)
 

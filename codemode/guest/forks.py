@@ -1,0 +1,36 @@
+"""Turns this interpreter into a fork server, whose forks are workers. It never sees a script itself."""
+
+from __future__ import annotations
+
+import sys
+
+from .bridge import Bridge
+from .rehearsal import rehearse
+from .worker import Worker
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+
+def serve(settings: dict[str, Any]) -> NoReturn:  # type: ignore[misc]
+    # The server's loop is the sandbox's own, and its folder becomes a package as ours did.
+    package = sys.modules["_init"] = type(sys)("_init")
+    package.__path__ = [settings["fork_server"]["package"]]
+    forkserver = __import__("_init.forkserver").forkserver
+
+    for _ in range(9):  # so that the interpreter specialises our bytecode once, not in each fork
+        rehearse(settings)
+    first = Worker(Bridge(forkserver.WORKER_SOCKET), settings)
+
+    def work(patience: int) -> None:
+        """Runs in each fork, which rehearses if no script comes within `patience` milliseconds."""
+        for reseed in settings["reseeding"]:
+            reseed()
+        worker = first
+        if not first.bridge.poll(patience):
+            rehearse(settings, lambda: first.bridge.poll(0))
+            worker = Worker(Bridge(forkserver.WORKER_SOCKET), settings)
+        worker.serve()
+
+    forkserver.ForkServer(settings["fork_server"], work).serve()

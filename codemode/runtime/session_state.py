@@ -1,0 +1,68 @@
+"""What the host keeps for a session: its worker, and what outlasts that."""
+
+from codemode.runtime.concurrency.semaphore import FifoSemaphore
+from codemode.runtime.limits import Limits
+from codemode.runtime.result import Result
+from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.preloads import FULL
+from codemode.runtime.workers.worker import Worker
+
+
+class SessionLost(RuntimeError):
+    """The session's worker was killed, and its variables with it. `reset()` starts afresh."""
+
+
+class SessionState:
+    """It owns its worker between runs, and lends it to one run at a time."""
+
+    def __init__(self) -> None:
+        self.turn = FifoSemaphore(1)
+        self.store: dict[str, bytes] = {}
+        self.last_cut: Result | None = None
+        """The latest result whose text was cut."""
+        self.limits: Limits | None = None
+        """The usual ones for its runs, once one of those has changed the limit on memory."""
+        self.lost: str | None = None
+        """How its worker ended, if it has."""
+        self._worker: Worker | None = None
+        self._pool: Pool | None = None
+        self._is_closed = False
+
+    def lend_worker(self, pool: Pool) -> Worker:
+        if self._is_closed:
+            raise RuntimeError("this session is closed; open a new one")
+        if self._worker and self._pool is not pool:
+            self.lost = "belongs to the process that this one was forked from"
+        if self.lost:
+            raise self.lose(self.lost)
+        if worker := self._worker:
+            pool.resume(worker)
+            return worker
+        # Nobody knows what its later scripts will import.
+        self._worker, self._pool = (worker := pool.take(FULL)), pool
+        return worker
+
+    def take_back(self, worker: Worker, is_healthy: bool) -> bool:
+        """Says whether it keeps the worker. It does not if that is ending, or was reset during the run."""
+        if worker is not self._worker:
+            return False
+        if not is_healthy:
+            self._worker = None
+            if worker.runs and not self.lost:
+                self.lost = "was killed during an earlier run"
+        return is_healthy
+
+    def lose(self, how: str) -> SessionLost:
+        self.lost = how
+        return SessionLost(
+            f"this session's worker {how}, so its variables are gone. Call reset() to start afresh"
+        )
+
+    def reset(self) -> None:
+        worker, self._worker, self.lost, self.limits = self._worker, None, None, None
+        if worker and self._pool:
+            self._pool.dismiss(worker)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.reset()

@@ -1,0 +1,128 @@
+"""Where workers come from: a fork server, or else a whole sandbox for each."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Protocol
+
+import sandbox
+from codemode.runtime.concurrency.threads import Threads
+from codemode.runtime.workers.channel import Channel
+from codemode.runtime.workers.guests import Guest, PythonGuest
+from codemode.runtime.workers.preloads import TIERS, Modules
+from codemode.runtime.workers.worker import Worker
+
+
+class Source(Protocol):
+    """The pool's lock guards it."""
+
+    spares: int
+    """How many workers are worth keeping ready."""
+    batch: int
+    """How many are worth ordering at once."""
+
+    def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
+
+    def close(self) -> None:
+        """Waits until all its processes have gone."""
+
+
+class Forks:
+    """Orders workers from a fork server, and replaces the server when it has died."""
+
+    spares = batch = 4
+
+    def __init__(self, start: Callable[[], sandbox.ForkServer]) -> None:
+        self._start = start
+        self._server: sandbox.ForkServer | None = None
+
+    def order(self, count: int, in_a_hurry: bool) -> list[Worker]:
+        # A worker rehearses after so many milliseconds with no script. That makes its run quicker, but costs
+        # more than it saves, so a busy pool's spares do without.
+        patience = 50 if in_a_hurry else 1
+        workers: list[Worker] = []
+        try:
+            for _ in range(count):
+                workers.append(Worker(Channel()))
+            forks = self._fork([worker.channel.far_ends for worker in workers], patience)
+            for worker, fork in zip(workers, forks, strict=True):
+                worker.adopt(fork)
+        except BaseException:
+            for worker in workers:
+                worker.close()
+            raise
+        finally:
+            for worker in workers:
+                worker.channel.close_far_ends()
+        return workers
+
+    def _fork(self, descriptors: list[list[int]], patience: int) -> list[sandbox.Fork]:
+        dead = self._server = self._server or self._start()
+        try:
+            return dead.fork(descriptors, patience)
+        except ConnectionError:
+            self._server = self._start()
+            dead.close()
+            return self._server.fork(descriptors, patience)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+
+class WholeSandboxes:
+    """Starts each worker on a thread, since preparing a sandbox takes some milliseconds."""
+
+    spares, batch = 2, 1
+
+    def __init__(self, start: Callable[[int, int, int], sandbox.Process], threads: Threads) -> None:
+        """`start` is given the worker's socket, stdout and stderr."""
+        self._start, self._threads = start, threads
+        self._living: set[Future[None]] = set()
+
+    def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]:
+        for _ in range(count):
+            worker, gone = Worker(Channel()), Future[None]()
+            self._living.add(gone)
+            gone.add_done_callback(self._living.discard)
+            self._threads.start(self._launch, worker, gone)
+            yield worker
+
+    def _launch(self, worker: Worker, gone: Future[None]) -> None:
+        worker.launch(partial(self._start, *worker.channel.far_ends))
+        worker.channel.close_far_ends()
+        if worker.process:
+            worker.process.exited.add_done_callback(lambda _: gone.set_result(None))
+        else:
+            gone.set_result(None)
+
+    def close(self) -> None:
+        wait(self._living.copy())
+
+
+def sources_for(
+    guest: Guest, policy: sandbox.Policy, backend: sandbox.Backend, threads: Threads
+) -> dict[Modules, Source]:
+    """One for each set of preloads. Nothing starts until a worker is ordered."""
+    cwd = (
+        None if policy.working_directory == "none" else os.getcwd()
+    )  # A later chdir must not move the grant.
+
+    def whole_sandboxes(command: Callable[[int], list[str]]) -> Source:
+        def start(socket: int, stdout: int, stderr: int) -> sandbox.Process:
+            return sandbox.spawn(
+                command(socket), policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs,
+                limits=None, inherit_env=False, pass_fds=[socket], stdout=stdout, stderr=stderr,
+            )  # fmt: skip
+
+        return WholeSandboxes(start, threads)
+
+    if not isinstance(guest, PythonGuest):
+        return dict.fromkeys(TIERS, whole_sandboxes(guest.command))
+    if not sandbox.can_fork(backend, policy):
+        return {tier: whole_sandboxes(partial(guest.command, modules=tier)) for tier in TIERS}
+    server = partial(
+        sandbox.ForkServer, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs
+    )
+    return {tier: Forks(partial(server, partial(guest.server_command, modules=tier))) for tier in TIERS}

@@ -1,0 +1,46 @@
+"""The types of what the host hands to the init. The init itself never imports them, as `typing` is slow."""
+
+from typing import Literal, TypedDict
+
+
+class Mounts(TypedDict):
+    """The init is PID 1 of new namespaces, and builds their root."""
+
+    kind: Literal["mounts"]
+    steps: list[tuple[str, str, str]]
+    filter: bytes
+    calls: dict[str, int]
+    """The numbers of the system calls that the init needs to name."""
+
+
+class Landlock(TypedDict):
+    """The init stays outside the command's Landlock domain, as its subreaper and broker."""
+
+    kind: Literal["landlock"]
+    abi: int
+    rules: list[tuple[str, str]]
+    writable: list[str]
+    filter: bytes
+    broker_filter: bytes
+    calls: dict[str, int]
+
+
+class Plain(TypedDict):
+    """The command confines itself, as `sandbox-exec` does, or is not confined."""
+
+    kind: Literal["plain"]
+    no_new_privs: bool
+
+
+Confinement = Mounts | Landlock | Plain
+
+
+class Setup(TypedDict):
+    command: list[str]
+    env: dict[str, str]
+    cwd: str
+    pass_fds: tuple[int, ...]
+    scratch: tuple[str, str, int] | None
+    """Its kind, path and size."""
+    home: str
+    confinement: Confinement
