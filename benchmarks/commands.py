@@ -43,7 +43,7 @@ def call(*command: str) -> Callable[[], object]:
 def bare_bubblewrap() -> Callable[[], object]:
     """The same namespaces and mounts as ours, with no filter, limits or supervision."""
     policy = sandbox.Policy.load("read-only")
-    job = Job(["true"], policy, resolve(policy, sandbox.Needs(), None))
+    job = Job(["true"], sandbox.Plan.of(policy), resolve(policy, sandbox.Needs(), None))
     return call("bwrap", *sandbox.select("bwrap", policy).options(job), "--", shutil.which("true"))
 
 

@@ -78,7 +78,8 @@ class Run:
 
     def start(self) -> None:
         if self._worker.state is State.READY:
-            self._send_script()
+            if not self._worker.stop_reason:  # Otherwise it is dying, and its socket is about to end.
+                self._send_script()
         elif self._worker.state is not State.STARTING:
             self._see_to_exit()
         self._pool.top_up(self._request.preloads)  # while the worker is busy
@@ -262,7 +263,8 @@ class Run:
         if not self._channel.is_closed:
             self._drain_output()
         script_was_sent = worker.runs > self._runs_before
-        if script_was_sent and (worker.last_id > self._id_before or not self._channel.is_broken):
+        may_have_begun = worker.stop_reason or worker.last_id > self._id_before or not self._channel.is_broken
+        if script_was_sent and may_have_begun:
             self.is_over = True
         elif session and self._runs_before:
             limit = worker.stop_reason

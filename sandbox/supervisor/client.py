@@ -47,7 +47,7 @@ class Client:
             passed.enter_context(theirs)
             self._socket.setblocking(True)  # whatever the program's default timeout is
             passed.callback(os.close, shared := anonymous_file(b""))
-            os.ftruncate(shared, table.BYTES)
+            os.ftruncate(shared, table.size())
             self._table = table.Table(shared)
             self.header = self._table.header
             fds, folders = [theirs.fileno(), shared], []
@@ -70,8 +70,8 @@ class Client:
         with self._lock:
             if not self.is_open:
                 return None
-            if len(self._listeners) >= table.ROWS:
-                raise SandboxUnavailable(f"one program can hold at most {table.ROWS:,} sandboxed processes")
+            if len(self._listeners) >= (most := self._table.rows):
+                raise SandboxUnavailable(f"this program can hold at most {most:,} sandboxed processes")
             while (row := self._table.row(id := next(self._ids)))[table.ID]:
                 pass
             row[:] = table.BLANK_ROW

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
     Row = MutableSequence[float]
 
-ROWS, _COLUMNS = 16384, 16
-BYTES = (ROWS + 1) * _COLUMNS * 8
+_MOST_ROWS, _COLUMNS = 16384, 16
 NO_LIMIT = float("inf")
 REASONS: tuple[StopReason | None, ...] = (
     None, "timeout", "cpu_time", "memory", "processes", "scratch", "output",
@@ -47,13 +46,24 @@ _BLANK = struct.pack(f"{_COLUMNS}d", *(NO_LIMIT if cell in _LIMITS else 0 for ce
 BLANK_ROW = memoryview(_BLANK).cast("d")
 
 
+def size() -> int:
+    """The bytes for a new table. The kernel counts it as a file, so `ulimit -f` can make it smaller."""
+    import resource
+
+    most, rows = resource.getrlimit(resource.RLIMIT_FSIZE)[0], _MOST_ROWS + 1
+    if most != resource.RLIM_INFINITY:
+        rows = min(rows, most // len(_BLANK))
+    return max(rows, 2) * len(_BLANK)
+
+
 class Table:
     def __init__(self, fd: int) -> None:
-        self._cells = memoryview(mmap.mmap(fd, BYTES)).cast("d")
-        self.header: Row = self._cells[ROWS * _COLUMNS :]  # type: ignore[assignment]
+        self._cells = memoryview(mmap.mmap(fd, 0)).cast("d")
+        self.rows = len(self._cells) // _COLUMNS - 1
+        self.header: Row = self._cells[self.rows * _COLUMNS :]  # type: ignore[assignment]
 
     def row(self, id: int) -> Row:
-        start = id % ROWS * _COLUMNS
+        start = id % self.rows * _COLUMNS
         return self._cells[start : start + _COLUMNS]  # type: ignore[return-value]
 
 

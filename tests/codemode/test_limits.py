@@ -118,9 +118,10 @@ def test_a_result_with_no_room_in_the_worker_ends_the_run_at_its_memory_limit(cm
     with cm.session() as session:
         session.run_sync("import asyncio", limits=limits)
         assert session.run_sync(f"r = {call}", tools=[big], limits=limits).limit == "memory"
-        if size < limits.memory:  # past that, the watchdog may come before the kernel's refusal
-            assert session.run_sync("x", inputs={"x": big()}, limits=limits).limit == "memory"
-            assert session.run_sync("tools.get()", limits=limits).value == {"a": 1}
+        assert session.is_lost
+        session.reset()
+        assert session.run_sync("tools.get()", limits=limits).value == {"a": 1}
+        assert session.run_sync("x", inputs={"x": big()}, limits=limits).limit == "memory"
 
 
 def test_as_many_threads_start_as_the_default_limit_allows(cm):

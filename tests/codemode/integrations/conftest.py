@@ -39,6 +39,10 @@ def check_corpus_text(corpus):
 
     def check(run):
         for script, stdout, value in corpus:
-            assert run(script) == Result("ok", None, value, stdout).text
+            text, _, calls = run(script).partition("\n\nTool calls:\n")
+            assert text == Result("ok", None, value, stdout).text
+            # A call that lost its connection may have acted, so it is named even though the script went on.
+            assert bool(calls) == ("flaky_lookup" in script)
+            assert all("may or may not have taken effect" in line for line in calls.splitlines())
 
     return check
