@@ -14,6 +14,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from sandbox.backends.base import Backend, Job, Launcher
+from sandbox.backends.base import Scratch as ScratchSpace
 from sandbox.errors import SandboxUnavailable, StartError
 from sandbox.limits import Limits, StopReason
 from sandbox.supervisor import client, messages, procfs, table
@@ -62,6 +63,7 @@ class Process:
     _meter = Meter(0)
     _launched: Future[None] | None = None
     _scratch = Scratch()
+    _scratch_space: ScratchSpace | None = None
     _baseline = Sample(tasks=1)  # what a worker holds before its first run
     _cpu_time_before = 0.0
     _time_left = NO_LIMIT
@@ -122,6 +124,20 @@ class Process:
             self._follow(procfs.descend(self.pid, self._generations)[-1])
         self._scratch = gauge_for(self._scratch_space)
         self._baseline = self._meter.sample()
+
+    def open_scratch(self) -> int | None:
+        """A new descriptor of a ready worker's scratch folder, or None if it has none. The caller closes it.
+
+        The files outlast the worker while it is open. They are the sandbox's, so follow no link among them.
+        """
+        if not (scratch := self._scratch_space):
+            return None
+        if scratch.kind == "folder":
+            return _hold(scratch.path)
+        line = procfs.descend(self.pid, self._generations)
+        if len(line) <= self._generations:  # A launcher's root may still be the host's.
+            raise ProcessLookupError("the sandbox's command is not running")
+        return _hold(f"/proc/{line[-1]}/root{scratch.path}")
 
     def begin_run(self, limits: Limits, warning: int = 0, is_last: bool = False) -> None:
         """Starts the clocks. A `warning` is a signal to send it shortly before a kill for time."""
@@ -264,6 +280,16 @@ class Process:
                 descriptors.callback(os.close, stream := os.open(os.devnull, os.O_RDWR))
             fds.append(fds[1] if stream == STDOUT else stream)
         return fds
+
+
+def _hold(folder: str, within: int | None = None) -> int:
+    """Opens a scratch folder, with the lock that keeps its init from removing it."""
+    import fcntl
+
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
+    with suppress(BlockingIOError):  # The sandbox has locked it, and so given up what it leaves there.
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return fd
 
 
 def _exit(code: int | str, limit: StopReason | None, usage: Usage) -> Exit:

@@ -47,14 +47,48 @@ def _children() -> list[int]:
         ]
 
 
-def remove_tree(root: str) -> tuple[int, int]:
-    """Removes a folder that no live process can write, however deep it is and whatever its modes.
+def is_full(kind: str, path: str, size: int) -> bool:
+    """Whether scratch space, which no live process can write, has reached its cap."""
+    if kind == "tmpfs":
+        return os.path.isdir(path) and not os.statvfs(path).f_bavail
+    sizes, pending = {}, [path]
+    try:
+        while pending:
+            for entry in list(os.scandir(pending.pop())):
+                info = entry.stat(follow_symlinks=False)
+                sizes[info.st_ino] = info.st_blocks * 512
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+    except FileNotFoundError:
+        return False
+    except OSError:  # It was made unreadable, or nested too deep, to escape being measured.
+        return True
+    return sum(sizes.values()) >= size or len(sizes) > MAX_FILES
 
-    Gives the number of bytes and of files that it held.
-    """
-    size = files = 0
+
+def remove_unless_held(root: str, wait: bool = False) -> bool:
+    """The host locks a scratch folder for as long as it wants the files. Says whether the folder has gone."""
+    import fcntl  # Windows lacks it, and must be able to import the package.
+
+    try:
+        os.chmod(root, 0o700)
+        fd = os.open(root, os.O_RDONLY)
+    except FileNotFoundError:
+        return True
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        remove_tree(root)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(fd)
+    return True
+
+
+def remove_tree(root: str) -> None:
+    """Removes a folder that no live process can write, however deep it is and whatever its modes."""
     if not os.path.isdir(root):
-        return size, files
+        return
     os.chmod(root, 0o700)
     pending = [root]
     while pending:
@@ -65,10 +99,7 @@ def remove_tree(root: str) -> tuple[int, int]:
                 pending.append(f"{root}/{os.urandom(8).hex()}")  # so no path grows long
                 os.rename(entry.path, pending[-1])
             else:
-                if (info := entry.stat(follow_symlinks=False)).st_nlink == 1:
-                    size, files = size + info.st_blocks * 512, files + 1
                 os.unlink(entry.path)
         if folder != root:
             os.rmdir(folder)
     os.rmdir(root)
-    return size, files

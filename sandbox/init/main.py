@@ -2,6 +2,8 @@
 
 The end of its socket means "kill the tree". Its answer there is `error TEXT`, or `exit` and four figures: the
 exit code (negative for a signal), the tree's CPU time and peak memory, and whether scratch space was full.
+If the host still holds the scratch folder, the answer is `held` and the same figures, and the init stays to
+remove that folder.
 """
 
 from __future__ import annotations
@@ -29,19 +31,27 @@ def main() -> NoReturn:
     with open(int(sys.argv[2]), "rb") as file:
         setup: Setup = marshal.loads(file.read())
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # PID 1 is deaf to signals that it has no handler for
+    scratch, kind = setup["scratch"], "exit"
+    folder = scratch[1] if scratch and scratch[0] == "folder" else None
     try:
         try:
             _prepare(setup)
             code = _run(setup, channel)
         finally:
-            is_full = _clear_up(setup)
+            if setup["confinement"]["kind"] != "mounts":  # The kernel does this for a PID 1.
+                cleanup.kill_descendants()
+            is_full = bool(scratch and cleanup.is_full(*scratch))
+            if folder and not cleanup.remove_unless_held(folder):
+                kind = "held"
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        report = f"exit {code} {usage.ru_utime + usage.ru_stime} {usage.ru_maxrss} {is_full:d}"
+        report = f"{kind} {code} {usage.ru_utime + usage.ru_stime} {usage.ru_maxrss} {is_full:d}"
     except OSError as error:
         report = f"error {error}"
     try:
         os.write(channel, os.fsencode(report))
     finally:
+        if folder and kind == "held":
+            cleanup.remove_unless_held(folder, wait=True)
         os._exit(0)
 
 
@@ -55,19 +65,6 @@ def _prepare(setup: Setup) -> None:
     if setup["scratch"]:
         os.mkdir(setup["scratch"][1], 0o700)
         os.mkdir(f"{setup['scratch'][1]}/{setup['home']}")
-
-
-def _clear_up(setup: Setup) -> bool:
-    """Says whether scratch space was full. The kernel clears up after a PID 1 by itself."""
-    if setup["confinement"]["kind"] != "mounts":
-        cleanup.kill_descendants()
-    if not setup["scratch"]:
-        return False
-    kind, path, size = setup["scratch"]
-    if kind == "tmpfs":
-        return os.path.isdir(path) and not os.statvfs(path).f_bavail
-    removed, files = cleanup.remove_tree(path)
-    return removed >= size or files > cleanup.MAX_FILES
 
 
 def _run(setup: Setup, channel: int) -> int:

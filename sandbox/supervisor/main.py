@@ -52,6 +52,8 @@ class Supervisor:
         self._forks: dict[int, Fork] = {}
         self._servers: dict[Command, _socket.socket] = {}
         self._awaited: set[int] = set()
+        self._unheard: dict[int, Init] = {}  # the inits that have a scratch folder, by their sockets
+        self._lingering: dict[int, str] = {}  # those that wait to remove it, by their pids
         self._next_tick = self._busy_at = 0.0
         link.setblocking(False)
         self._exits, on_exit = os.pipe()
@@ -70,16 +72,25 @@ class Supervisor:
             for server, reports in list(self._servers.items()):
                 if is_due or reports.fileno() in ready:
                     self._hear_of_forks(server)
+            for fd in ready & self._unheard.keys():
+                if (init := self._unheard.pop(fd)).hear() and init.folder:
+                    self._lingering |= dict.fromkeys(init.children, init.folder)
+                    self._end_command(init)
             if self._exits in ready:
                 os.read(self._exits, 4096)
                 self._reap()
             if is_due:
                 self._tick()
             self._flush()
+        for pid, folder in self._lingering.items():  # A fork of the host may hold the lock for ever.
+            cleanup.kill(pid)
+            os.waitpid(pid, 0)
+            cleanup.remove_tree(folder)
 
     def _wait(self) -> set[int]:
         poll = select.poll()
-        poll.register(self._exits, select.POLLIN)
+        for fd in (self._exits, *self._unheard):
+            poll.register(fd, select.POLLIN)
         if self._has_host:
             poll.register(self._link, select.POLLIN | (select.POLLOUT if self._outbox else 0))
             for fd in self._host:
@@ -137,6 +148,8 @@ class Supervisor:
             row[table.DEADLINE] = started + plan["timeout"]
             kind = Bubblewrap if plan["launcher"] == "bubblewrap" else Init
             command = self._commands[id] = kind(id, row, plan, pid, fds.pop(own))
+            if isinstance(command, Init) and command.folder:
+                self._unheard[command.reports] = command
             if fds[own:]:
                 self._servers[command] = _socket.socket(fileno=fds.pop(own))
                 self._servers[command].setblocking(False)
@@ -178,6 +191,7 @@ class Supervisor:
                 break
             if not pid:
                 break
+            self._lingering.pop(pid, None)
             for command in self._commands.values():
                 if pid in command.children:
                     command.note_exit(pid, status, usage)
@@ -189,7 +203,7 @@ class Supervisor:
                 self._end_command(command)
 
     def _kill_strays(self) -> bool:
-        strays = set(procfs.children(os.getpid()))
+        strays = set(procfs.children(os.getpid())) - self._lingering.keys()
         for command in self._commands.values():
             strays -= command.children
         for pid in strays:
@@ -204,6 +218,7 @@ class Supervisor:
         for fork in [fork for fork in self._forks.values() if fork.server is command]:
             self._end_fork(fork, -_signal.SIGKILL, 0.0, 0)
         del self._commands[command.id]
+        self._unheard.pop(command.reports, None)
         now = time.monotonic()
         self._tell("ended", command.id, *command.finish(now), now)
 

@@ -106,10 +106,12 @@ class Command(Tree):
         super().__init__(id, row, launch["has_network"])
         self.meter = TreeMeter(pid, launch["generations"], self.has_network, TICK)
         self.scratch = gauge_for(launch["scratch"])
+        self.folder = scratch[1] if (scratch := launch["scratch"]) and scratch[0] == "folder" else None
         self.children = {pid}
         """Those of its processes that the supervisor is to reap."""
         self._unsent_signals: list[int] = []  # These wait for the command to exist.
-        self._launch, self._pid, self._reports = launch, pid, reports
+        self.reports = reports
+        self._launch, self._pid = launch, pid
         self._launcher_code = 0
         os.set_blocking(reports, False)
 
@@ -151,12 +153,12 @@ class Command(Tree):
     def finish(self, now: float) -> tuple[int | str, float, int]:
         """Once every process has gone."""
         outcome = self.outcome()
-        if self.row[table.STATE] != table.UNWATCHED and self.scratch.is_full([]):
+        if self.row[table.STATE] != table.UNWATCHED and not self.folder and self.scratch.is_full([]):
             table.record(self.row, "scratch")
         self.scratch.close()
-        os.close(self._reports)
-        if (scratch := self._launch["scratch"]) and scratch[0] == "folder":
-            cleanup.remove_tree(scratch[1])  # The init has done so, unless it was killed.
+        os.close(self.reports)
+        if self.folder and not outcome:  # The init was killed before it could do so.
+            cleanup.remove_tree(self.folder)
         code, cpu_time, peak = outcome or (self._launcher_code, 0.0, 0)
         if not outcome and not self._launcher_code < 0:
             code = f"{self._launch['launcher']} ended before it could start the command"
@@ -166,7 +168,7 @@ class Command(Tree):
 
     def _read_reports(self) -> bytes:
         try:
-            return os.read(self._reports, 8192)
+            return os.read(self.reports, 8192)
         except (BlockingIOError, ConnectionError):
             return b""
 
@@ -219,7 +221,7 @@ class Init(Command):
             self.meter.sample()
             for pid in self.meter.pids:
                 cleanup.kill(pid)
-        channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._reports)
+        channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self.reports)
         try:
             channel.shutdown(_socket.SHUT_WR)
         except OSError:  # macOS refuses where the other end has gone.
@@ -230,11 +232,16 @@ class Init(Command):
 
     def note_exit(self, pid: int, status: int, usage: struct_rusage) -> None:
         super().note_exit(pid, status, usage)
-        self._said = self._read_reports()
+        self._said += self._read_reports()
+
+    def hear(self) -> bool:
+        """Says whether the tree has ended and the init stays on, for a folder that the host holds."""
+        self._said += self._read_reports()
+        return self._said.startswith(b"held ")
 
     def outcome(self) -> tuple[int | str, float, int] | None:
         kind, _, detail = os.fsdecode(self._said).partition(" ")
-        if kind != "exit":
+        if kind not in ("exit", "held"):
             return (detail, 0.0, 0) if detail else None
         code, cpu_time, peak, is_full = detail.split()
         if int(is_full) and self.row[table.STATE] != table.UNWATCHED:
