@@ -139,7 +139,7 @@ class Process:
             raise ProcessLookupError("the sandbox's command is not running")
         return _hold(f"/proc/{line[-1]}/root{scratch.path}")
 
-    def begin_run(self, limits: Limits, warning: int = 0, is_last: bool = False) -> None:
+    def begin_run(self, limits: Limits, warning: int = 0) -> None:
         """Starts the clocks. A `warning` is a signal to send it shortly before a kill for time."""
         row, meter, baseline = self._row, self._meter, self._baseline
         if (last := meter.last).peak > last.memory + _PEAK_SLACK:
@@ -153,8 +153,12 @@ class Process:
         if header[table.IS_DOZING]:
             header[table.IS_DOZING] = 0
             self._client.send(messages.WAKE)
-        if is_last and limits.cpu_time and row[table.PID] and sys.platform == "linux":
-            _limit_cpu_time(meter.pid, cpu_time + limits.cpu_time)
+
+    def mark_last_run(self) -> None:
+        """Puts the kernel's own limit, which can never be raised again, behind this run's CPU time."""
+        row = self._row
+        if row[table.MOST_CPU_TIME] < NO_LIMIT and row[table.PID] and sys.platform == "linux":
+            _limit_cpu_time(self._meter.pid, row[table.MOST_CPU_TIME])
 
     def pause_clock(self) -> None:
         """Keeps the time from now until `resume_clock` out of the run's timeout."""

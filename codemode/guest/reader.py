@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from binascii import a2b_base64
+from marshal import loads
+
 from .wire import decode
 
 TYPE_CHECKING = False
@@ -32,7 +35,9 @@ class Reader:
                 continue
             message = decode(line.decode())
             if message["type"] == "part":
-                self._items += message["value"]
+                self._items += (
+                    message["value"] if "value" in message else loads(a2b_base64(message["marshal"]))
+                )
                 continue
             if self._items:
                 items, self._items = self._items, []

@@ -12,6 +12,7 @@ from codemode.runtime.result import Result
 from codemode.runtime.run import Run
 from codemode.runtime.workers.pool import Pool
 
+_TASKS_AHEAD = 4  # They share one turn of the event loop, which costs as much as a task does.
 _UNWINDING_SECONDS = 0.1  # for cancelled tools to run their `finally` blocks
 
 
@@ -50,9 +51,35 @@ async def _drive(run: Run, request: Request, tasks: TaskRunner) -> None:
             yield_at = time.monotonic() + SLICE_SECONDS
         if run.events:
             await _deliver_awaited(run, request)
+        elif tasks.has_started_one and not tasks.unfinished and not tasks.unstarted:
+            await _turn_in_new_tasks(run, tasks)
         # To linger on the thread would keep a waiting tool from the event loop.
         elif not run.turn(linger=not tasks.unfinished) and not tasks.unstarted:
             await anyio.wait_readable(run.fall_asleep())
+
+
+async def _turn_in_new_tasks(run: Run, tasks: TaskRunner) -> None:
+    """While async calls come one after another, their tasks are made while the worker is still busy."""
+    faults: list[BaseException] = []
+
+    def goes_on() -> bool:
+        return tasks.has_started_one and not (tasks.unfinished or run.is_over or run.events or faults)
+
+    def turn() -> None:
+        try:
+            if goes_on():
+                tasks.has_started_one = False
+                run.turn(linger=True)
+        except BaseException as fault:
+            faults.append(fault)
+
+    while goes_on():
+        for _ in range(_TASKS_AHEAD):
+            tasks.start_ahead(copy_context(), turn)
+        while tasks.unstarted:
+            await tasks.checkpoint()
+    if faults:
+        raise faults.pop()
 
 
 async def _deliver_awaited(run: Run, request: Request) -> None:

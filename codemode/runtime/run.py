@@ -87,7 +87,7 @@ class Run:
     def _send_script(self) -> None:
         request, worker, catalogue = self._request, self._worker, self._request.catalogue
         mentions = mentioned_tools(request.script, catalogue)
-        worker.begin_run(request.limits, is_last=not request.session)
+        worker.begin_run(request.limits)
         header = {
             "type": "run",
             "id": worker.runs,
@@ -104,6 +104,8 @@ class Run:
         }
         self._channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
         self._channel.flush()
+        if worker.process and not request.session:
+            worker.process.mark_last_run()
         worker.spinner.is_on = self._pool.look_for_free_core()
 
     def turn(self, linger: bool, block: bool = False) -> bool:

@@ -1,7 +1,7 @@
 """The life of one tool call: check the arguments, pass the gate, run the tool, record it, reply."""
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -81,7 +81,7 @@ class Calls:
         for observer in self._observers:
             handler = observer.call_allowed(call, handler, gate.asks(tool))
         result, failure = yield Step("tool", tool.place, handler, (checked,), tool.function)
-        if hasattr(type(result), "__await__"):  # A plain function may hand back a coroutine.
+        if isinstance(result, Awaitable):  # A plain function may hand back a coroutine.
             result, failure = yield Step("tool", Place.LOOP, _same, (result,), tool.function)
         if failure is not None:
             call.allows_correction = isinstance(failure, OutcomeUnknown) and failure.allows_correction
@@ -171,7 +171,7 @@ class Calls:
 def _consult(role: Literal["hook", "approver"], hook: Callable[..., Any], *args: Any) -> Steps:
     """Gives what a hook or an approver says. If it fails in any way, the call is refused."""
     answer, error = yield Step(role, Place.LOOP if is_async(hook) else Place.SERIAL, hook, args, hook)
-    if hasattr(type(answer), "__await__"):
+    if isinstance(answer, Awaitable):
         answer, error = yield Step(role, Place.LOOP, _same, (answer,), hook)
     if error is not None:
         raise Refused(message_of(error))

@@ -1,6 +1,8 @@
 """Writes the host's answers to a worker's requests."""
 
 import builtins
+import marshal
+from binascii import b2a_base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ MAX_IMAGES = 20
 _MAX_ERROR = 20_000
 _LEAST_PART = 1000  # items
 _MOST_PARTS = 16
+_MARSHAL_VERSION = 4  # The worker may be another Python, and every one since 3.4 reads this.
 
 
 class Replies:
@@ -53,7 +56,10 @@ class Replies:
         for start in range(0, len(items), size):
             part = self._encode(items[start : start + size], room)
             room -= len(part)
-            self._channel.send(b'{"type":"part","id":%d,"value":' % number, part, b"}\n")
+            if self._doubles_only or encoding.is_tagged(part):
+                self._channel.send(b'{"type":"part","id":%d,"value":' % number, part, b"}\n")
+            else:
+                self._channel.send(b'{"type":"part","id":%d,"marshal":"' % number, _marshal(part), b'"}\n')
             self._channel.flush()
             pieces += b"," if pieces else b"[", memoryview(part)[1:-1]
         return b"".join((*pieces, b"]"))
@@ -82,6 +88,11 @@ class Replies:
         if isinstance(value, Image):
             self._found[value.data] = value
         return usual_form(value)
+
+
+def _marshal(encoded: bytes) -> bytes:
+    """Python reads this three times as fast as JSON. It is made from the JSON, so it holds the same data."""
+    return b2a_base64(marshal.dumps(encoding.decode(encoded), _MARSHAL_VERSION), newline=False)
 
 
 def message_of(error: BaseException) -> str:

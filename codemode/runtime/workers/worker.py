@@ -79,11 +79,11 @@ class Worker:
             self._await_exit()
             return False
 
-    def begin_run(self, limits: Limits, is_last: bool) -> None:
+    def begin_run(self, limits: Limits) -> None:
         assert self.process
         self.runs += 1
         self.state, self._approvals = State.RUNNING, 0
-        self.process.begin_run(limits, signal.SIGURG, is_last)  # The guest answers that signal with its line.
+        self.process.begin_run(limits, signal.SIGURG)  # The guest answers that signal with its line.
 
     def receive(self) -> list[Message]:
         """Call it once the socket is readable."""
