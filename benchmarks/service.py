@@ -14,7 +14,10 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -41,21 +44,28 @@ async def through_library(args: argparse.Namespace) -> tuple[float, float]:
         return runs / args.seconds, (time.process_time() - before) / runs
 
 
-def through_server(args: argparse.Namespace, lua: Path) -> tuple[float, float]:
+@contextmanager
+def serving(*flags: str) -> Iterator[tuple[psutil.Process, str, str]]:
+    """The server's process, its URL, and the header with its token."""
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "codemode", "serve", "--port", "0"]
+    command = [sys.executable, "-m", "codemode", "serve", "--port", "0", *flags]
     env = {**os.environ, "CODEMODE_TOKEN": token}
-    load = ["wrk", "-t1", f"-c{args.connections}", f"-d{args.seconds}s", "--timeout", "30s", "-s", lua]
-    load += ["-H", f"Authorization: Bearer {token}"]
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http://\S+", server.stderr.readline())[0]
-            process = psutil.Process(server.pid)
-            before = sum(process.cpu_times()[:2])
-            report = subprocess.check_output([*load, f"{url}/v1/run"], text=True)
-            cpu_time = sum(process.cpu_times()[:2]) - before
+            threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
+            yield psutil.Process(server.pid), url, f"Authorization: Bearer {token}"
         finally:
             server.terminate()
+            server.wait()
+
+
+def through_server(args: argparse.Namespace, lua: Path) -> tuple[float, float]:
+    load = ["wrk", "-t1", f"-c{args.connections}", f"-d{args.seconds}s", "--timeout", "30s", "-s", lua]
+    with serving() as (process, url, header):
+        before = sum(process.cpu_times()[:2])
+        report = subprocess.check_output([*load, "-H", header, f"{url}/v1/run"], text=True)
+        cpu_time = sum(process.cpu_times()[:2]) - before
     if re.search("Non-2xx|Socket errors|Failed run", report):
         sys.exit(f"Some requests failed:\n{report}")
     requests = int(re.search(r"(\d+) requests in", report)[1])

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import ipaddress
-import math
 import os
 import resource
 import secrets
@@ -13,11 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-import trio
-
 from codemode.cli import options
 from codemode.cli.tools import add_mode, mode_of
-from codemode.service.http.bounds import Bounds
+from codemode.service.http.bounds import Bounds, check_bound, checked_token
 from codemode.tools.extras import require
 from sandbox.limits import parse_size
 
@@ -31,7 +28,6 @@ _BOUNDS: dict[str, tuple[Callable[[str], float], str, str]] = {
     "session_timeout": (float, "SECONDS", "before an idle session is closed"),
     "drain_timeout": (float, "SECONDS", "for runs to finish after SIGTERM"),
 }
-_MAY_BE_ZERO = ("max_queue", "drain_timeout")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,20 +46,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     bounds, given = _bounds(args), _given_token()
-    for module in ("httptools", "mcp", "prometheus_client", "starlette"):
+    for module in ("mcp", "prometheus_client", "starlette", "uvicorn", "uvloop"):
         require(module, extra="http")
-    from codemode.service.http import server
-    from codemode.service.http.app import Service
+    from codemode.service.http import create_app, server
 
     token, settings = given or secrets.token_hex(32), options.settings(args)
     _allow_many_files()
     with server.listen(args.host, args.port, bounds) as listener, options.build(settings) as cm:
-        service = Service(cm, token, bounds, mode_of(args, settings))
+        app = create_app(cm, token=token, bounds=bounds, mode=mode_of(args, settings))
         announce = partial(_announce, listener, cm.isolation.backend, None if given else token)
         # Requests make many short-lived objects, and each collection would hold up all of them.
         gc.freeze()
         gc.set_threshold(20_000)
-        trio.run(server.serve, service, listener, bounds, announce)
+        server.serve(app, listener, bounds, announce)
     return 0
 
 
@@ -78,16 +73,13 @@ def _bounds(args: argparse.Namespace) -> Bounds:
         raise ValueError("--host is empty; give an address, or leave the flag out")
     values = {name: getattr(args, name) for name in _BOUNDS}
     for name, value in values.items():
-        if not (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)):
-            raise ValueError(f"{_flag(name)} must be a positive number, not {value}")
+        check_bound(name, value, _flag(name))
     return Bounds(**values)
 
 
 def _given_token() -> str | None:
     token = os.environ.pop(TOKEN_VARIABLE, None)  # so that no program that a tool starts inherits it
-    if token is not None and not ((token := token.strip()) and token.isascii() and token.isprintable()):
-        raise ValueError(f"{TOKEN_VARIABLE} must be printable ASCII and not empty; unset it to have one made")
-    return token
+    return None if token is None else checked_token(token, TOKEN_VARIABLE)
 
 
 def _allow_many_files() -> None:

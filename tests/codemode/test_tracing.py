@@ -10,9 +10,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from codemode import CodeMode, Limits
-from codemode.service.http import server
-from codemode.service.http.app import Service
-from codemode.service.http.bounds import Bounds
+from codemode.service.http import create_app
 
 
 @pytest.fixture
@@ -71,13 +69,9 @@ async def test_a_call_that_is_cut_short_still_ends_its_span(spans):
 async def test_a_request_joins_its_traceparent(spans):
     trace_id, span_id = 0x0AF7651916CD43DD8448EB211C80319C, 0xB7AD6B7169203331
     headers = {"Authorization": "Bearer t", "traceparent": f"00-{trace_id:032x}-{span_id:016x}-01"}
-    bounds = Bounds()
-    with CodeMode() as cm, server.listen("127.0.0.1", 0, bounds) as listener:
-        service, url = Service(cm, "t", bounds), f"http://127.0.0.1:{listener.getsockname()[1]}/v1/run"
-        async with trio.open_nursery() as tasks, httpx.AsyncClient(trust_env=False, timeout=30) as client:
-            tasks.start_soon(server.accept, service, listener, bounds)
-            await client.post(url, json={"script": "1"}, headers=headers)
-            tasks.cancel_scope.cancel()
+    with CodeMode() as cm:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(cm, token="t"))) as client:
+            await client.post("http://server/v1/run", json={"script": "1"}, headers=headers)
     parent = spans()["codemode.run"].parent
     assert (parent.trace_id, parent.span_id) == (trace_id, span_id)
 

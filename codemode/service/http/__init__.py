@@ -1,1 +1,26 @@
-"""`codemode serve`: runs, sessions, the model's tool and MCP, over HTTP."""
+"""Runs, sessions, the model's tool and MCP over HTTP: an ASGI application, and `codemode serve`."""
+
+from typing import TYPE_CHECKING
+
+from codemode.service.http.bounds import Bounds
+from codemode.tools.extras import require
+
+if TYPE_CHECKING:
+    from codemode import CodeMode
+    from codemode.service.http.app import App
+    from codemode.tools.description import Mode
+
+__all__ = ["Bounds", "create_app"]
+
+
+def create_app(cm: "CodeMode", *, token: str, bounds: Bounds | None = None, mode: "Mode" = "only") -> "App":
+    """An ASGI application, for asyncio or trio, that runs scripts in `cm`. The caller closes `cm`.
+
+    Clients must send `token`. `bounds` says how much they may ask of it. With `mode="on"`, the model is
+    taken to have the tools directly too, and MCP lists them.
+    """
+    for module in ("mcp", "prometheus_client", "starlette"):
+        require(module, extra="http")
+    from codemode.service.http.app import App
+
+    return App(cm, token, bounds or Bounds(), mode)

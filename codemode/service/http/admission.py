@@ -1,12 +1,12 @@
 """Bounds the runs that the server has taken on, and takes on none while it drains."""
 
-import trio
+import anyio
 from starlette.exceptions import HTTPException
 
 from codemode.service.http.messages import overloaded
 from codemode.service.http.metrics import Metrics
 
-_POLL_SECONDS = 0.02
+POLL_SECONDS = 0.02
 
 
 class Admission:
@@ -37,4 +37,4 @@ class Admission:
     async def drain(self) -> None:
         self._is_draining = True
         while self._taken:
-            await trio.sleep(_POLL_SECONDS)
+            await anyio.sleep(POLL_SECONDS)

@@ -1,12 +1,13 @@
 """The routes, as an ASGI application."""
 
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import anyio.lowlevel
 import msgspec
-import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -17,10 +18,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from codemode import CodeMode, Limits, Result, Session
 from codemode.service.http import openapi
 from codemode.service.http.admission import Admission
-from codemode.service.http.bounds import Bounds
+from codemode.service.http.bounds import Bounds, checked_token
 from codemode.service.http.client_tools import ClientTools
-from codemode.service.http.exchange import cancel_on_hang_up
 from codemode.service.http.guard import Guard
+from codemode.service.http.lifetimes import cancelled_on_departure
 from codemode.service.http.mcp_endpoint import McpEndpoint
 from codemode.service.http.messages import (
     JSON_LINES,
@@ -45,10 +46,11 @@ Perform = Callable[..., Awaitable[Result]]
 """Takes the CodeMode or a session, and perhaps `tools` and `on_event`."""
 
 
-class Service:
-    """`app` serves while `running()` lasts. The caller opens and closes `cm`."""
+class App:
+    """What `create_app` returns. It needs no lifespan events, so it can be mounted in another application."""
 
-    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode = "only") -> None:
+    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode) -> None:
+        token = checked_token(token, "token")
         self._cm, self._bounds, self._mode = cm, bounds, mode
         self._metrics = Metrics()
         self._sessions, self._client_tools = Sessions(cm, bounds), ClientTools(cm)
@@ -68,19 +70,28 @@ class Service:
             Route("/metrics", self._report_metrics),
             Route("/openapi.json", self._describe_api),
         ]
-        self.app: ASGIApp = Guard(Router(routes, redirect_slashes=False), token, bounds, self._metrics)
+        self._guard = Guard(Router(routes, redirect_slashes=False), token, bounds, self._metrics)
+        cm.observers.append(self._metrics)
+        weakref.finalize(self, cm.observers.remove, self._metrics)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await self._guard(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await Router(lifespan=self._lifespan)(scope, receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    async def aclose(self) -> None:
+        """Closes the sessions, and ends the background tasks. The end of a lifespan does this too."""
+        await self._mcp.aclose()
+        await self._sessions.aclose()
+        self._client_tools.close()
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._cm.observers.append(self._metrics)
-        try:
-            async with self._mcp.manager.run(), trio.open_nursery() as tasks:
-                tasks.start_soon(self._sessions.expire)
-                yield
-                tasks.cancel_scope.cancel()
-        finally:
-            self._cm.observers.remove(self._metrics)
-            self._client_tools.close()
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
+        yield
+        await self.aclose()
 
     async def _run(self, request: Request) -> ASGIApp:
         order = read(request, RunRequest)
@@ -92,7 +103,7 @@ class Service:
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
             return runner.run(order.script, inputs=order.inputs, limits=limits, **options)
 
-        return partial(self._fulfil, order, perform)
+        return cancelled_on_departure(partial(self._fulfil, order, perform))
 
     async def _call_tool(self, request: Request) -> ASGIApp:
         order = read(request, ToolCallRequest)
@@ -100,12 +111,11 @@ class Service:
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
             return runner.tool(mode=self._mode).call(order.arguments, **options)
 
-        return partial(self._fulfil, order, perform)
+        return cancelled_on_departure(partial(self._fulfil, order, perform))
 
     async def _fulfil(
         self, order: Order, perform: Perform, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        cancel_on_hang_up(scope)
         if order.stream or JSON_LINES.encode() in dict(scope["headers"]).get(b"accept", b""):
             stream = Stream()
             with self.admission:
@@ -143,7 +153,7 @@ class Service:
     async def _open_session(self, request: Request) -> Response:
         read(request, Strict)
         self.admission.check_open()
-        return reply({"id": self._sessions.open(), "idle_timeout": self._bounds.session_timeout}, 201)
+        return reply({"id": await self._sessions.open(), "idle_timeout": self._bounds.session_timeout}, 201)
 
     async def _close_session(self, request: Request) -> Response:
         self._sessions.close(request.path_params["id"])
@@ -163,7 +173,7 @@ class Service:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _describe_api(self, request: Request) -> Response:
-        return reply(openapi.document())
+        return reply({**openapi.document(), "servers": [{"url": request.scope.get("root_path") or "/"}]})
 
 
 def _lowered(limits: Limits, wanted: WantedLimits) -> Limits:
@@ -185,5 +195,5 @@ async def _send_result(result: Result, scope: Scope, receive: Receive, send: Sen
     )
     for piece in pieces:
         await send({"type": "http.response.body", "body": bytes(piece), "more_body": True})
-        await trio.lowlevel.checkpoint()  # A write that does not block would give nobody else a turn.
+        await anyio.lowlevel.checkpoint()  # A write that does not block would give nobody else a turn.
     return await send({"type": "http.response.body"})

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import anyio
 import msgspec
-import trio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, ModelTool, Tool
@@ -30,22 +30,29 @@ class ClientToolFailed(Exception):
 
 @dataclass
 class _Waiting:
-    answered: trio.Event = field(default_factory=trio.Event)
+    answered: anyio.Event = field(default_factory=anyio.Event)
     answer: Answer = field(default_factory=Answer)
 
 
 class ClientTools:
     def __init__(self, cm: CodeMode) -> None:
-        self._cm, self._sandbox = cm, make_sandbox(cm)
+        self._cm = cm
+        self._sandbox: CodeMode | None = None
         self._waiting: dict[str, _Waiting] = {}
 
     def close(self) -> None:
-        self._sandbox.close()
+        if self._sandbox:
+            self._sandbox.close()
+            self._sandbox = None
 
     @asynccontextmanager
     async def adopt(self, declared: Sequence[ClientTool], emit: Emit) -> AsyncIterator[list[Tool]]:
         """Refuses the request for a tool that is broken, or that would take a spelling from another."""
+        if not declared:
+            yield []
+            return
         own = self._cm.catalogue
+        self._sandbox = self._sandbox or make_sandbox(self._cm)
         with self._sandbox.session() as session:
             checker, tools = Checker(session), dict[str, Tool]()
             with blaming_the_client():
@@ -54,10 +61,9 @@ class ClientTools:
                     tool = _build(one, partial(self._call, one.name, checker, emit), own)
                     if tools.setdefault(tool.name, tool) is not tool:
                         raise ValueError(f"two tools are named {tool.name!r}; rename one")
-            if tools:
-                schemas = {name: tool.input_schema for name, tool in tools.items()}
-                for name, parameters in (await checker.compile(schemas)).items():
-                    tools[name].parameters = parameters
+            schemas = {name: tool.input_schema for name, tool in tools.items()}
+            for name, parameters in (await checker.compile(schemas)).items():
+                tools[name].parameters = parameters
             yield list(tools.values())
 
     async def _call(self, name: str, checker: Checker, emit: Emit, given: dict[str, Any]) -> Any:

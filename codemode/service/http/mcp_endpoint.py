@@ -1,6 +1,7 @@
 """`/mcp`: the MCP server on streamable HTTP, within the same bounds as other runs."""
 
-from contextlib import nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 
 import msgspec
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -10,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from codemode import CodeMode
 from codemode.service.http.admission import Admission
 from codemode.service.http.bounds import Bounds
+from codemode.service.http.lifetimes import Background
 from codemode.service.mcp import build_server
 from codemode.tools.description import Mode
 
@@ -26,15 +28,24 @@ class _Envelope(msgspec.Struct, rename="camel"):
 
 class McpEndpoint:
     def __init__(self, cm: CodeMode, mode: Mode, bounds: Bounds, admission: Admission) -> None:
-        self._admission = admission
-        self.manager = StreamableHTTPSessionManager(
-            build_server(cm, mode=mode),
+        self._cm, self._mode, self._bounds, self._admission = cm, mode, bounds, admission
+        self._manager = Background(self._managing)
+
+    @asynccontextmanager
+    async def _managing(self) -> AsyncIterator[StreamableHTTPSessionManager]:
+        manager = StreamableHTTPSessionManager(
+            build_server(self._cm, mode=self._mode),
             # A proxy may pass on any Host, and a page that rebinds its name has no token.
             security_settings=TransportSecuritySettings(validate_host=False, allowed_origins=_LOOPBACK),
-            session_idle_timeout=bounds.session_timeout,
-            max_request_body_size=bounds.max_body,
-            max_sessions=bounds.max_sessions,
+            session_idle_timeout=self._bounds.session_timeout,
+            max_request_body_size=self._bounds.max_body,
+            max_sessions=self._bounds.max_sessions,
         )
+        async with manager.run():
+            yield manager
+
+    async def aclose(self) -> None:
+        await self._manager.stop()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": bytes(scope["body"]), "more_body": False}]
@@ -48,7 +59,8 @@ class McpEndpoint:
             await send(message)
 
         with self._admission if _may_start_a_run(scope["body"]) else nullcontext():
-            await self.manager.handle_request(scope, receive_again, send_as_ours)
+            manager = await self._manager.get()
+            await manager.handle_request(scope, receive_again, send_as_ours)
 
 
 def _may_start_a_run(body: bytes) -> bool:

@@ -2,15 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
-import trio
+import anyio
 from starlette.exceptions import HTTPException
 
 from codemode import CodeMode, Session, SessionLost
 from codemode.service.http.bounds import Bounds
+from codemode.service.http.lifetimes import Background
 from codemode.service.http.messages import overloaded
 
 
@@ -25,11 +26,13 @@ class Sessions:
     def __init__(self, cm: CodeMode, bounds: Bounds) -> None:
         self._cm, self._bounds = cm, bounds
         self._entries: dict[str, _Entry] = {}
+        self._expiry = Background(self._expiring)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def open(self) -> str:
+    async def open(self) -> str:
+        await self._expiry.get()
         if len(self) >= self._bounds.max_sessions:
             raise overloaded(f"all {self._bounds.max_sessions} sessions are in use")
         id = secrets.token_hex(24)
@@ -39,6 +42,11 @@ class Sessions:
     def close(self, id: str) -> None:
         self._find(id).session.close()
         del self._entries[id]
+
+    async def aclose(self) -> None:
+        await self._expiry.stop()
+        for id in list(self._entries):
+            self.close(id)
 
     @contextmanager
     def using(self, id: str) -> Iterator[Session]:
@@ -63,10 +71,17 @@ class Sessions:
             404, "there is no such session: it was closed, it expired, or it is on another replica"
         )
 
-    async def expire(self) -> None:
+    @asynccontextmanager
+    async def _expiring(self) -> AsyncIterator[None]:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._expire)
+            yield
+            tasks.cancel_scope.cancel()
+
+    async def _expire(self) -> None:
         timeout = self._bounds.session_timeout
         while True:
-            await trio.sleep(min(1, timeout / 4))
+            await anyio.sleep(min(1, timeout / 4))
             for id, entry in list(self._entries.items()):
                 if not entry.users and time.monotonic() - entry.last_used > timeout:
                     self.close(id)

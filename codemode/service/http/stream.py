@@ -5,8 +5,10 @@ from collections.abc import Awaitable, Callable
 from itertools import chain
 from typing import Any
 
+import anyio
+import anyio.lowlevel
 import msgspec
-import trio
+from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
 from codemode import CallEnded, Event, Output, Result
@@ -31,7 +33,7 @@ class Stream:
         self._queue: deque[Pieces] = deque()
         self._output: dict[str, bytearray] = {}
         """For each stream, the output in the queue that more can still be added to."""
-        self._news = trio.Event()
+        self._news = anyio.Event()
         self._has_begun = self._has_ended = False
 
     def emit(self, line: dict[str, Any]) -> None:
@@ -64,8 +66,8 @@ class Stream:
 
     async def send(self, start: Callable[[], Awaitable[Result]], send: Send) -> None:
         refusal = None
-        async with trio.open_nursery() as writer:
-            writer.start_soon(self._write, send)
+        async with anyio.create_task_group() as writer:
+            writer.start_soon(self._write_or_stop, send, writer.cancel_scope)
             try:
                 self._end({"type": "result", "result": (await start()).to_json()})
             except Exception as error:
@@ -80,6 +82,12 @@ class Stream:
     def _end(self, line: dict[str, Any]) -> None:
         self.emit(line)
         self._has_ended = True
+
+    async def _write_or_stop(self, send: Send, scope: anyio.CancelScope) -> None:
+        try:
+            await self._write(send)
+        except ClientDisconnect:
+            scope.cancel()
 
     async def _write(self, send: Send) -> None:
         await self._await_lines()
@@ -105,10 +113,10 @@ class Stream:
 
     async def _await_lines(self) -> None:
         if self._queue:
-            await trio.lowlevel.checkpoint()
+            await anyio.lowlevel.checkpoint()
             return
-        self._news = trio.Event()
-        with trio.move_on_after(HEARTBEAT_SECONDS):
+        self._news = anyio.Event()
+        with anyio.move_on_after(HEARTBEAT_SECONDS):
             await self._news.wait()
         if not self._queue:
             self.emit({"type": "heartbeat"})

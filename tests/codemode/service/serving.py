@@ -53,10 +53,10 @@ class Server(httpx.Client):
 
 
 @contextmanager
-def serving(*flags, token=TOKEN):
+def serving(*flags, token=TOKEN, command=SERVE):
     env = {name: value for name, value in os.environ.items() if name != "CODEMODE_TOKEN"}
     env |= {"CODEMODE_TOKEN": token} if token else {}
-    with subprocess.Popen([*SERVE, *flags], env=env, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, *flags], env=env, stderr=subprocess.PIPE, text=True) as process:
         try:
             with Server(process) as server:
                 yield server
@@ -72,9 +72,22 @@ def first(kind, lines):
     return next(line for line in lines if line["type"] == kind)
 
 
-def head(length, token=TOKEN):
+def mcp_call(script):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    params = {"name": "codemode", "arguments": {"script": script}, "_meta": meta}
+    headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call", "Mcp-Name": "codemode"}
+    return {
+        "json": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params},
+        "headers": {**headers, "Accept": "application/json, text/event-stream"},
+    }
+
+
+def head(length, token=TOKEN, url=""):
     lines = [
-        "POST /v1/run HTTP/1.1",
+        f"POST {urlsplit(url).path}/v1/run HTTP/1.1",
         "Host: x",
         f"Authorization: Bearer {token}",
         f"Content-Length: {length}",

@@ -16,21 +16,19 @@ import pytest
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from tests.codemode.service.serving import ASK, AUTH, NAP, SERVE, TOKEN, eventually, first, head, serving
+from tests.codemode.service.serving import (
+    ASK,
+    AUTH,
+    NAP,
+    SERVE,
+    TOKEN,
+    eventually,
+    first,
+    head,
+    mcp_call,
+    serving,
+)
 from tests.conftest import require
-
-
-def mcp_call(script):
-    meta = {
-        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-        "io.modelcontextprotocol/clientCapabilities": {},
-    }
-    params = {"name": "codemode", "arguments": {"script": script}, "_meta": meta}
-    headers = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call", "Mcp-Name": "codemode"}
-    return {
-        "json": {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params},
-        "headers": {**headers, "Accept": "application/json, text/event-stream"},
-    }
 
 
 def test_a_run_has_its_inputs_and_the_servers_tools(server):
@@ -57,6 +55,11 @@ def test_nothing_is_served_without_the_token(server, path, header):
     response = server.post(path, json={}, headers={"Authorization": header})
     assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
     assert server.post(path, json={}).status_code != 401
+
+
+@pytest.mark.parametrize(("auth", "status"), [(("any", TOKEN), 200), ((TOKEN, ""), 401), (("any", "x"), 401)])
+def test_the_token_may_be_the_password_of_basic_authentication(server, auth, status):
+    assert server.post("/v1/run", json={"script": "1"}, auth=auth).status_code == status
 
 
 def test_health_and_the_api_document_need_no_token(server):
@@ -260,6 +263,18 @@ def test_a_token_is_made_if_none_is_given_and_draining_has_an_end():
             server.process.terminate()
             list(lines)
         assert server.process.wait(20) == 0
+
+
+def test_a_second_signal_ends_the_draining():
+    with serving("--drain-timeout", "600") as server:
+        with pytest.raises(httpx.TransportError), server.lines(NAP) as lines:
+            next(lines)
+            server.process.send_signal(signal.SIGINT)
+            eventually(lambda: server.get("/healthz").status_code == 503)
+            server.process.send_signal(signal.SIGINT)
+            list(lines)
+        assert server.process.wait(20) == 0
+        assert server.process.stderr.read() == ""
 
 
 def test_sigterm_lets_runs_finish_and_takes_their_answers(tmp_path):
