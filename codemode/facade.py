@@ -94,9 +94,12 @@ class CodeMode(Runner):
         """Runs whose variables last from one to the next."""
         return Session(self._engine)
 
-    def tool(self, *, mode: "Mode" = "only") -> ModelTool:
-        """What a model is given. It keeps nothing between calls. Use "on" if the model has the tools too."""
-        return ModelTool(self._engine, mode)
+    def tool(self, *, mode: "Mode" = "only", budget: int | None = None) -> ModelTool:
+        """What a model is given. It keeps nothing between calls.
+
+        Use the `mode` "on" if the model has the tools too. `budget` is the description's size in tokens.
+        """
+        return ModelTool(self._engine, mode, budget=budget)
 
     def close(self) -> Finished:
         """Kills every worker. Any task or thread may call it, and may await it or not."""

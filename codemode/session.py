@@ -22,9 +22,9 @@ class Session(Runner):
         self._history = History()
         weakref.finalize(self._history, self._state.reset)  # Its model tools hold the history too.
 
-    def tool(self, *, mode: "Mode" = "only") -> ModelTool:
-        """What a model is given. Its scripts share this session's variables, store and resume ids."""
-        return ModelTool(self._engine, mode, self._state, self._history)
+    def tool(self, *, mode: "Mode" = "only", budget: int | None = None) -> ModelTool:
+        """As `CodeMode.tool`, but its scripts share this session's variables, store and resume ids."""
+        return ModelTool(self._engine, mode, self._state, self._history, budget=budget)
 
     @property
     def is_lost(self) -> bool:

@@ -1,6 +1,7 @@
 """The one tool that a model is given."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from codemode.tools.catalogue import Catalogue
 from codemode.tools.tool import ToolLike, name_of
 
 if TYPE_CHECKING:
-    from codemode.tools.description import Mode
+    from codemode.tools.description import Mode, Setting
 
 __all__ = ["History", "ModelTool"]
 
@@ -41,10 +42,15 @@ class ModelTool(ProviderShapes):
         mode: "Mode",
         session: SessionState | None = None,
         history: History | None = None,
+        *,
+        budget: int | None = None,
     ) -> None:
+        from codemode.tools.description import BUDGET, check_budget
+
         if mode not in ("on", "only"):
             raise ValueError(f"mode must be 'on' or 'only', not {mode!r}")
         self.mode = mode
+        self.budget = BUDGET if budget is None else check_budget(budget)
         self._engine, self._session, self._history = engine, session, history
         self._described: tuple[Catalogue | None, str] = None, ""
 
@@ -73,6 +79,19 @@ class ModelTool(ProviderShapes):
             "required": ["script"],
             "additionalProperties": False,
         }
+
+    def split_definition(self, most: int) -> tuple[str, dict[str, Any]]:
+        """The description and the input schema, for a client that cuts descriptions at `most` characters.
+
+        What does not fit goes in the description of the `script` parameter.
+        """
+        from codemode.tools.description import describe_in_two
+
+        catalogue, schema = self._engine.inventory.catalogue(), self.input_schema
+        description, rest = describe_in_two(catalogue, self._setting(), self.budget, most)
+        if rest:
+            schema["properties"]["script"]["description"] = rest
+        return description, schema
 
     @property
     def read_only(self) -> bool:
@@ -126,11 +145,17 @@ class ModelTool(ProviderShapes):
                     raise
 
     def _describe(self, catalogue: Catalogue) -> str:
-        from codemode.tools.description import Setting, describe
+        from codemode.tools.description import describe
+
+        return describe(catalogue, self._setting(), self.budget)
+
+    def _setting(self) -> "Setting":
+        from codemode.tools.description import Setting
 
         engine = self._engine
-        setting = Setting(
+        return Setting(
             language=engine.language,
+            version=_version(engine),
             packages=engine.packages,
             isolation=_isolation(engine.policy, engine.backend),
             timeout=engine.limits.timeout,
@@ -138,7 +163,6 @@ class ModelTool(ProviderShapes):
             has_mcp_tools=engine.inventory.servers is not None,
             mode=self.mode,
         )
-        return describe(catalogue, setting)
 
     def _others(self, tools: Iterable[ToolLike]) -> list[ToolLike]:
         """A framework may pass all its tools, and a script must not start scripts."""
@@ -189,6 +213,18 @@ class ModelTool(ProviderShapes):
             notes.append("This ended the sandbox, so the session will be reset and its variables are gone.")
         self._history.add(turn.script, turn.resume_id, result)
         return result
+
+
+def _version(engine: Engine) -> tuple[int, ...]:
+    """As much of the interpreter's version as decides what a script can use."""
+    if engine.language == "python":
+        return (sandbox.python(engine.interpreter).version if engine.interpreter else sys.version_info)[:2]
+    from codemode.runtime.workers.node import find_node
+
+    try:
+        return (int(find_node(engine.interpreter, engine.backend).version.partition(".")[0]),)
+    except sandbox.SandboxUnavailable:  # A description needs no sandbox, and a run will report this.
+        return ()
 
 
 def _isolation(policy: sandbox.Policy, backend: object) -> str:

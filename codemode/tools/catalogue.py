@@ -4,7 +4,7 @@ import json
 import keyword
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,17 @@ _NAMES_IN_AN_ERROR = 20
 class Catalogue:
     """Iterates over the tools that are not hidden. A hidden one is still found, for the gate to refuse."""
 
-    def __init__(self, tools: Iterable[Tool], hidden: Callable[[Tool], bool] = lambda _: False) -> None:
+    def __init__(
+        self,
+        tools: Iterable[Tool],
+        hidden: Callable[[Tool], bool] = lambda _: False,
+        absent: Mapping[str, str] | None = None,
+        instructions: Mapping[str, str] | None = None,
+    ) -> None:
+        self.absent = absent or {}
+        """By name, the servers and the tools that should be here and are not, each with a sentence on why."""
+        self.instructions = instructions or {}
+        """By name, what servers say of how to use their tools."""
         self.everything = tuple(tools)
         self._hidden = set(filter(hidden, self.everything))
         self._visible = [tool for tool in self.everything if tool not in self._hidden]
@@ -30,7 +40,7 @@ class Catalogue:
             raise ValueError(f"two tools are named {name!r}; rename one with Tool.from_function(f, name=...)")
 
         # `read-file` may be spelt `read_file` only if that could mean nothing else.
-        aliases = {tool.name: _as_attributes(tool.name) for tool in self.everything}
+        aliases = {tool.name: as_attributes(tool.name) for tool in self.everything}
         claims = Counter(aliases.values())
         self._attributes = {
             name: alias for name, alias in aliases.items() if name == alias or claims[alias] == 1
@@ -63,7 +73,16 @@ class Catalogue:
             return tool
         raise LookupError(self.miss(spelling))
 
+    def group(self, spelling: str) -> list[Tool]:
+        """The visible tools that `spelling` leads to, as `tools.server` does."""
+        prefix = f"{as_attributes(spelling)}."
+        return [tool for tool in self if as_attributes(tool.name).startswith(prefix)]
+
     def miss(self, spelling: str) -> str:
+        wanted = f"{as_attributes(spelling[:1000])}."
+        for name, why in self.absent.items():
+            if wanted.startswith(f"{as_attributes(name)}."):
+                return f"{spelling!r:.100} is not available now. {why}"
         return f"There is no tool named {spelling!r:.100}. {self._hint(spelling)}"
 
     def hides(self, tool: Tool) -> bool:
@@ -71,7 +90,7 @@ class Catalogue:
 
     def named(self, name: str) -> Tool | None:
         """The visible tool that a bare `name` stands for, inside a group or not."""
-        return next((tool for tool in self if _as_attributes(tool.name).rpartition(".")[2] == name), None)
+        return next((tool for tool in self if as_attributes(tool.name).rpartition(".")[2] == name), None)
 
     def _hint(self, spelling: str) -> str:
         close = suggestion(spelling, (tool.name for tool in self))
@@ -89,7 +108,8 @@ class Catalogue:
         return Index(self._visible)
 
 
-def _as_attributes(name: str) -> str:
+def as_attributes(name: str) -> str:
+    """`name` as a script can write it after `tools.`."""
     return ".".join(map(_as_identifier, name.split(".")))
 
 

@@ -16,6 +16,8 @@ from codemode.tools.tool import Tool
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ASCII_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!e\.g\.|i\.e\.) (?=[A-Z])|(?<=\u3002)")
+_MAX_SENTENCE = 120
 
 Line = tuple[str, str]
 """One member of a list, and the comment that goes with it."""
@@ -23,7 +25,7 @@ Line = tuple[str, str]
 
 def declare(tool: Tool, spelling: str, language: str = "python") -> str:
     """The stub of `tool`, headed by `spelling`, the expression through which a script calls it."""
-    syntax = _Python() if language == "python" else _TypeScript()
+    syntax = _syntax_of(language)
     signature = shapes.signature(tool.input_schema, tool.output_schema)
     name = spelling.rpartition(".")[2]
     if not name.isidentifier() or name in syntax.reserved:
@@ -36,6 +38,48 @@ def declare(tool: Tool, spelling: str, language: str = "python") -> str:
             syntax.function(name, signature, description),
         ]
     )
+
+
+def outline(tool: Tool, name: str, language: str, *, summary: bool = False, notes: bool = False) -> str:
+    """The signature of `tool` on one line, under `name`.
+
+    A comment follows with the description's first sentence, for `summary`, and with the start of what is said
+    of each required parameter, for `notes`.
+    """
+    syntax = _syntax_of(language, has_comments=False)
+    signature = shapes.signature(tool.input_schema, _without_text(tool.output_schema))
+    text = syntax.outline(name, signature)
+    if signature.aliases:
+        aliases = (f"{alias} = {syntax.type(shape)}" for alias, shape in signature.aliases.items())
+        text += f" where {', '.join(aliases)}"
+    said = [_first_sentence(tool.description or "")] if summary else []
+    if notes:
+        required = (field for field in signature.parameters.fields if field.required and field.note)
+        said += (one_line(f"{field.name}: {_first_sentence(field.note)}") for field in required)
+    comment = "; ".join(filter(None, said))
+    return f"{text} {syntax.comment} {comment}" if comment else text
+
+
+def type_text(shape: Shape, language: str) -> str:
+    """`shape` on one line, as a declaration would write it."""
+    return _syntax_of(language, has_comments=False).type(shape)
+
+
+def _syntax_of(language: str, has_comments: bool = True) -> "_Syntax":
+    return _Python(has_comments) if language == "python" else _TypeScript(has_comments)
+
+
+def _without_text(schema: Any) -> Any:
+    """The description says once that any result may have `_text`."""
+    if not (isinstance(schema, dict) and isinstance(schema.get("properties"), dict)):
+        return schema
+    return {**schema, "properties": {key: one for key, one in schema["properties"].items() if key != "_text"}}
+
+
+def _first_sentence(text: str) -> str:
+    paragraph = one_line(text[:1000].strip().partition("\n\n")[0])
+    sentence = _SENTENCE_END.split(paragraph, maxsplit=1)[0].removesuffix(".")
+    return sentence if len(sentence) <= _MAX_SENTENCE else f"{sentence[: _MAX_SENTENCE - 3]}..."
 
 
 def one_line(text: str) -> str:
@@ -57,8 +101,14 @@ class _Syntax(ABC):
     scalars: ClassVar[dict[str, str]]
     reserved: ClassVar[frozenset[str]]
 
+    def __init__(self, has_comments: bool) -> None:
+        self._has_comments = has_comments
+
     @abstractmethod
     def function(self, name: str, signature: Signature, description: list[str]) -> str: ...
+
+    @abstractmethod
+    def outline(self, name: str, signature: Signature) -> str: ...
 
     @abstractmethod
     def constants(self, values: tuple[Any, ...]) -> str: ...
@@ -99,7 +149,7 @@ class _Syntax(ABC):
 
     def enclose(self, opening: str, lines: list[Line], closing: str) -> str:
         """A list on one line, unless it has comments."""
-        if not any(note or "\n" in code for code, note in lines):
+        if not self._has_comments or not any(note or "\n" in code for code, note in lines):
             return opening + ", ".join(code for code, _ in lines) + closing
         body = ""
         for code, note in lines:
@@ -129,13 +179,16 @@ class _Python(_Syntax):
     reserved = frozenset([*keyword.kwlist, "__debug__"])
 
     def function(self, name: str, signature: Signature, description: list[str]) -> str:
-        parameters = self.enclose("(", self._parameters(signature.parameters), ")")
-        head = f"async def {name}{parameters} -> {self.type(signature.returns)}:"
+        head = f"async def {self.outline(name, signature)}:"
         if not description:
             return f"{head} ..."
         text = "\n  ".join(description).replace("\\", "\\\\")
         text = re.sub(r'"(?=""|"?\Z)', r'\\"', text)
         return f'{head}\n  """{text}"""'
+
+    def outline(self, name: str, signature: Signature) -> str:
+        parameters = self.enclose("(", self._parameters(signature.parameters), ")")
+        return f"{name}{parameters} -> {self.type(signature.returns)}"
 
     def _parameters(self, record: Record) -> list[Line]:
         lines: list[Line] = []
@@ -217,6 +270,11 @@ class _TypeScript(_Syntax):
         parameter = f"args{optional}: {self.type(record)}" if record.fields or record.others else ""
         head = f"declare function {name}({parameter}): Promise<{self.type(signature.returns)}>;"
         return "".join(f"// {line}\n" for line in description) + head
+
+    def outline(self, name: str, signature: Signature) -> str:
+        record = signature.parameters
+        parameter = self.type(record) if record.fields or record.others else ""
+        return f"{name}({parameter}): {self.type(signature.returns)}"
 
     def constants(self, values: tuple[Any, ...]) -> str:
         return " | ".join(map(self.literal, values))

@@ -1,21 +1,26 @@
 """The text that tells a model how to use the tool. A pure function, so that prompt caches hold."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal
 
+from codemode.tools import listing
 from codemode.tools.catalogue import Catalogue
-from codemode.tools.declarations import declare, one_line
-from codemode.tools.tool import Tool
+from codemode.tools.declarations import one_line
+from codemode.tools.listing import size
 
 BUDGET = 3000
 """Tokens, for the whole description."""
+LEAST_BUDGET = 200
 
 # Prose takes over four bytes a token and code somewhat fewer, so this errs towards too many tokens.
 _BYTES_PER_TOKEN = 3.5
+_MAX_REASON = 240
+# What models take for granted in JavaScript, by the version of Node that first has it.
+_NEW_IN_NODE = {
+    21: "Object.groupBy, Map.groupBy",
+    22: "Array.fromAsync, Promise.withResolvers, Set methods such as union, iterator helpers",
+}
 
 Mode = Literal["on", "only"]
 
@@ -25,6 +30,8 @@ class Setting:
     """What a script may count on, apart from its tools."""
 
     language: str = "python"
+    version: tuple[int, ...] = ()
+    """The interpreter's, as far as it is to be told."""
     packages: tuple[str, ...] = ()
     isolation: str = ""
     """What the sandbox allows, as whole sentences."""
@@ -52,120 +59,162 @@ class _Wording:
 _PYTHON = _Wording(
     name="Python",
     calling="await tools.name(key=value)",
-    together="asyncio.gather",
+    together="`asyncio.gather`, after `import asyncio`",
     output="print",
     search="search_tools",
     describe="describe_tool",
     failure="raises ToolError",
     parse="json.loads",
     untyped="Any",
-    library="This is real CPython, with its standard library",
+    library="This is real CPython{}. Nothing is imported for you; you may import the standard library",
     comment="#",
 )
 _JAVASCRIPT = _Wording(
     name="JavaScript",
     calling="await tools.name({key: value})",
-    together="Promise.all",
+    together="`Promise.all`",
     output="console.log",
     search="searchTools",
     describe="describeTool",
     failure="throws",
     parse="JSON.parse",
     untyped="any",
-    library="Timers, URL, TextEncoder and the like are there; `require`, `import` and `fetch` are not",
+    library="This is Node{}, with timers, URL and the like, but no `require`, `import` or `fetch`",
     comment="//",
 )
 
 
 def count_tokens(text: str) -> int:
     """An estimate, since each model has a tokenizer of its own."""
-    return math.ceil(len(text.encode()) / _BYTES_PER_TOKEN)
+    return math.ceil(size(text) / _BYTES_PER_TOKEN)
 
 
-def describe(catalogue: Catalogue, setting: Setting) -> str:
-    words = _PYTHON if setting.language == "python" else _JAVASCRIPT
-    guide = _guide(words, setting)
-    tools = sorted(catalogue, key=lambda tool: tool.name)
-    if not tools:
-        return f"{guide}\n\nThere are no tools to call at present."
+def check_budget(budget: object) -> int:
+    if type(budget) is not int or budget < LEAST_BUDGET:
+        raise ValueError(f"budget must be a whole number of tokens from {LEAST_BUDGET} up, not {budget!r}")
+    return budget
+
+
+def describe(catalogue: Catalogue, setting: Setting, budget: int = BUDGET) -> str:
+    """At most `budget` tokens. The guide leaves a quarter of them to the tools."""
+    room = int(budget * _BYTES_PER_TOKEN)
+    absences = _absences(catalogue, room // 5)
+    guide, _ = _fit(_guide(setting), room * 3 // 4 - size(absences))
+    text = guide + absences
+    return text + _tools(catalogue, setting, room - size(text))
+
+
+def describe_in_two(catalogue: Catalogue, setting: Setting, budget: int, most: int) -> tuple[str, str]:
+    """For a client that cuts a description at `most` bytes: what a model most needs, and then the rest.
+
+    The rest is to be the description of the `script` parameter. It is empty if the whole would not be cut.
+    """
+    if size(whole := describe(catalogue, setting, budget)) <= most:
+        return whole, ""
+    absences = _absences(catalogue, most // 5)
+    heading = f"{absences}\n\nThe tools are below. The description of `script` says more."
+    names = listing.names(catalogue, most // 2 - size(absences))
+    guide, later = _fit(_guide(setting), most - size(heading + names))
+    first, rest = guide + heading + names, "\n- ".join(["The script's source code.", *later])
+    if setting.mode == "on":
+        return first, rest
+    room = int(budget * _BYTES_PER_TOKEN) - size(first + rest)
+    return first, rest + (_tools(catalogue, setting, room) if room > most // 4 else "")
+
+
+def _tools(catalogue: Catalogue, setting: Setting, room: int) -> str:
+    words, language = _words(setting), setting.language
+    if not len(catalogue):
+        return "\n\nThere are no tools to call at present."
     if setting.mode == "on":
         heading = (
-            f"A script can call the tools that you also have directly. `{words.describe}` gives return types."
+            "\n\nA script can call the tools that you also have directly. "
+            f"`{words.describe}` gives return types."
         )
-    elif declared := _with_declarations(f"{guide}\n\nTools:", tools, catalogue, setting.language):
-        return declared
-    else:
-        heading = (
-            f"There are {len(tools):,} tools. Do not guess their parameters: first run a script that returns "
-            f"`{words.search}(...)` or `{words.describe}(...)` for those you need."
-        )
-    return _with_index(f"{guide}\n\n{heading}", map(catalogue.spelling, tools))
+        return heading + listing.names(catalogue, room - size(heading))
+    for heading, step in (
+        ("\n\nTools:", listing.declarations),
+        ("\n\nEvery tool's signature follows, so call them with no look-up first.", listing.signatures),
+    ):
+        if listed := step(catalogue, language, room - size(heading)):
+            return heading + listed
+    heading = (
+        f"\n\nThere are {len(catalogue):,} tools. Do not guess parameters that are not shown: first return "
+        f"`{words.search}(...)` or `{words.describe}(...)`."
+    )
+    return heading + listing.names(catalogue, room - size(heading), language)
 
 
-def _guide(words: _Wording, setting: Setting) -> str:
-    packages = ", ".join(sorted(setting.packages))
-    results = "Results are already parsed"
+def _absences(catalogue: Catalogue, room: int) -> str:
+    """Each missing server or tool with its cause, or as many of their names as fit."""
+    if not catalogue.absent:
+        return ""
+    absent = sorted(catalogue.absent.items())
+    text = "\n- ".join(["\n\nNot available now:", *(one_line(why)[:_MAX_REASON] for _, why in absent)])
+    if size(text) <= room:
+        return text
+    text = f"\n\nNot available now (a call says why): {one_line(', '.join(name for name, _ in absent))}"
+    return text if size(text) <= room else f"{text.encode()[: room - 3].decode(errors='ignore')}..."
+
+
+def _fit(lines: list[str], room: int) -> tuple[str, list[str]]:
+    """The first lines that fit, as one text, and those that are left."""
+    count = len(lines)
+    while size(text := "\n- ".join(lines[:count])) > room and count > 1:
+        count -= 1
+    return text, lines[count:]
+
+
+def _words(setting: Setting) -> _Wording:
+    return _PYTHON if setting.language == "python" else _JAVASCRIPT
+
+
+def _guide(setting: Setting) -> list[str]:
+    """The lines that matter most come first, since a small budget drops the last."""
+    words = _words(setting)
+    results = "Results are already parsed."
     if setting.has_mcp_tools:
-        results += f", but a server's tool typed `{words.untyped}` gives text: `{words.parse}` it if JSON"
+        results = (
+            f"A result has the type shown. A server's tool typed `{words.untyped}` gives its text as "
+            f"a string (`{words.parse}` it if JSON), or a list if it sends several blocks. Text beside a "
+            "structured result is under `_text`."
+        )
     timeout = f" A run may take {setting.timeout:g} s." if setting.timeout else ""
     if setting.persistent:
-        state = (
+        state = [
             "Variables last from one script to the next. `store(key, value)` and `load(key)` keep JSON data "
-            "even if the sandbox restarts, provided that the script succeeds.\n"
-            "- If a script fails after calling tools, fix it and pass the `resume` id from its result: calls "
-            "already made are answered from the record, not made again."
-        )
+            "even if the sandbox restarts, provided that the script succeeds.",
+            "If a script fails after calling tools, fix it and pass the `resume` id from its result: calls "
+            "already made are answered from the record, not made again.",
+        ]
     else:
-        state = (
+        state = [
             "Each script starts afresh: variables, `store(key, value)` and `load(key)` last for one run only."
-        )
+        ]
     lines = [
         f"Run a {words.name} script that calls tools. Chain, loop and filter in one script, and return only "
         "what you need to see.",
-        f"Call a tool as `{words.calling}`, and several at once with `{words.together}`. {results}. "
+        f"Call a tool as `{words.calling}`, and several at once with {words.together}. "
         f"A failed call {words.failure}.",
-        f'`{words.search}("what you need")` and `{words.describe}("name")` give tools\' full signatures; '
-        "`ALL_TOOLS` lists them all.",
         f"Top-level `await` and `return` work. You see what the script returns, what it passes to "
         f"`{words.output}` or `text`, and pictures passed to `image`. Long output is cut.",
-        f"{words.library}{f' and these packages: {packages}' if packages else ''}.",
+        results,
+        _interpreter(setting),
         f"{setting.isolation}{timeout}".strip(),
-        state,
+        f'`{words.search}("what you need")` and `{words.describe}("tool or server")` give whole declarations; '
+        "`ALL_TOOLS` lists all tools.",
+        *state,
         f'A first line `{words.comment} @options: {{"timeout_ms": 5000, "max_output_tokens": 2000}}` lowers '
         "the limits.",
     ]
-    return "\n- ".join(filter(None, lines))
+    return list(filter(None, lines))
 
 
-def _with_declarations(text: str, tools: list[Tool], catalogue: Catalogue, language: str) -> str | None:
-    for tool in tools:
-        text += f"\n\n{declare(tool, catalogue.spelling(tool), language)}"
-        if count_tokens(text) > BUDGET:
-            return None
-    return text
-
-
-def _with_index(text: str, spellings: Iterable[str]) -> str:
-    """Names by group. Where not all fit, each group gets an even share."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    for spelling in map(one_line, spellings):
-        group, _, name = ("tools", "", spelling[5:]) if spelling.endswith("]") else spelling.rpartition(".")
-        groups[group].append(name)
-
-    room = int(BUDGET * _BYTES_PER_TOKEN) - len(text.encode()) - len("\n... and 1,000,000 more groups")
-    shown: dict[str, list[str]] = {}
-    for group in groups:
-        cost = len(f"\n{group}: , ... 1,000,000 more".encode())
-        if cost <= room:
-            room -= cost
-            shown[group] = []
-    for names in zip_longest(*(groups[group] for group in shown)):
-        for group, name in zip(shown, names, strict=True):
-            if name and (cost := len(f"{name}, ".encode())) <= room:
-                room -= cost
-                shown[group].append(name)
-
-    for group, listed in shown.items():
-        left_out = len(groups[group]) - len(listed)
-        text += f"\n{group}: {', '.join([*listed, f'... {left_out:,} more'] if left_out else listed)}"
-    return text + (f"\n... and {len(groups) - len(shown):,} more groups" if len(shown) < len(groups) else "")
+def _interpreter(setting: Setting) -> str:
+    text = _words(setting).library.format(f" {'.'.join(map(str, setting.version))}".rstrip())
+    if setting.packages:
+        text += f" and these packages: {', '.join(sorted(setting.packages))}"
+    if setting.language != "python" and setting.version:
+        lacking = ", ".join(names for first, names in _NEW_IN_NODE.items() if setting.version[0] < first)
+        text += f". This version lacks {lacking}" if lacking else ""
+    return f"{text}."

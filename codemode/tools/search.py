@@ -1,4 +1,4 @@
-"""Ranked search over tools: BM25 on names, descriptions and parameters, in any language."""
+"""Ranked search over tools: BM25 on names, descriptions, parameters and results, in any language."""
 
 import heapq
 import math
@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import islice
 
 from codemode.tools.tool import Tool
 
@@ -21,8 +22,9 @@ _CAMEL_HUMP = re.compile("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _ACCENTS = re.compile("[\u0300-\u036f\u064b-\u0652]")
 _ENDING = re.compile("(?<=...)(?:ies|ied|ing|ed|es|e|y|(?<!s)s)$")
 
-# For a tool's name, its description and its parameters.
-_FIELD_WEIGHTS = (3.0, 1.0, 0.4)
+# For a tool's name, its description, its parameters and its result.
+_FIELD_WEIGHTS = (3.0, 1.0, 0.4, 0.3)
+_MOST_SCHEMA_PARTS = 2000
 _SATURATION = 1.2
 _LENGTH_PENALTY = 0.6
 _SHORTEST_PREFIX = 4
@@ -86,14 +88,27 @@ def _bm25(frequencies: dict[int, float], tools: int) -> dict[int, float]:
     return {position: rarity * count / (count + _SATURATION) for position, count in frequencies.items()}
 
 
-def _fields(tool: Tool) -> tuple[str, str, str]:
-    parameters: list[object] = []
-    properties = tool.input_schema.get("properties")
-    for name, schema in properties.items() if isinstance(properties, Mapping) else ():
-        parameters.append(name)
-        if isinstance(schema, Mapping):
-            parameters += [schema.get("description", ""), schema.get("enum", "")]
-    return tool.name, tool.description or "", " ".join(map(str, parameters))
+def _fields(tool: Tool) -> tuple[str, str, str, str]:
+    return tool.name, tool.description or "", _words_of(tool.input_schema), _words_of(tool.output_schema)
+
+
+def _words_of(schema: object) -> str:
+    """The keys that a schema lists at any depth, with their descriptions and their choices."""
+    words: list[object] = []
+    parts = [schema]
+    for part in islice(parts, _MOST_SCHEMA_PARTS):  # The list grows as it is read.
+        if isinstance(part, list):
+            parts += part
+        elif isinstance(part, Mapping):
+            for keyword, value in part.items():
+                if keyword == "properties" and isinstance(value, Mapping):
+                    words += (name for name in value if name != "_text")
+                    parts += value.values()
+                elif keyword in ("description", "enum"):
+                    words.append(value)
+                elif isinstance(value, list | Mapping):
+                    parts.append(value)
+    return " ".join(map(str, words))
 
 
 def _terms(text: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from codemode import Image, Limits
+from codemode import Image, Limits, Tool
 
 GIF = b"GIF89a\x01\x00\x01\x00\x00\x00\x00;"
 
@@ -26,6 +26,13 @@ def test_tools_can_be_listed_found_and_described(cm):
     assert "to: str" in described
     assert cm.run_sync("help(tools.send)").stdout == f"{described}\n"
     assert "Return the number of items" in cm.run_sync("help(len)").stdout
+
+
+def test_a_whole_group_is_described_at_once(cm):
+    tools = [Tool(name, handler=dict) for name in ("my-shop.buy", "my-shop.sell", "my-shopping.list")]
+    for script in "describe_tool('my-shop')", "describe_tool(tools.my_shop)":
+        described = cm.run_sync(script, tools=tools).value
+        assert described.count("async def") == 2 and "tools.my_shop.sell" in described
 
 
 def test_the_store_is_kept_only_by_a_sessions_successful_runs(cm):

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import sys
 from contextlib import closing
 
 import pytest
@@ -171,6 +172,7 @@ def test_the_description_tells_the_configuration_and_nothing_else():
     assert description() == description()
     assert "no network, no files" in description() and "Sends a letter" in description()
     assert "Sends a letter" not in description(deny=["send"])
+    assert "CPython {}.{}.".format(*sys.version_info) in description()
     assert "numpy" in description(packages=["numpy"])
     assert "take 9 s" in description(limits=Limits(timeout=9))
     assert "the network" in description(policy=sandbox.Policy.load("strict").grant(network="allow"))
@@ -227,3 +229,10 @@ def test_a_function_added_to_call_after_call_is_read_once(cm, monkeypatch):
     for _ in range(2):
         assert cm.tool().call_sync({"script": "tools.extra()"}, tools=[extra, codemode]).value == "reached"
     assert read == [extra]
+
+
+def test_a_budget_sets_the_descriptions_size(cm):
+    assert len(cm.tool(budget=290).description) <= 1024 < len(cm.session().tool(budget=5000).description)
+    for budget in (0, 199, "3000", 2500.5):
+        with pytest.raises(ValueError, match="budget must be"):
+            cm.tool(budget=budget)

@@ -87,10 +87,18 @@ class Helpers:
         return [{"name": tool.name, "description": tool.description} for tool in self._catalogue]
 
     def _describe_tool(self, name: Any) -> str:
-        tool = self._catalogue.find(_text(name, "a tool's name").removeprefix("tools."))
-        if self._catalogue.hides(tool):
-            raise LookupError(self._catalogue.miss(name))
-        return self._declare(tool)
+        """A tool's declaration, or those of a whole server after its own instructions."""
+        catalogue, name = self._catalogue, _text(name, "a tool's name").removeprefix("tools.")
+        if (tool := catalogue.get(name)) and not catalogue.hides(tool):
+            return self._declare(tool)
+        if not (catalogue.knows(name) and (members := catalogue.group(name))):
+            raise LookupError(catalogue.miss(name))
+        said = (
+            text
+            for server, text in catalogue.instructions.items()
+            if members[0].name.startswith(f"{server}.")
+        )
+        return "\n\n".join([*said, *map(self._declare, members)])
 
     def _search_tools(self, query: Any, limit: Any = 8) -> list[dict[str, str]]:
         if not isinstance(limit, int):

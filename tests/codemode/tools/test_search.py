@@ -53,3 +53,9 @@ def test_the_limit_bounds_the_matches_and_an_empty_query_lists_tools():
     assert len(INDEX.search("issue")) == 3
     assert len(INDEX.search("issue", limit=2)) == 2
     assert [tool.name for tool in INDEX.search(" ", limit=2)] == list(DESCRIPTIONS)[:2]
+
+
+def test_a_word_of_the_result_finds_the_tool():
+    result = {"properties": {"days": {"items": {"properties": {"temperature": {"type": "number"}}}}}}
+    tools = [Tool("forecast", handler=dict, output_schema=result), Tool("other", handler=dict)]
+    assert Index(tools).search("temperature") == tools[:1]
