@@ -1,14 +1,17 @@
 """The rules on which calls go through. Patterns are shell-style, and match a tool's real name."""
 
 import copy
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase, translate
 from typing import Any
 
 from codemode.tools.arguments import suggestion
 from codemode.tools.tool import Tool
 
 Hook = Callable[..., Any]
+_log = logging.getLogger("codemode")
 
 
 class Refused(PermissionError):
@@ -29,6 +32,7 @@ class Gate:
             if hook is not None:
                 _check_hook(name, hook)
         self._unproven: list[tuple[str, str]] = []
+        self._reported: set[str] = set()
         self.deny, self.ask = self._read("deny", deny), self._read("ask", ask)
         self.approvers: tuple[Hook, ...] = () if approve is None else (approve,)
         """Each must agree to a call that the gate asks about."""
@@ -57,9 +61,9 @@ class Gate:
         return bool(self.approvers) and not tool.read_only
 
     def check_patterns(self, tools: Iterable[Tool]) -> None:
-        """A pattern that matches nothing is most likely a slip that leaves some tool unguarded.
+        """A pattern that matches none of a CodeMode's own tools most likely leaves one unguarded by a slip.
 
-        Once all have matched, none is a slip, so later sets of tools may lack some.
+        Once all have matched, none is a slip, so an MCP server's later lists may lack some.
         """
         names = [tool.name for tool in tools]
         for option, pattern in self._unproven:
@@ -71,6 +75,28 @@ class Gate:
                     "To name a tool that only some runs add, give its Tool in place of a pattern"
                 )
         self._unproven = []
+
+    def check_for_slips(self, tools: Iterable[Tool]) -> None:
+        """For the tools of one user, who may rightly have none that a pattern matches.
+
+        So only a pattern that is a slip of the fingers away from one of them is refused. The outcome depends
+        on these tools alone, never on who came before.
+        """
+        names = [tool.name for tool in tools]
+        for option, pattern in self._unproven:
+            if any(_matches(name, [pattern]) for name in names):
+                continue
+            guarded = self.deny if option == "deny" else self.deny + self.ask
+            meant = re.compile("|".join(map(translate, _slips_of(pattern))))
+            for name in names:
+                if meant.match(_words(name)) and not _matches(name, guarded):
+                    raise ValueError(
+                        f"the {option} pattern {pattern!r} matches no tool. Did you mean {name!r}? "
+                        "If it names another tool, give that Tool in place of the pattern"
+                    )
+            if pattern not in self._reported:
+                self._reported.add(pattern)
+                _log.warning("the %s pattern %r matches none of a run's tools; is it right?", option, pattern)
 
     def _read(self, option: str, rules: Iterable[str | Tool]) -> tuple[str, ...]:
         patterns = []
@@ -90,6 +116,26 @@ class Gate:
 def _check_hook(name: str, hook: object) -> None:
     if not callable(hook):
         raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
+
+
+def _words(name: str) -> str:
+    """What `sendMail`, `send-mail` and `send.mail` have in common."""
+    return re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _slips_of(pattern: str) -> Iterator[str]:
+    """The pattern as `_words` spells it, then with two letters swapped, or one more or less inside a word.
+
+    A change of any other kind too often gives another real name, as with `get` and `set`, or a plural.
+    """
+    yield (pattern := _words(pattern))
+    for at in range(1, len(pattern)):
+        before, after = pattern[:at], pattern[at:]
+        if before[-1].isalpha() and after[0].isalpha():
+            yield before[:-1] + after[0] + before[-1] + after[1:]
+            yield f"{before}[a-z]{after}"
+            if after[1:2].isalpha():
+                yield before + after[1:]
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -1,7 +1,7 @@
 """Gathers a CodeMode's own tools, its MCP servers' and a run's into a catalogue."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,26 @@ if TYPE_CHECKING:
     from codemode.tools.mcp_servers import McpServers
 
 _log = logging.getLogger("codemode")
+_Latest = tuple[tuple[object, ...], Catalogue] | None
+"""The last catalogue that was made with added tools, after what it was made of."""
+
+
+class UserTools:
+    """The tools of one session or model tool. Their catalogue is kept here, so that it goes when they do."""
+
+    def __init__(self, tools: tuple[Tool, ...] = ()) -> None:
+        self._tools = tools
+        self.latest: _Latest = None
+
+    def __iter__(self) -> Iterator[Tool]:
+        return iter(self._tools)
+
+    def __len__(self) -> int:
+        return len(self._tools)
+
+    def plus(self, others: Iterable[ToolLike]) -> Iterable[ToolLike]:
+        """These, and those that one run adds."""
+        return (*self, *added) if (added := tuple(others)) else self
 
 
 class Inventory:
@@ -22,7 +42,7 @@ class Inventory:
         self._own = tuple(map(as_tool, tools))
         self._of_servers: tuple[Tool, ...] | None = None
         self._catalogue = self._list(self._own)
-        self._latest: tuple[tuple[object, ...], Catalogue] | None = None
+        self.latest: _Latest = None
         self._is_closed = False
         if mcp_servers:
             from codemode.tools import mcp_servers as module
@@ -43,12 +63,22 @@ class Inventory:
     def catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
         """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
         base, added = self.catalogue(), tuple(tools)
-        key, latest = (base, *added), self._latest
+        if not added:
+            return base
+        keeper = tools if isinstance(tools, UserTools) else self
+        key, latest = (base, *added), keeper.latest
         if not latest or len(latest[0]) != len(key) or not all(map(_is_same, latest[0], key)):
             catalogue = self._list((*base.everything, *map(as_tool, added)))
-            self._gate.check_patterns(catalogue.everything)
-            latest = self._latest = key, catalogue
+            self._gate.check_for_slips(catalogue.everything)
+            latest = keeper.latest = key, catalogue
         return latest[1]
+
+    def for_user(self, tools: Iterable[ToolLike]) -> UserTools:
+        """Refuses a bad tool or a clash of names now, unless that would mean connecting to MCP servers."""
+        own = UserTools(tuple(map(as_tool, tools)))
+        if not self.servers:
+            self.catalogue_with(own)
+        return own
 
     def _list(self, tools: tuple[Tool, ...]) -> Catalogue:
         for tool in tools:

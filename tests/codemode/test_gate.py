@@ -102,6 +102,29 @@ def test_a_tool_in_place_of_a_pattern_guards_it_in_the_runs_that_add_it(desk):
         CodeMode(desk.tools, deny=[desk.send])
 
 
+@pytest.mark.parametrize("order", [("reader", "admin", "reader"), ("admin", "reader", "admin")])
+@pytest.mark.parametrize("option", ["deny", "ask"])
+def test_patterns_do_not_depend_on_which_user_came_first(option, order, caplog):
+    users = {"reader": ["get_price", "deleted_items"], "admin": ["set_price", "delete_user"]}
+    with CodeMode(**{option: ["delete_*", "set_price"]}) as cm:
+        for user in order:
+            tools = [Tool(name, handler=lambda _: 1) for name in users[user]]
+            for tool in tools:
+                [call] = cm.run_sync(f"tools.{tool.name}()", tools=tools).calls
+                assert call.status == ("denied" if user == "admin" else "ok")
+    assert caplog.text.count("'delete_*' matches none") == 1
+
+
+@pytest.mark.parametrize(
+    "slip", ["delte_*", "deleete_*", "dleete_user", "deleteUser", "delete-*", "DELETE_*"]
+)
+def test_a_slip_in_a_pattern_is_refused_whoever_came_before(slip):
+    with CodeMode(deny=[slip]) as cm:
+        assert cm.run_sync("1", tools=[Tool(slip.replace("*", "x"), handler=print)]).ok
+        with pytest.raises(ValueError, match="Did you mean 'delete_user'"):
+            cm.run_sync("1", tools=[Tool("delete_user", handler=print)])
+
+
 def test_with_no_tools_of_its_own_the_patterns_are_checked_against_those_that_a_run_adds(desk):
     with CodeMode(deny=["snd"]) as cm:
         for _ in range(2):
