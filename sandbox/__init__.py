@@ -5,7 +5,8 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
-from sandbox.forkserver import Fork, ForkServer, can_fork
+from sandbox.fork_trial import can_fork, why_no_forks
+from sandbox.forkserver import Fork, ForkServer
 from sandbox.futures import loop_inbox, resolved
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
@@ -58,4 +59,5 @@ __all__ = [
     "selecting",
     "spawn",
     "stop_idle_supervisor",
+    "why_no_forks",
 ]

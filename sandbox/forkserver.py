@@ -1,6 +1,7 @@
 """The host's side of a fork server: a sandboxed Python that forks a warm worker for each order."""
 
 import errno
+import marshal
 import os
 import signal as signals
 import socket
@@ -8,25 +9,26 @@ import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
-from sandbox import seccomp
 from sandbox.backends.base import Backend
+from sandbox.errors import PolicyError
 from sandbox.init import linux
+from sandbox.init.forkserver import MOST_SETUP_BYTES
 from sandbox.launcher import prepare
+from sandbox.layout import resolve
 from sandbox.needs import Needs
+from sandbox.paths import within
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
-from sandbox.process import Process
-from sandbox.supervisor import client, messages, procfs
-from sandbox.supervisor.meter import Meter, Sample
+from sandbox.process import Process, hold
+from sandbox.supervisor import client, messages, procfs, table
+from sandbox.supervisor.meter import Meter, Sample, TreeMeter
+from sandbox.supervisor.scratch import Scratch, gauge_for
 
 _FOLDER = os.path.dirname(os.path.realpath(linux.__file__))
-
-
-def can_fork(backend: Backend, policy: Policy) -> bool:
-    return backend.can_fork and Plan.of(policy).can_fork
 
 
 class ForkServer:
@@ -44,7 +46,7 @@ class ForkServer:
 
         That is to import `forkserver` from the package in `settings["package"]`, and serve with the settings.
         """
-        if not can_fork(backend, policy):
+        if not backend.can_fork(Plan.of(policy, fork_server=True)):
             raise ValueError(f"forks would not be isolated under {backend.name} with policy {policy.name!r}")
         self.baseline: Sample | None = None
         """What each fork holds at its start."""
@@ -57,13 +59,27 @@ class ForkServer:
             for end in (self._orders, orders, reports):
                 end.setblocking(True)  # whatever the program's default timeout is
             fds = {"orders": orders.fileno(), "reports": reports.fileno()}
-            settings = {"package": _FOLDER, "filter": seccomp.worker_filter(), **fds}
+            settings = {"package": _FOLDER, **fds}
             needs |= Needs(read=(_FOLDER,))
             backend, self.job = prepare(
                 command(settings), policy, backend, cwd, env, needs, fds.values(), fork_server=True
             )
+            self._resolve = partial(resolve, policy, needs, self.job.layout.cwd)
+            self._may_write = bool(self.job.layout.having("write"))
+            granted = [*policy.read, *policy.write]
+            granted += [] if policy.working_directory == "none" else [os.path.abspath(cwd or ".")]
+            self._granted = granted + [path for path in self.job.layout.paths if within(path, granted)]
+            self._files = _identify(self._granted)
             self.process = Process(backend, self.job)
             self.process.launch((DEVNULL, DEVNULL, PIPE), None, supervisors.fileno())
+            undo.enter_context(self.process)
+            # Every Python that can be a guest reads version 4.
+            setup = marshal.dumps(dict(backend.fork_setup(self.job, self.process.scratch_space)), 4)
+            if len(setup) > MOST_SETUP_BYTES:
+                raise PolicyError(
+                    f"policy {policy.name!r} grants too many paths: grant their folders instead"
+                )
+            self._orders.send(setup)
             undo.pop_all()
         self.supervisor = client.current()
         self.process.exited.add_done_callback(self._fail_orders)
@@ -81,6 +97,24 @@ class ForkServer:
                 fork.abandon()
             raise
         return forks
+
+    def is_outdated(self) -> bool:
+        """Whether a new sandbox would differ from its own, which is what its forks get.
+
+        A granted file may have been replaced, or a writable folder may have gained something to protect.
+        """
+        if not self._granted:
+            return False
+        try:
+            return _identify(self._granted) != self._files or (
+                self._may_write and self._resolve().paths != self.job.layout.paths
+            )
+        except (OSError, PolicyError):
+            return True
+
+    def retire(self) -> None:
+        """It takes no more orders, and ends with its last worker. It must still be closed."""
+        self._orders.shutdown(socket.SHUT_WR)
 
     def last_words(self) -> str:
         """What it has written to stderr, if it has ended or does so within a second."""
@@ -104,10 +138,15 @@ class ForkServer:
                 listener.hear("lost")
 
 
+def _identify(paths: list[str]) -> list[tuple[int, int]]:
+    return [(info.st_dev, info.st_ino) for info in map(os.stat, paths)]
+
+
 class Fork(Process):
     """It exists as soon as it has been ordered. Call `attach` once its socket is readable."""
 
     _pidfd: int | None = None
+    _scratch_fd: int | None = None
 
     def __init__(self, server: ForkServer) -> None:
         self.server = server
@@ -123,24 +162,40 @@ class Fork(Process):
     def attach(self, channel: socket.socket) -> bool:
         """Reads the server's greeting from our end of the worker's socket. False if there is no worker."""
         with self._lock:
-            greeting, ancillary, _, _ = channel.recvmsg(1, socket.CMSG_SPACE(4), socket.MSG_CMSG_CLOEXEC)
+            greeting, ancillary, flags, _ = channel.recvmsg(1, socket.CMSG_SPACE(8), socket.MSG_CMSG_CLOEXEC)
             if not greeting:
                 return False
-            if not (ancillary and ancillary[0][2]):  # A worker that we cannot kill must get no work.
+            fds = memoryview(ancillary[0][2] if ancillary else b"").cast("i").tolist()
+            self._pidfd, self._scratch_fd, *_ = *fds, None, None
+            if flags & socket.MSG_CTRUNC:  # A worker that we cannot kill must get no work.
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-            self._pidfd = memoryview(ancillary[0][2]).cast("i")[0]
             # The server's own number for it belongs to another namespace.
             self.pid = procfs.field(procfs.read(f"self/fdinfo/{self._pidfd}"), b"\nPid:")
+            if self._job.plan.processes:
+                self._init = procfs.field(procfs.read(f"{self.pid}/status"), b"\nPPid:")
+                return self._init > 0
         return self.pid > 0
 
     def meter(self) -> Meter:
-        return Meter(self.pid, self._job.plan.network)
+        plan = self._job.plan
+        return TreeMeter(self._init, 1, plan.network) if plan.processes else Meter(self.pid, plan.network)
 
     def mark_ready(self) -> None:
-        self._follow(self.pid)
+        if self._job.plan.processes:
+            self._meter, self._row[table.GENERATIONS], self._row[table.PID] = self.meter(), 1, self._init
+        else:
+            self._follow(self.pid)
+        if self._scratch_fd is not None:
+            self._scratch = gauge_for(self.server.process.scratch_space, self._scratch_fd)
         if not self.server.baseline and (sample := self._meter.sample()).memory:
             self.server.baseline = sample
         self._baseline = self.server.baseline or self._baseline
+
+    def open_scratch(self) -> int | None:
+        return None if self._scratch_fd is None else hold(".", self._scratch_fd)
+
+    def _command_pid(self) -> int:
+        return self.pid
 
     def expect_exit(self) -> None:
         self._client.send(messages.AWAIT, self._id)
@@ -150,9 +205,11 @@ class Fork(Process):
             return
         with self._lock:
             self._send_signal(signals.SIGKILL)
-            pidfd, self._pidfd = self._pidfd, None
-            if pidfd is not None:
-                os.close(pidfd)
+            fds, self._pidfd, self._scratch_fd = (self._pidfd, self._scratch_fd), None, None
+            self._scratch = Scratch()
+            for fd in fds:
+                if fd is not None:
+                    os.close(fd)
             self._meter.close()
             self._leave_table()  # The supervisor then kills it too, in case we never had hold of it.
 

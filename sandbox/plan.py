@@ -38,9 +38,9 @@ class Plan:
         )
 
     @property
-    def can_fork(self) -> bool:
-        """Forks share their server's namespaces, so they must have no files or processes to meet through."""
-        return not (self.processes or self.writable)
+    def isolates_forks(self) -> bool:
+        """Forks that had files or processes to meet through could not share their server's sandbox."""
+        return self.fork_server and (self.processes or self.writable)
 
     @property
     def namespaces(self) -> tuple[Namespace, ...]:
@@ -51,7 +51,7 @@ class Plan:
     @property
     def features(self) -> frozenset[str]:
         """Those that are on, among the switches of syscalls.toml."""
-        switches = ("network", "processes", "writable", "locks", "fork_server")
+        switches = ("network", "processes", "writable", "locks", "fork_server", "isolates_forks")
         return frozenset(name for name in switches if getattr(self, name))
 
     @property
@@ -69,3 +69,12 @@ class Plan:
     def for_trial(self) -> Self:
         """Plans that build a sandbox in the same way share a trial run."""
         return replace(self, scratch=1 << 20 if self.writable else 0, fork_server=False)
+
+    def for_fork(self) -> Self:
+        """An isolated fork is confined exactly as a whole sandbox is."""
+        return replace(self, fork_server=False)
+
+    def bare_policy(self) -> Policy:
+        """A policy that has this plan, and grants no path."""
+        network: Literal["allow", "deny"] = "allow" if self.network else "deny"
+        return Policy(network=network, processes=self.processes, scratch=self.scratch, locks=self.locks)

@@ -63,7 +63,7 @@ class Process:
     _meter = Meter(0)
     _launched: Future[None] | None = None
     _scratch = Scratch()
-    _scratch_space: ScratchSpace | None = None
+    scratch_space: ScratchSpace | None = None
     _baseline = Sample(tasks=1)  # what a worker holds before its first run
     _cpu_time_before = 0.0
     _time_left = NO_LIMIT
@@ -122,7 +122,7 @@ class Process:
         self._meter, plan = self.meter(), self._job.plan
         if self.backend.layers and not plan.processes:  # One process is cheaper to follow than a tree.
             self._follow(procfs.descend(self.pid, self._generations)[-1])
-        self._scratch = gauge_for(self._scratch_space)
+        self._scratch = gauge_for(self.scratch_space)
         self._baseline = self._meter.sample()
 
     def open_scratch(self) -> int | None:
@@ -130,14 +130,14 @@ class Process:
 
         The files outlast the worker while it is open. They are the sandbox's, so follow no link among them.
         """
-        if not (scratch := self._scratch_space):
+        if not (scratch := self.scratch_space):
             return None
         if scratch.kind == "folder":
-            return _hold(scratch.path)
+            return hold(scratch.path)
         line = procfs.descend(self.pid, self._generations)
         if len(line) <= self._generations:  # A launcher's root may still be the host's.
             raise ProcessLookupError("the sandbox's command is not running")
-        return _hold(f"/proc/{line[-1]}/root{scratch.path}")
+        return hold(f"/proc/{line[-1]}/root{scratch.path}")
 
     def begin_run(self, limits: Limits, warning: int = 0) -> None:
         """Starts the clocks. A `warning` is a signal to send it shortly before a kill for time."""
@@ -158,7 +158,10 @@ class Process:
         """Puts the kernel's own limit, which can never be raised again, behind this run's CPU time."""
         row = self._row
         if row[table.MOST_CPU_TIME] < NO_LIMIT and row[table.PID] and sys.platform == "linux":
-            _limit_cpu_time(self._meter.pid, row[table.MOST_CPU_TIME])
+            _limit_cpu_time(self._command_pid(), row[table.MOST_CPU_TIME])
+
+    def _command_pid(self) -> int:
+        return self._meter.pid
 
     def pause_clock(self) -> None:
         """Keeps the time from now until `resume_clock` out of the run's timeout."""
@@ -256,7 +259,7 @@ class Process:
         try:
             with ExitStack() as descriptors:
                 launcher = self.backend.launcher(self._job, descriptors)
-                self._generations, self._scratch_space = launcher.generations, launcher.scratch
+                self._generations, self.scratch_space = launcher.generations, launcher.scratch
                 inherited = [*self._job.pass_fds, *launcher.descriptors]
                 request = _request(self._job, launcher, inherited, limits)
                 descriptors.callback(os.close, file := client.anonymous_file(marshal.dumps(dict(request))))
@@ -286,7 +289,7 @@ class Process:
         return fds
 
 
-def _hold(folder: str, within: int | None = None) -> int:
+def hold(folder: str, within: int | None = None) -> int:
     """Opens a scratch folder, with the lock that keeps its init from removing it."""
     import fcntl
 

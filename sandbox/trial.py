@@ -18,7 +18,7 @@ from sandbox.policy import Policy
 from sandbox.process import Process
 from sandbox.supervisor import client
 
-_SECONDS = 30
+SECONDS = 30
 # Runs inside. This file stands for every file outside and the host for every process. A pipe is the control.
 _PROGRAM = """
 import posix, sys, _socket
@@ -71,7 +71,7 @@ def proven(backend: Backend, plan: Plan) -> Backend:
     """`backend`, or the variant of it that works here. Raises SandboxUnavailable with the remedy."""
     with under_way(backend, plan):
         pass
-    verdict = _verdicts.get((backend, plan.for_trial()), f"its trial run did not finish in {_SECONDS} s")
+    verdict = _verdicts.get((backend, plan.for_trial()), f"its trial run did not finish in {SECONDS} s")
     if isinstance(verdict, str):
         raise SandboxUnavailable(verdict)
     return verdict if verdict == backend else proven(verdict, plan)
@@ -86,7 +86,7 @@ def under_way(backend: Backend, plan: Plan) -> Iterator[None]:
         return
     client.current()  # It starts while we prepare the job.
     try:
-        process = Process(backend, _job(plan)).launch((DEVNULL, PIPE, PIPE), Limits(timeout=_SECONDS))
+        process = Process(backend, _job(plan)).launch((DEVNULL, PIPE, PIPE), Limits(timeout=SECONDS))
     except SandboxUnavailable as error:
         _verdicts[backend, plan] = str(error)
         raise
@@ -100,7 +100,7 @@ def _job(plan: Plan) -> Job:
     # Each library is a mount, and the other modules have dozens.
     extensions = "*" if sys.platform == "darwin" else "_socket*"
     needs = standard_library(sys.executable, os.path.dirname(os.__file__), extensions)
-    command = [sys.executable, "-I", "-S", "-c", _PROGRAM, os.path.realpath(__file__), str(os.getpid())]
+    command = [sys.executable, "-I", "-S", "-c", *program()]
     return Job(command, plan, resolve(Policy(), needs, None))
 
 
@@ -110,10 +110,19 @@ def _judge(process: Process, plan: Plan) -> Backend | str:
         failure = complaint or exit.error or f"exit code {exit.exit_code}"
         remedies = [remedy for remedy, signs in _REMEDIES.items() if re.search(signs, failure)]
         return process.backend.fallback(failure) or "; ".join([failure, *remedies[:1]])
-    denied = _available(process.stdout).split()
-    if breaches := [name for name in plan.denials if name not in denied]:
-        return f"it started, but did not deny {', '.join(breaches)}: use another backend"
-    return process.backend
+    breach = breaches(_available(process.stdout), plan)
+    return f"{breach}: use another backend" if breach else process.backend
+
+
+def program() -> list[str]:
+    """Its source and its arguments."""
+    return [_PROGRAM, os.path.realpath(__file__), str(os.getpid())]
+
+
+def breaches(output: str, plan: Plan) -> str | None:
+    """What the program's output shows to be wrong, if anything."""
+    allowed = [name for name in plan.denials if name not in output.split()]
+    return f"it started, but did not deny {', '.join(allowed)}" if allowed else None
 
 
 def _available(pipe: IO[bytes] | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from .bridge import Bridge
@@ -31,6 +32,8 @@ def serve(settings: dict[str, Any]) -> NoReturn:  # type: ignore[misc]
         if not first.bridge.poll(patience):
             rehearse(settings, lambda: first.bridge.poll(0))
             worker = Worker(Bridge(forkserver.WORKER_SOCKET), settings)
+        if settings["processes"]:
+            os.register_at_fork(after_in_child=worker.bridge.disown)
         worker.serve()
 
-    forkserver.ForkServer(settings["fork_server"], work).serve()
+    forkserver.serve(settings["fork_server"], work)

@@ -6,11 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
+from sandbox import seccomp
 from sandbox.errors import SandboxUnavailable
 from sandbox.layout import Layout
 from sandbox.plan import Plan
+
+if TYPE_CHECKING:
+    from sandbox.init.setup import ForkSetup
 
 HOME = ".home"
 """The private home folder's name inside scratch space."""
@@ -71,13 +75,20 @@ class Backend(ABC):
     name: ClassVar[str]
     layers: ClassVar[tuple[str, ...]]
     """The mechanisms that confine a command."""
-    can_fork: ClassVar[bool] = True
-    """Whether a fork server is safe here."""
     caveats: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         """Starts nothing. `descriptors` closes those that it opens, once the supervisor has them."""
+
+    def can_fork(self, plan: Plan) -> bool:
+        """Whether it has a way to confine the forks of a fork server with this plan."""
+        return False
+
+    def fork_setup(self, job: Job, scratch: Scratch | None) -> "ForkSetup":
+        """How the fork server that is `job`, and has `scratch`, is to confine its forks."""
+        filter, own_pid = seccomp.worker_filter()
+        return {"kind": "shared", "filter": filter, "own_pid": own_pid}
 
     def check(self, layout: Layout) -> None:
         """Raises `SandboxUnavailable` if it cannot enforce `layout`."""

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from sandbox.backends.base import Job, Launcher, helper
 from sandbox.backends.mounts import NamespaceBackend, Step
+from sandbox.init import linux
 from sandbox.supervisor.client import anonymous_file
 
 _BINDS = {"read": "--ro-bind", "write": "--bind", "device": "--dev-bind", "link": "--symlink"}
+_CAPABILITIES = {linux.CAP_SYS_ADMIN: "CAP_SYS_ADMIN", linux.CAP_SETFCAP: "CAP_SETFCAP"}
 _OTHERS = {"tmpfs": "--tmpfs", "proc": "--proc", "folder": "--dir", "remount": "--remount-ro"}
 
 
@@ -22,6 +24,9 @@ class Bubblewrap(NamespaceBackend):
         options = ["--unshare-user", *(f"--unshare-{name}" for name in self.namespaces(job))]
         options += ["--hostname", "sandbox"] if "--unshare-uts" in options else []
         options += ["--cap-drop", "ALL", "--new-session", "--die-with-parent"]
+        options += [
+            word for number in self.capabilities(job) for word in ("--cap-add", _CAPABILITIES[number])
+        ]
         for step in self.mounts(job):
             options += _mount_options(step)
         for name, value in job.environment(scratch).items():

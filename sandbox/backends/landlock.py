@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from sandbox import seccomp
-from sandbox.backends.base import Backend, Job, Launcher, Scratch
+from sandbox.backends.base import HOME, Backend, Job, Launcher, Scratch
 from sandbox.backends.own_init import init_launcher
 from sandbox.errors import SandboxUnavailable
 from sandbox.init import ruleset, setup
 from sandbox.layout import Layout
 from sandbox.paths import within
+from sandbox.plan import Plan
 
 # /dev/zero is read-only, since a shared mapping of it is uncounted memory.
 _DEVICES = [("write", "/dev/null"), ("read", "/dev/zero"), ("read", "/dev/random"), ("read", "/dev/urandom")]
@@ -67,10 +68,11 @@ class Landlock(Backend):
     def confinement(self, job: Job, scratch: Scratch | None) -> setup.Landlock:
         since = {"truncation": ruleset.TRUNCATION_ABI, "signal_scope": ruleset.SCOPE_ABI}
         features = job.plan.features.union(feature for feature, abi in since.items() if self.abi >= abi)
-        writable = job.layout.having("write") + ([scratch.path] if scratch else [])
-        rules = [*_DEVICES, *(("write", path) for path in writable)]
+        writable = job.layout.having("write")
+        rules = [*_DEVICES, *(("write", path) for path in writable + ([scratch.path] if scratch else []))]
         rules += [("list", path) for path in job.layout.listed]
         rules += [("read", path) for path in _MACHINE_FACTS if job.plan.processes and os.path.exists(path)]
+        rules += [("read", "/proc")] if job.plan.isolates_forks else []  # for the broker of each fork
         for path in job.layout.having("read"):
             rules += _around(path, job.layout.having("hide"))
         return setup.Landlock(
@@ -84,6 +86,42 @@ class Landlock(Backend):
                 name: seccomp.call_number(name) for name in ("seccomp", *seccomp.brokered_calls(features))
             },
         )
+
+    def can_fork(self, plan: Plan) -> bool:
+        return True
+
+    def fork_setup(self, job: Job, scratch: Scratch | None) -> setup.ForkSetup:
+        if not job.plan.isolates_forks:
+            return super().fork_setup(job, scratch)
+        whole = self.confinement(replace(job, plan=job.plan.for_fork()), None)
+        servers_own = ["/proc", *([scratch.path] if scratch else [])]
+        environment = job.environment(scratch)
+        return setup.ForkDomain(
+            kind="domain",
+            cwd=job.directory(scratch),
+            scratch=scratch and (scratch.kind, scratch.path, scratch.size),
+            filter=whole["filter"],
+            calls=whole["calls"],
+            abi=self.abi,
+            rules=list(dict.fromkeys(_widen(rule, servers_own) for rule in whole["rules"])),
+            writable=whole["writable"],
+            broker_filter=whole["broker_filter"],
+            home=HOME,
+            variables=[name for name, value in environment.items() if scratch and scratch.path in value],
+        )
+
+
+def _widen(rule: tuple[str, str], closed: list[str]) -> tuple[str, str]:
+    """A fork is under its server's rules too, so its own need only keep it out of what is `closed`.
+
+    A few wide rules do that, and load far sooner than the many narrow ones.
+    """
+    parts = rule[1].split("/")
+    for length in range(2, len(parts) + 1):
+        folder = "/".join(parts[:length])
+        if not any(within(path, [folder]) or within(folder, [path]) for path in closed):
+            return "write", folder
+    return rule
 
 
 def _reads_settings(job: Job, file: str) -> bool:

@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from sandbox import seccomp
-from sandbox.backends.base import HOME, Backend, Job
+from sandbox.backends.base import HOME, Backend, Job, Scratch
+from sandbox.init import linux
+from sandbox.init.setup import ForkNamespaces, ForkSetup
 from sandbox.paths import within
+from sandbox.plan import Plan
 
 # /dev/full reads as zeros too, but cannot be mapped: a shared mapping of /dev/zero is uncounted memory.
 _DEVICES = {"null": "null", "zero": "full", "urandom": "urandom"}
@@ -37,6 +40,32 @@ class NamespaceBackend(Backend):
     def filter(self, job: Job) -> bytes:
         return seccomp.launch_filter(job.plan.features | {"namespaces", "truncation"})
 
+    def capabilities(self, job: Job) -> tuple[int, ...]:
+        """A server that isolates its forks mounts for them. Only the second lets root be root in a fork."""
+        return (linux.CAP_SYS_ADMIN, linux.CAP_SETFCAP) if job.plan.isolates_forks else ()
+
+    def can_fork(self, plan: Plan) -> bool:
+        return self.proc or not plan.isolates_forks  # A user namespace is set up through /proc.
+
+    def fork_setup(self, job: Job, scratch: Scratch | None) -> ForkSetup:
+        if not job.plan.isolates_forks:
+            return super().fork_setup(job, scratch)
+        steps: list[Step] = []
+        for step in self.mounts(job) if scratch else ():
+            if scratch and step.path.startswith(f"{scratch.path}/") and step.kind != "remount":
+                moved = [each.path for each in steps if each.kind not in ("link", "folder")]
+                steps += [] if within(step.path, moved) else [step]
+        return ForkNamespaces(
+            kind="namespaces",
+            cwd=job.directory(scratch),
+            scratch=scratch and (scratch.kind, scratch.path, scratch.size),
+            filter=self.filter(replace(job, plan=job.plan.for_fork())),
+            calls={"seccomp": seccomp.call_number("seccomp")},
+            namespaces=self.namespaces(job),
+            has_proc=job.plan.processes,
+            steps=[(step.kind, step.path, step.detail) for step in steps],
+        )
+
     def mounts(self, job: Job) -> list[Step]:
         """Parents come before children. A `remount` makes a mount read-only once it has been filled."""
         layout, scratch = job.layout, job.tmpfs()
@@ -55,6 +84,9 @@ class NamespaceBackend(Backend):
             steps += [
                 Step("link", f"/dev/{name}", f"/proc/self/{text}") for name, text in _PROC_LINKS.items()
             ]
+            covers.append("/proc")
+        elif job.plan.isolates_forks:  # The server takes it away before it forks.
+            steps.append(Step("proc", "/proc"))
             covers.append("/proc")
         elif layout.relocatable and not job.plan.processes:
             steps.append(Step("link", "/proc/self/exe", os.path.realpath(job.command[0])))

@@ -32,7 +32,6 @@ _NETWORK = """(allow network-outbound (remote ip) (literal "/private/var/run/mDN
 class Seatbelt(Backend):
     name = "sandbox-exec"
     layers = ("seatbelt",)
-    can_fork = False  # Forking without exec is unsafe on macOS.
     caveats = (
         "this backend has not yet run on a Mac; a trial run checks its denials before each first use",
         "a process that leaves both its parent and its process group outlives the run, still confined",

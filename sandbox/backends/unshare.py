@@ -22,5 +22,6 @@ class Unshare(NamespaceBackend):
             steps=[(step.kind, step.path, step.detail) for step in self.mounts(job)],
             filter=self.filter(job),
             calls={"seccomp": seccomp.call_number("seccomp")},
+            capabilities=self.capabilities(job),
         )
         return init_launcher(job, mounts, job.tmpfs(), descriptors, wrapper)

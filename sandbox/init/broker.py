@@ -13,10 +13,6 @@ import struct
 from . import linux
 from .cleanup import ancestry
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from .setup import Landlock
-
 _RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x80082102
 _CONTINUE = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
@@ -34,24 +30,29 @@ _FILE_CALLS = {
 
 
 class Broker:
-    def __init__(self, confinement: "Landlock", scratch: str | None) -> None:
-        self._confinement, self._scratch = confinement, scratch
+    def __init__(
+        self, filter: bytes, calls: dict[str, int], writable: list[str], scratch: str | None
+    ) -> None:
+        """`filter` reports the `calls`. They may change files in `scratch` and in the `writable` folders."""
+        self._filter, self._scratch = linux.Filter(filter, calls["seccomp"]), scratch
+        self._writable = tuple(f"{folder}/" for folder in (*writable, scratch) if folder)
         self._listener = -1
-        self._names = {number: name for name, number in confinement["calls"].items()}
+        self._names = {number: name for name, number in calls.items()}
         self._ours, self._theirs = _socket.socketpair()
+        self.descriptors = self._ours.fileno(), self._theirs.fileno()
 
     def attach(self) -> None:
         """In the command's process: starts reporting calls, and hands the init their descriptor."""
-        confinement = self._confinement
-        listener = linux.load_filter(
-            confinement["broker_filter"], confinement["calls"]["seccomp"], listen=True
-        )
+        listener = self._filter.load(listen=True)
         self._theirs.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", listener))])
         os.close(listener)
 
-    def listen(self) -> int:
-        """In the init: the descriptor that is readable when a call waits for an answer."""
-        self._listener = int.from_bytes(self._ours.recvmsg(1, _socket.CMSG_LEN(4))[1][0][2], "little")
+    def listen(self) -> int | None:
+        """In the init: the descriptor that is readable when a call waits, unless the command has died."""
+        self._theirs.close()
+        if not (ancillary := self._ours.recvmsg(1, _socket.CMSG_LEN(4))[1]):
+            return None
+        self._listener = int.from_bytes(ancillary[0][2], "little")
         return self._listener
 
     def answer(self) -> None:
@@ -90,7 +91,7 @@ class Broker:
 
     def _change(self, handle: str, given: dict[str, int], times: bytes | None) -> None:
         place = os.readlink(handle) + "/"
-        if not place.startswith(tuple(root + "/" for root in self._confinement["writable"])):
+        if not place.startswith(self._writable):
             raise PermissionError(errno.EPERM, "not writable")
         if "times" in given:
             linux.call("utimensat", _AT_FDCWD, handle, times, 0)

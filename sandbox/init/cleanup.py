@@ -8,6 +8,16 @@ MAX_FILES = 200_000
 """In scratch space."""
 
 
+def has_children() -> bool:
+    """Reaps those that have ended."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
 def kill_descendants() -> None:
     """Orphans come to us as their subreaper, so killing our children until none is left reaches them all."""
     while children := _children():
@@ -45,6 +55,11 @@ def _children() -> list[int]:
         return [
             int(pid) for pid in os.listdir("/proc") if pid.isdigit() and ancestry(int(pid))[0] == os.getpid()
         ]
+
+
+def make_folder(path: str, home: str) -> None:
+    os.mkdir(path, 0o700)
+    os.mkdir(f"{path}/{home}")
 
 
 def is_full(kind: str, path: str, size: int) -> bool:

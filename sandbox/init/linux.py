@@ -7,6 +7,8 @@ import sys
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP = 1, 4, 24
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
+CAP_SYS_ADMIN, CAP_SETFCAP = 21, 31
+MS_MOVE = 8192
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_BIND, MS_REC = 1, 2, 4, 8, 32, 4096, 16384
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
@@ -46,20 +48,26 @@ def pidfd_send_signal(pidfd: int, signal: int) -> None:
         call("syscall", 424, pidfd, signal, None, 0)
 
 
-def drop_privileges() -> None:
-    """Gives up every capability, for good."""
+def drop_privileges(keep: tuple[int, ...] = ()) -> None:
+    """Gives up every capability but those to `keep`, for good."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
-    try:
-        for capability in range(64):
-            prctl(PR_CAPBSET_DROP, capability)
-    except OSError:  # past the last one; or not ours to drop, and then no_new_privs keeps them out of reach
-        pass
-    call("capset", pack(0x20080522), bytes(24))
+    assert _libc
+    for capability in range(64):
+        # It fails past the last one, or if it is not ours to drop: no_new_privs then keeps it out of reach.
+        if capability not in keep and _libc.prctl(PR_CAPBSET_DROP, ctypes.c_ulong(capability)):
+            break
+    kept = sum(1 << capability for capability in keep).to_bytes(4, "little")
+    call("capset", pack(0x20080522), 3 * kept + bytes(12))
 
 
-def load_filter(program: bytes, seccomp_call: int, listen: bool = False) -> int:
-    """Loads a seccomp filter. With `listen`, returns the descriptor on which its notifications arrive."""
-    code = ctypes.create_string_buffer(program)
-    return call(
-        "syscall", seccomp_call, 1, 8 if listen else 0, pack(len(program) // 8, ctypes.addressof(code))
-    )
+class Filter:
+    """A seccomp filter, ready to load."""
+
+    def __init__(self, program: bytes, seccomp_call: int) -> None:
+        self._code, self._call = ctypes.create_string_buffer(program), seccomp_call
+        self._header = pack(len(program) // 8, ctypes.addressof(self._code))
+        self._is_empty = not program
+
+    def load(self, listen: bool = False) -> int:
+        """With `listen`, returns the descriptor on which its notifications arrive."""
+        return 0 if self._is_empty else call("syscall", self._call, 1, 8 if listen else 0, self._header)

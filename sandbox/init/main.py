@@ -12,10 +12,10 @@ import _signal  # type: ignore[import-not-found]  # `signal` would import enum
 import marshal
 import os
 import resource
-import select
 import sys
 
 from . import cleanup, linux, root, ruleset
+from .attend import attend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,8 +63,7 @@ def _prepare(setup: Setup) -> None:
     if sys.platform == "linux":
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     if setup["scratch"]:
-        os.mkdir(setup["scratch"][1], 0o700)
-        os.mkdir(f"{setup['scratch'][1]}/{setup['home']}")
+        cleanup.make_folder(setup["scratch"][1], setup["home"])
 
 
 def _run(setup: Setup, channel: int) -> int:
@@ -72,15 +71,13 @@ def _run(setup: Setup, channel: int) -> int:
     if confinement["kind"] == "landlock" and confinement["broker_filter"]:
         from .broker import Broker
 
-        broker = Broker(confinement, setup["scratch"] and setup["scratch"][1])
+        scratch = setup["scratch"] and setup["scratch"][1]
+        broker = Broker(confinement["broker_filter"], confinement["calls"], confinement["writable"], scratch)
     if confinement["kind"] != "plain":
-        linux.drop_privileges()  # ours too: we act for the command, and must be able to do no more than it
+        # Ours go too: we act for the command, and must be able to do no more than it.
+        linux.drop_privileges(confinement["capabilities"] if confinement["kind"] == "mounts" else ())
     elif confinement["no_new_privs"]:
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    wakeups, wake = os.pipe()
-    os.set_blocking(wake, False)
-    _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    _signal.signal(_signal.SIGCHLD, lambda *_: None)
 
     failures, failure = os.pipe()  # closed by a successful exec
     command = os.fork()
@@ -98,29 +95,9 @@ def _run(setup: Setup, channel: int) -> int:
     for fd in (0, 1, 2, *setup["pass_fds"]):
         os.close(fd)
     try:
-        return _attend(command, channel, wakeups, broker)
+        return attend(command, broker, channel)
     finally:
         cleanup.kill(-command)  # all that macOS, with no subreaper, lets us find
-
-
-def _attend(command: int, channel: int, wakeups: int, broker: Broker | None) -> int:
-    poll = select.poll()
-    for fd in (channel, wakeups, *([broker.listen()] if broker else [])):
-        poll.register(fd, select.POLLIN)
-    while True:
-        for fd, events in poll.poll():
-            if fd == wakeups:
-                os.read(wakeups, 4096)
-                while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                    if child[0] == command:
-                        return os.waitstatus_to_exitcode(child[1])
-            elif fd == channel:
-                cleanup.kill(command)  # It is reaped as usual, so that its usage counts.
-                poll.unregister(fd)
-            elif broker and events & select.POLLIN:
-                broker.answer()
-            else:
-                poll.unregister(fd)
 
 
 def _become_command(setup: Setup, broker: Broker | None) -> None:
@@ -136,6 +113,6 @@ def _become_command(setup: Setup, broker: Broker | None) -> None:
         ruleset.restrict(confinement["abi"], confinement["rules"])
     if broker:
         broker.attach()
-    if confinement["kind"] != "plain" and confinement["filter"]:
-        linux.load_filter(confinement["filter"], confinement["calls"]["seccomp"])
+    if confinement["kind"] != "plain":
+        linux.Filter(confinement["filter"], confinement["calls"]["seccomp"]).load()
     os.execve(setup["command"][0], setup["command"], setup["env"])

@@ -2,9 +2,9 @@
 
 import os
 
-from .linux import MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, call, pack
+from .linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, call, pack
 
-_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MNT_DETACH = 442, -100, 0x8000, 2
+_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, MNT_DETACH = 442, -100, 0x8000, 2
 # mount_setattr(2) numbers these attributes as mount(2) does.
 _BIND_FLAGS = {"read": MS_RDONLY | MS_NODEV, "write": MS_NODEV, "device": MS_RDONLY}
 
@@ -23,13 +23,31 @@ def enter(steps: list[tuple[str, str, str]]) -> None:
         _apply(kind, "/new" + path, detail)
     os.chdir("/new")
     call("pivot_root", ".", ".")
-    call("umount2", ".", _MNT_DETACH)
+    call("umount2", ".", MNT_DETACH)
     os.chdir("/")
     call("sethostname", b"sandbox", 7)
     for stream in range(3):  # through the host's own /dev/null, root could change that file's mode
         if os.fstat(stream).st_rdev == null:
             os.dup2(fd := os.open("/dev/null", os.O_RDWR), stream)
             os.close(fd)
+
+
+def renew_scratch(path: str, size: int, steps: list[tuple[str, str, str]]) -> None:
+    """Covers scratch space with an empty one. `steps` put back the links and the grants that lie in it."""
+    os.chdir(path)  # The old one stays within reach of relative paths.
+    _tmpfs(path, str(size))
+    for kind, target, detail in steps:
+        if kind in ("link", "folder"):
+            _apply(kind, target, detail)
+        else:
+            source = os.path.relpath(target, path)
+            _make_mount_point(source, target)
+            call("mount", source, target, None, MS_MOVE, None)
+    os.chdir("/")
+
+
+def mount_proc(target: str, flags: int = 0) -> None:
+    call("mount", b"proc", target, b"proc", MS_NOSUID | MS_NODEV | MS_NOEXEC | flags, None)
 
 
 def _apply(kind: str, target: str, detail: str) -> None:
@@ -41,10 +59,7 @@ def _apply(kind: str, target: str, detail: str) -> None:
         os.symlink(detail, target)
     elif kind in _BIND_FLAGS:
         source = "/old" + detail
-        if os.path.isdir(source):
-            os.makedirs(target, exist_ok=True)
-        elif not os.path.lexists(target):
-            os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o444))
+        _make_mount_point(source, target)
         call("mount", source, target, None, MS_BIND | MS_REC, None)
         _restrict(target, _BIND_FLAGS[kind] | MS_NOSUID, _AT_RECURSIVE)
     else:
@@ -52,7 +67,15 @@ def _apply(kind: str, target: str, detail: str) -> None:
         if kind == "tmpfs":
             _tmpfs(target, detail)
         elif kind == "proc":
-            call("mount", b"proc", target, b"proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, None)
+            mount_proc(target)
+
+
+def _make_mount_point(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.lexists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o444))
 
 
 def _tmpfs(target: str, size: str) -> None:

@@ -11,6 +11,8 @@ class Mounts(TypedDict):
     filter: bytes
     calls: dict[str, int]
     """The numbers of the system calls that the init needs to name."""
+    capabilities: tuple[int, ...]
+    """Those that a fork server keeps."""
 
 
 class Landlock(TypedDict):
@@ -44,3 +46,42 @@ class Setup(TypedDict):
     """Its kind, path and size."""
     home: str
     confinement: Confinement
+
+
+class SharedForks(TypedDict):
+    """Workers stay in their fork server's sandbox, under one more filter."""
+
+    kind: Literal["shared"]
+    filter: bytes
+    own_pid: bytes
+    """The four bytes in `filter` that a worker replaces with its pid."""
+
+
+class _IsolatedForks(TypedDict):
+    cwd: str
+    scratch: tuple[str, str, int] | None
+    """The server's."""
+    filter: bytes
+    calls: dict[str, int]
+
+
+class ForkNamespaces(_IsolatedForks):
+    kind: Literal["namespaces"]
+    namespaces: list[str]
+    has_proc: bool
+    steps: list[tuple[str, str, str]]
+    """The outermost of those that fill scratch space."""
+
+
+class ForkDomain(_IsolatedForks):
+    kind: Literal["domain"]
+    abi: int
+    rules: list[tuple[str, str]]
+    writable: list[str]
+    broker_filter: bytes
+    home: str
+    variables: list[str]
+    """Those of the environment that name the server's scratch space."""
+
+
+ForkSetup = SharedForks | ForkNamespaces | ForkDomain

@@ -160,21 +160,25 @@ class Supervisor:
     def _hear_of_forks(self, server: Command) -> None:
         while True:
             try:
-                report, pidfds = _receive(self._servers[server], 4096)
+                report, fds = _receive(self._servers[server], 4096)
             except BlockingIOError:
                 return None
             if not report:
                 return self._servers.pop(server).close()
             if report[0] == forkserver.FORKED:
-                ids = memoryview(report[1:]).cast("q")
-                for id, pidfd in zip(ids, pidfds, strict=False):
-                    self._forks[id] = Fork(id, self._table.row(id), pidfd, server)
-                if len(pidfds) < len(ids):  # We have run out of descriptors, so some cannot be watched.
+                ids, each = memoryview(report[1:]).cast("q"), 2 if server.scratch_space else 1
+                for id, at in zip(ids, range(0, len(fds) - each + 1, each), strict=False):
+                    self._forks[id] = Fork(id, self._table.row(id), fds[at : at + each], server)
+                if len(fds) < each * len(ids):  # We have run out of descriptors, so some cannot be watched.
                     server.kill()
-            else:
-                _, id, code, cpu_time, peak = forkserver.EXIT.unpack(report)
-                if fork := self._forks.get(id):
-                    self._end_fork(fork, code, cpu_time, peak)
+                continue
+            kind, id, code, cpu_time, peak, is_full = forkserver.EXIT.unpack(report)
+            if fork := self._forks.get(id):
+                if is_full and fork.row[table.ID] == id and fork.row[table.STATE] != table.UNWATCHED:
+                    table.record(fork.row, "scratch")
+                fork.ending = fork.ending or (code, cpu_time, peak)
+                if kind == forkserver.EXITED:
+                    self._end_fork(fork, *fork.ending)
 
     def _end_fork(self, fork: Fork, code: int, cpu_time: float, peak: int) -> None:
         if fork.row[table.ID] == fork.id:

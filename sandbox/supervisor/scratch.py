@@ -26,18 +26,21 @@ class Scratch:
         pass
 
 
-def gauge_for(scratch: tuple[str, str, int] | None) -> Scratch:
+def gauge_for(scratch: tuple[str, str, int] | None, fd: int = -1) -> Scratch:
+    """A fork's is like its server's `scratch`, and is known by a descriptor, which the caller closes last."""
     if scratch is None:
         return Scratch()
     kind, path, size = scratch
-    return Tmpfs(path) if kind == "tmpfs" else Folder(path, size)
+    if kind == "tmpfs":
+        return Tmpfs(path, fd)
+    return Folder(os.readlink(f"/proc/self/fd/{fd}") if fd >= 0 else path, size)
 
 
 class Tmpfs(Scratch):
     """A mount inside the sandbox. The kernel caps its bytes, but not its files."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._fd = path, -1
+    def __init__(self, path: str, borrowed_fd: int) -> None:
+        self._path, self._fd, self._is_borrowed = path, borrowed_fd, borrowed_fd >= 0
 
     def is_full(self, pids: list[int], at_once: bool = False) -> bool:
         if self._fd < 0 and pids:
@@ -52,7 +55,7 @@ class Tmpfs(Scratch):
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
-        if fd >= 0:
+        if fd >= 0 and not self._is_borrowed:
             os.close(fd)
 
 

@@ -31,10 +31,11 @@ PID = 2  # of the process to meter, where that is not the whole tree
 DEADLINE, MOST_CPU_TIME, MOST_MEMORY, MOST_TASKS = 3, 4, 5, 6
 OLD_PEAK = 7  # a peak that the kernel remembers from an earlier run
 WARNING = 8  # a signal to send shortly before a kill for time
+GENERATIONS = 9  # 1 if PID is a fork's init, whose descendants are the ones to meter
 # The supervisor writes these.
-REASON = 9  # an index into REASONS; the host may be the first to set it
-PEAK = 10
-DEPARTED_CPU_TIME = 11
+REASON = 10  # an index into REASONS; the host may be the first to set it
+PEAK = 11
+DEPARTED_CPU_TIME = 12
 
 # The values of STATE. Between runs a process is RESTING, and is looked at less often.
 UNWATCHED, RESTING, RUNNING = 0, 1, 2

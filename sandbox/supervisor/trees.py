@@ -47,7 +47,9 @@ class Tree:
         if self.is_killed or row[table.STATE] == table.UNWATCHED:
             return False
         if meter is None or row[table.PID] not in (0, meter.pid):
-            meter = self.meter = Meter(int(row[table.PID]), self.has_network)
+            pid, network = int(row[table.PID]), self.has_network
+            meter = TreeMeter(pid, 1, network, TICK) if row[table.GENERATIONS] else Meter(pid, network)
+            self.meter = meter
         cpu_time_before = meter.last.cpu_time
         sample = meter.sample(row[table.MOST_MEMORY], row[table.MOST_TASKS])
         row[table.PEAK] = max(row[table.PEAK], table.peak_of(row, sample))
@@ -72,11 +74,17 @@ class Tree:
 
 
 class Fork(Tree):
-    """Its fork server reaps it, and reports how it ended."""
+    """Its parent, which is its fork server or its own init, reaps it, ends its tree and reports."""
 
-    def __init__(self, id: int, row: table.Row, pidfd: int, server: Command) -> None:
+    ending: tuple[int, float, int] | None = None
+    """What its init has reported, while the kernel is still ending the rest of its tree."""
+
+    def __init__(self, id: int, row: table.Row, fds: list[int], server: Command) -> None:
+        """`fds` are its pidfd and, if it has any, its scratch space."""
         super().__init__(id, row, server.has_network)
-        self.server, self._pidfd = server, pidfd
+        self.server, self._fds, self._pidfd = server, fds, fds[0]
+        if fds[1:]:
+            self.scratch = gauge_for(server.scratch_space, fds[1])
 
     def inspect(self, now: float) -> bool:
         if self.is_killed:  # A server that someone has stopped would never report it.
@@ -94,7 +102,8 @@ class Fork(Tree):
             pass
 
     def close(self) -> None:
-        os.close(self._pidfd)
+        for fd in self._fds:
+            os.close(fd)
 
 
 class Command(Tree):
@@ -106,7 +115,8 @@ class Command(Tree):
         super().__init__(id, row, launch["has_network"])
         self.meter = TreeMeter(pid, launch["generations"], self.has_network, TICK)
         self.scratch = gauge_for(launch["scratch"])
-        self.folder = scratch[1] if (scratch := launch["scratch"]) and scratch[0] == "folder" else None
+        self.scratch_space = scratch = launch["scratch"]
+        self.folder = scratch[1] if scratch and scratch[0] == "folder" else None
         self.children = {pid}
         """Those of its processes that the supervisor is to reap."""
         self._unsent_signals: list[int] = []  # These wait for the command to exist.

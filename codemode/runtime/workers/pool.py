@@ -38,6 +38,8 @@ class Spares:
         return len(self._workers) < self._source.spares - 1
 
     def take(self) -> Worker:
+        if self._source.refresh():
+            self._discard()
         if not self._workers:
             self._stock(1, in_a_hurry=True)
         return self._workers.popleft()
@@ -63,9 +65,12 @@ class Spares:
         if len(self._workers) < count:
             self._workers += self._source.order(count - len(self._workers), in_a_hurry)
 
-    def close(self) -> None:
+    def _discard(self) -> None:
         while self._workers:
             self._workers.pop().close()
+
+    def close(self) -> None:
+        self._discard()
         self._source.close()
 
 

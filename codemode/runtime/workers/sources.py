@@ -24,6 +24,9 @@ class Source(Protocol):
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
 
+    def refresh(self) -> bool:
+        """Catches up with the granted files. Says whether the workers ordered so far are out of date."""
+
     def close(self) -> None:
         """Waits until all its processes have gone."""
 
@@ -36,6 +39,18 @@ class Forks:
     def __init__(self, start: Callable[[], sandbox.ForkServer]) -> None:
         self._start = start
         self._server: sandbox.ForkServer | None = None
+        self._retired: list[sandbox.ForkServer] = []
+
+    def refresh(self) -> bool:
+        if not (self._server and self._server.is_outdated()):
+            return False
+        for server in [server for server in self._retired if server.process.exited.done()]:
+            self._retired.remove(server)
+            server.close()
+        self._server.retire()
+        self._retired.append(self._server)
+        self._server = None
+        return True
 
     def order(self, count: int, in_a_hurry: bool) -> list[Worker]:
         # A worker rehearses after so many milliseconds with no script. That makes its run quicker, but costs
@@ -67,8 +82,8 @@ class Forks:
             return self._server.fork(descriptors, patience)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        for server in filter(None, (self._server, *self._retired)):
+            server.close()
 
 
 class WholeSandboxes:
@@ -88,6 +103,9 @@ class WholeSandboxes:
             gone.add_done_callback(self._living.discard)
             self._threads.start(self._launch, worker, gone)
             yield worker
+
+    def refresh(self) -> bool:
+        return False
 
     def _launch(self, worker: Worker, gone: Future[None]) -> None:
         worker.launch(partial(self._start, *worker.channel.far_ends))
