@@ -16,7 +16,6 @@ from typing import Any
 from sandbox.backends.base import Backend
 from sandbox.errors import PolicyError
 from sandbox.init import linux
-from sandbox.init.forkserver import MOST_SETUP_BYTES
 from sandbox.launcher import prepare
 from sandbox.layout import resolve
 from sandbox.needs import Needs
@@ -28,6 +27,7 @@ from sandbox.supervisor import client, messages, procfs, table
 from sandbox.supervisor.meter import Meter, Sample, TreeMeter
 from sandbox.supervisor.scratch import Scratch, gauge_for
 
+_MOST_SETUP_BYTES = 1 << 17  # A socket takes a packet of this size.
 _FOLDER = os.path.dirname(os.path.realpath(linux.__file__))
 
 
@@ -75,7 +75,7 @@ class ForkServer:
             undo.enter_context(self.process)
             # Every Python that can be a guest reads version 4.
             setup = marshal.dumps(dict(backend.fork_setup(self.job, self.process.scratch_space)), 4)
-            if len(setup) > MOST_SETUP_BYTES:
+            if len(setup) > _MOST_SETUP_BYTES:
                 raise PolicyError(
                     f"policy {policy.name!r} grants too many paths: grant their folders instead"
                 )

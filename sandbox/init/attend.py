@@ -25,7 +25,7 @@ def attend(command: int, broker: Broker | None, channel: int | None = None) -> i
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
     os.write(wake, b"\0")  # It may have ended already.
     poll = select.poll()
-    for fd in (wakeups, channel, broker and broker.listen()):
+    for fd in (wakeups, channel, broker.listen() if broker else None):
         if fd is not None:
             poll.register(fd, select.POLLIN)
     while True:

@@ -38,7 +38,6 @@ EXIT = struct.Struct("Bqqdq?")
 """EXITED or ENDING, the worker's id, exit code, CPU time and peak memory, and whether its scratch space was
 full. ENDING means that the kernel has yet to end the rest of its tree, and that EXITED will follow."""
 MOST_FORKS = 64  # in one order
-MOST_SETUP_BYTES = 1 << 17
 WORKER_SOCKET = 3
 _WORKER_DESCRIPTORS = 64, 64  # Each can pin a socket's buffer, and only root can count those of a worker.
 _ORDER_SPACE = _socket.CMSG_SPACE(3 * 4 * MOST_FORKS)
@@ -48,7 +47,7 @@ _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
 def serve(settings: dict[str, Any], work: Callable[[int], object]) -> NoReturn:
     """`settings` are those of `sandbox.ForkServer`. Each worker calls `work` with its order's byte."""
     orders, reports = (_adopt(settings[name], _socket.SOCK_SEQPACKET) for name in ("orders", "reports"))
-    setup: ForkSetup = marshal.loads(orders.recv(MOST_SETUP_BYTES))
+    setup: ForkSetup = marshal.loads(orders.recv(1 << 20))
     if setup["kind"] == "shared":
         _SharingServer(orders, reports, work, setup).serve()
     _IsolatingServer(orders, reports, work, setup).serve()
