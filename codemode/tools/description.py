@@ -175,8 +175,8 @@ def _guide(setting: Setting) -> list[str]:
     results = "Results are already parsed."
     if setting.has_mcp_tools:
         results = (
-            f"A result has the type shown. A server's tool typed `{words.untyped}` gives its text as "
-            f"a string (`{words.parse}` it if JSON), or a list if it sends several blocks. Text beside a "
+            f"A result has the type shown. A server's tool typed `{words.untyped}` gives its text as a "
+            f"string (`{words.parse}` it if JSON), or a list if it sends several blocks. Text beside a "
             "structured result is under `_text`."
         )
     timeout = f" A run may take {setting.timeout:g} s." if setting.timeout else ""
@@ -201,8 +201,8 @@ def _guide(setting: Setting) -> list[str]:
         results,
         _interpreter(setting),
         f"{setting.isolation}{timeout}".strip(),
-        f'`{words.search}("what you need")` and `{words.describe}("tool or server")` give whole declarations; '
-        "`ALL_TOOLS` lists all tools.",
+        f'`{words.search}("what you need")` and `{words.describe}("tool or server")` give whole '
+        "declarations; `ALL_TOOLS` lists all tools.",
         *state,
         f'A first line `{words.comment} @options: {{"timeout_ms": 5000, "max_output_tokens": 2000}}` lowers '
         "the limits.",

@@ -66,7 +66,7 @@ def test_it_says_how_long_state_lasts():
 def test_detail_shrinks_by_steps_and_never_passes_the_budget(language, signature):
     tools = catalogue(many(40, 4), "Looks an order up. " + "It is thorough about it. " * 8)
     counts = []
-    for budget in (6000, 3000, 1000, 800, 200):
+    for budget in (6000, 3000, 1000, 650, 200):
         text = describe(tools, Setting(language=language), budget)
         assert count_tokens(text) <= budget
         counts.append([text.count(words) for words in ("thorough about it. It", "Looks an", signature)])
