@@ -94,12 +94,15 @@ class CodeMode(Runner):
         """Runs whose variables last from one to the next."""
         return Session(self._engine)
 
-    def tool(self, *, mode: "Mode" = "only", budget: int | None = None) -> ModelTool:
+    def tool(
+        self, *, tools: Iterable[ToolLike] = (), mode: "Mode" = "only", budget: int | None = None
+    ) -> ModelTool:
         """What a model is given. It keeps nothing between calls.
 
+        `tools` are added to the CodeMode's own for it alone, such as those of one user.
         Use the `mode` "on" if the model has the tools too. `budget` is the description's size in tokens.
         """
-        return ModelTool(self._engine, mode, budget=budget)
+        return ModelTool(self._engine, mode, budget=budget, tools=tools)
 
     def close(self) -> Finished:
         """Kills every worker. Any task or thread may call it, and may await it or not."""

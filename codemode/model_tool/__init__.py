@@ -44,6 +44,7 @@ class ModelTool(ProviderShapes):
         history: History | None = None,
         *,
         budget: int | None = None,
+        tools: Iterable[ToolLike] = (),
     ) -> None:
         from codemode.tools.description import BUDGET, check_budget
 
@@ -52,18 +53,19 @@ class ModelTool(ProviderShapes):
         self.mode = mode
         self.budget = BUDGET if budget is None else check_budget(budget)
         self._engine, self._session, self._history = engine, session, history
+        self._tools = engine.inventory.for_user(self._others(tools))
         self._described: tuple[Catalogue | None, str] = None, ""
 
     @property
     def description(self) -> str:
-        catalogue, described = self._engine.inventory.catalogue(), self._described
+        catalogue, described = self._catalogue, self._described
         if described[0] is not catalogue:
             self._described = described = catalogue, self._describe(catalogue)
         return described[1]
 
     def description_with(self, tools: Iterable[ToolLike]) -> str:
         """The description for calls that will add `tools`."""
-        return self._describe(self._engine.inventory.catalogue_with(self._others(tools)))
+        return self._describe(self._engine.inventory.catalogue_with(self._all(tools)))
 
     @property
     def input_schema(self) -> dict[str, Any]:
@@ -87,7 +89,7 @@ class ModelTool(ProviderShapes):
         """
         from codemode.tools.description import describe_in_two
 
-        catalogue, schema = self._engine.inventory.catalogue(), self.input_schema
+        catalogue, schema = self._catalogue, self.input_schema
         description, rest = describe_in_two(catalogue, self._setting(), self.budget, most)
         if rest:
             schema["properties"]["script"]["description"] = rest
@@ -98,9 +100,7 @@ class ModelTool(ProviderShapes):
         """Whether no script can change anything without an approval."""
         engine = self._engine
         is_strict = engine.policy == sandbox.Policy.load("strict") and engine.backend != "unsafe-none"
-        return is_strict and all(
-            tool.read_only or engine.gate.asks(tool) for tool in engine.inventory.catalogue()
-        )
+        return is_strict and all(tool.read_only or engine.gate.asks(tool) for tool in self._catalogue)
 
     async def call(
         self,
@@ -114,9 +114,7 @@ class ModelTool(ProviderShapes):
         await self._engine.open_async()
         if isinstance(turn := self._begin(arguments), Result):
             return turn
-        options = RunOptions(
-            tools=self._others(tools), resume=turn.resumed, on_event=on_event, approve=approve
-        )
+        options = RunOptions(tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve)
         while True:
             try:
                 return self._finish(turn, await self._engine.run(turn.script, self._session, options))
@@ -134,15 +132,20 @@ class ModelTool(ProviderShapes):
     ) -> Result:
         if isinstance(turn := self._begin(arguments), Result):
             return turn
-        options = RunOptions(
-            tools=self._others(tools), resume=turn.resumed, on_event=on_event, approve=approve
-        )
+        options = RunOptions(tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve)
         while True:
             try:
                 return self._finish(turn, self._engine.run_sync(turn.script, self._session, options))
             except SessionLost:
                 if not self._reset(turn):
                     raise
+
+    @property
+    def _catalogue(self) -> Catalogue:
+        return self._engine.inventory.catalogue_with(self._tools)
+
+    def _all(self, added: Iterable[ToolLike]) -> Iterable[ToolLike]:
+        return self._tools.plus(self._others(added))
 
     def _describe(self, catalogue: Catalogue) -> str:
         from codemode.tools.description import describe
