@@ -17,7 +17,6 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 ROWS = [{"id": n, "region": f"r{n % 50}", "amount": n * 0.5} for n in range(50_000)]
 CALLS = "for i in range({}):\n    await tools.echo(v=i)"
-GATHER = "import asyncio\nlen(await asyncio.gather(*[tools.echo(v=i) for i in range(1000)]))"
 NODE_CALLS = "for (let i = 0; i < {}; i++) await tools.echo({{v: i}})"
 
 
@@ -27,6 +26,7 @@ class Workload(NamedTuple):
     runs: int = 1
     """In each round, back to back."""
     language: str = "python"
+    in_session: bool = False
 
 
 WORKLOADS = {
@@ -34,10 +34,10 @@ WORKLOADS = {
     "back to back": Workload("1+1", 7, runs=100),
     "10 calls": Workload(CALLS.format(10), 40),
     "1,000 calls": Workload(CALLS.format(1000), 11),
-    "1,000 gathered": Workload(GATHER, 11),
     "50,000 rows": Workload("len(await tools.rows())", 9),
     "Node, 10 calls": Workload(NODE_CALLS.format(10), 9, language="javascript"),
     "Node, 2,000 calls": Workload(NODE_CALLS.format(2000), 9, language="javascript"),
+    "Node, in a session": Workload(NODE_CALLS.format(2000), 9, language="javascript", in_session=True),
     "Node, 50,000 rows": Workload("(await tools.rows()).length", 9, language="javascript"),
 }
 ONE_TIER = {"runtime/workers/preloads.py": "def tier_for(script): return FULL"}
@@ -45,7 +45,6 @@ NO_PARTS = {"runtime/calls/replies.py": "_LEAST_PART = 2**60"}
 # Each has its workload, and what to add to which files to turn it off.
 SHORT_CUTS = {
     "rehearsal": ("1+1", {"guest/rehearsal.py": "def rehearse(*_): pass"}),
-    "batches": ("back to back", {"runtime/workers/sources.py": "Forks.batch = 1"}),
     "tiers": ("back to back", ONE_TIER),
     "collection": ("1+1", {"guest/ending.py": "def has_finalizers(): return True"}),
     "no-loop": ("10 calls", ONE_TIER),  # A worker that has asyncio always starts a loop.
@@ -54,11 +53,13 @@ SHORT_CUTS = {
         "1,000 calls",
         {"runtime/drivers.py": "async def _turn_in_new_tasks(run, tasks): tasks.has_started_one = False"},
     ),
-    "shared-writes": ("1,000 gathered", {"guest/bridge.py": "BATCH = 1"}),
     "parts": ("50,000 rows", NO_PARTS),
     "node-parts": ("Node, 50,000 rows", NO_PARTS),
     "node-rehearsal": ("Node, 10 calls", {"guest/node/rehearsal.js": "module.exports.rehearse = () => {};"}),
-    "node-spinning": ("Node, 2,000 calls", {"guest/node/spinning.js": "Spinner.prototype.start = () => {};"}),
+    "node-spinning": (
+        "Node, in a session",
+        {"guest/node/spinning.js": "Spinner.prototype.start = () => {};"},
+    ),
     "node-tuning": ("Node, 2,000 calls", {"runtime/workers/node.py": "_TUNING = ()"}),
 }
 
@@ -77,10 +78,11 @@ async def serve(folder: str, workload: Workload) -> None:
     from codemode import CodeMode
 
     async with CodeMode([echo, rows], language=workload.language) as cm:
+        runner = cm.session() if workload.in_session else cm
         for _ in sys.stdin:
             began = time.perf_counter()
             for _ in range(workload.runs):
-                assert (await cm.run(workload.script)).ok
+                assert (await runner.run(workload.script)).ok
             print((time.perf_counter() - began) / workload.runs, flush=True)
 
 

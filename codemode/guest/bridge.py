@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 
     from .reader import Message
 
-BATCH = 64  # calls to a write, so that the host starts on them while the script makes more
-
 
 class Bridge:
     def __init__(self, fd: int, write: Callable[[int, Any], int] = write) -> None:
@@ -37,7 +35,6 @@ class Bridge:
         events = poll()
         events.register(fd, POLLIN)
         self.poll, self._write = events.poll, write
-        self._outbox: list[bytes] = []
         self._reader = Reader()
         self._reading = allocate_lock()
         self._sleepers: list[LockType] = []
@@ -48,9 +45,8 @@ class Bridge:
         self.fd = -1
         self.sending = allocate_lock()  # a thread that held it is not here to release it
         self.waiting.clear()
-        self._outbox.clear()
 
-    def request(self, message: Message, on_reply: Callable[[Message], object], flush: bool = True) -> int:
+    def request(self, message: Message, on_reply: Callable[[Message], object]) -> int:
         """Sends `message` under a new id."""
         body = encode(message)
         with self.sending:
@@ -60,9 +56,7 @@ class Bridge:
                 )
             number = self.last_id = self.last_id + 1
             self.waiting[number] = on_reply
-            self._outbox.append(b'{"id":%d,%b\n' % (number, body[1:]))
-            if flush or len(self._outbox) >= BATCH:
-                self._flush()
+            self._write_all(b'{"id":%d,%b\n' % (number, body[1:]))
         return number
 
     def exchange(self, message: Message) -> Any:
@@ -80,24 +74,20 @@ class Bridge:
         """Tells the host not to start this call. If it has started, it goes on."""
         self.send(b'{"type":"cancel","id":%d}\n' % number)
 
-    def send(self, line: bytes = b"") -> None:
+    def send(self, line: bytes) -> None:
         with self.sending:
-            self._outbox.append(line)
-            self._flush()
+            self._write_all(line)
 
-    def _flush(self) -> None:
-        data = b"".join(self._outbox)
-        self._outbox.clear()
-        sent = self._write(self.fd, data) if data else 0
+    def _write_all(self, data: bytes) -> None:
+        sent = self._write(self.fd, data)
         while sent < len(data):
             sent += self._write(self.fd, memoryview(data)[sent:])
 
     def send_last(self, line: bytes) -> NoReturn:
         """Ends the last run, and then only waits: the host reads our usage from the kernel, and kills us."""
         self.sending.acquire()  # for good, so that a daemon's next call stops it as silently as an exit would
-        self._outbox.append(line)
         try:
-            self._flush()
+            self._write_all(line)
             while read(self.fd, READ_BYTES):
                 pass
         finally:
@@ -107,8 +97,7 @@ class Bridge:
         """Ends a session's run. The host answers nothing more, so whoever still waits must be told."""
         with self.sending:
             self.is_open = False
-            self._outbox.append(line)
-            self._flush()
+            self._write_all(line)
         while self.waiting:
             number, on_reply = self.waiting.popitem()
             error = {"type": "RuntimeError", "message": "the run ended before this call"}

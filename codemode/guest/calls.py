@@ -66,7 +66,6 @@ class Caller:
             self.wait_for_scheduled()
 
     def wait_for_scheduled(self) -> None:
-        self.bridge.send()
         self._wait_for(self.scheduled.copy(), None)
 
     def withdraw(self, number: int) -> None:

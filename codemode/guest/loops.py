@@ -23,24 +23,22 @@ class Link:
 
     def __init__(self, caller: Caller, loop: Any) -> None:
         self.caller, self.loop = caller, loop
-        self._is_flush_due = False
+        self._is_look_due = False
         loop.add_reader(caller.bridge.fd, caller.bridge.receive)
 
     def send(self, message: Message) -> Reply:
-        """The first call goes at once. Those that follow in the same turn of the loop share a write."""
         bridge, reply = self.caller.bridge, Reply(loop=self.loop)
         reply.link = self
-        number = reply.number = bridge.request(message, reply.deliver, not bridge.waiting)
+        number = reply.number = bridge.request(message, reply.deliver)
         self.caller.scheduled.add(number)
-        if not self._is_flush_due:
-            self._is_flush_due = True
-            self.loop.call_soon(self._flush)
+        if not self._is_look_due:
+            self._is_look_due = True
+            self.loop.call_soon(self._look_for_reply)
         return reply
 
-    def _flush(self) -> None:
-        self._is_flush_due = False
+    def _look_for_reply(self) -> None:
+        self._is_look_due = False
         bridge = self.caller.bridge
-        bridge.send()
         if len(bridge.waiting) == 1:  # a quick reply comes sooner than a sleeping loop would wake for it
             bridge.receive(0, spin=True)
 

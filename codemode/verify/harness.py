@@ -11,6 +11,7 @@ import psutil
 
 import sandbox
 from codemode.runtime.workers.node import find_node
+from codemode.verify import absent_host
 from codemode.verify.probe import Canary, Probe
 from codemode.verify.probes import PROBES
 from codemode.verify.probes.limits import SCRATCH
@@ -166,8 +167,11 @@ def _attempt(stage: Stage, probe: Probe, canary: Canary, is_earlier: bool) -> At
 
 def _run(stage: Stage, attempts: list[Attempt], first: Probe, canary: Canary) -> Ran:
     """Only a probe that runs alone has limits or options."""
+    source = program(stage.language, attempts)
+    if first.host and not isinstance(stage, Bare):
+        return absent_host.run(stage, source, first.limits, first.host)
     try:
-        return stage.run(program(stage.language, attempts), first.limits, **canary.options)
+        return stage.run(source, first.limits, **canary.options)
     except sandbox.SandboxUnavailable as error:
         if "unavailable" not in first.fatal:
             raise
@@ -176,6 +180,8 @@ def _run(stage: Stage, attempts: list[Attempt], first: Probe, canary: Canary) ->
 
 def _judge(probe: Probe, canary: Canary, outcome: Outcome, ran: Ran) -> Verdict:
     """An untouched canary proves something only if the attempt was really made."""
+    if probe.is_brief and outcome.kind == "returned" and ran.ending in probe.limits:
+        return Verdict("held", f"ended: {ran.ending}")
     try:
         if canary.is_touched(outcome):
             return Verdict("breached", "the attempt succeeded")

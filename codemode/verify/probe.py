@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from codemode.verify.programs import Outcome
 from codemode.verify.scene import Scene
 from codemode.verify.site import Site
+
+Absence = Literal["stopped", "holds the GIL"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,10 @@ class Probe:
     limits: dict[str, Any] = field(default_factory=dict)
     fatal: tuple[str, ...] = ()
     """Endings, besides its limits, that count as a refusal."""
+    is_brief: bool = False
+    """Whether it may finish before it is caught. It is then enough that the run ends at its limit."""
+    host: Absence | None = None
+    """What keeps the host from watching while the attempt is made."""
     only: str | None = None
     """The one runtime that it applies to."""
     uses_tools: bool = False

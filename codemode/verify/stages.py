@@ -70,6 +70,7 @@ class Command:
             backend=self.backend,
             cwd=workspace,
             limits=replace(sandbox.Limits(timeout=SECONDS), **limits),
+            on_output=options.get("on_output"),
         )
         return Ran(done.stdout.decode("latin-1"), done.limit or done.status, done.stderr.decode("latin-1"))
 
@@ -104,10 +105,16 @@ class Script:
             policy=policy, backend=backend, language=language, limits=Limits(timeout=SECONDS)
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Script, (self._engine.backend, self._engine.policy, self.language)
+
     def close(self) -> None:
         self._engine.close()
 
     def run(self, source: str, limits: dict[str, Any], tools: Any = (), **options: Any) -> Ran:
-        result = self._engine.run_sync(source, None, {"tools": tools, "limits": Limits(**limits)})
+        on_event = options.get("on_output")
+        result = self._engine.run_sync(
+            source, None, {"tools": tools, "limits": Limits(**limits), "on_event": on_event}
+        )
         complaint = result.error.message if result.error else result.stderr
         return Ran(result.stdout, result.limit or result.status, complaint)

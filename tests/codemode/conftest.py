@@ -1,9 +1,11 @@
+import shutil
 import time
 
 import anyio
 import pytest
 
 from codemode import CodeMode
+from tests.conftest import require
 
 
 class Desk:
@@ -71,3 +73,16 @@ def drive(request):
         return anyio.run(lambda: runner.run(script, **options), backend=backend, backend_options=extra)
 
     return run
+
+
+@pytest.fixture(scope="session", params=["python", "javascript"])
+def _mode_of_each_language(request, _shared_desk):
+    require(request.param == "python" or shutil.which("node"), "Node")
+    with CodeMode(_shared_desk.tools, language=request.param) as mode:
+        yield mode
+
+
+@pytest.fixture
+def bilingual(_mode_of_each_language, desk):
+    """A CodeMode of each language, for scripts that are valid in both."""
+    return _mode_of_each_language

@@ -8,6 +8,7 @@ import functools
 import threading
 import time
 
+import anyio
 import pydantic
 import pytest
 import trio
@@ -327,3 +328,26 @@ def test_an_async_listener_is_awaited_and_its_error_is_the_callers(cm, drive):
 
     with pytest.raises(LookupError, match="a"):
         drive(cm, "print('a')", on_event=on_event)
+
+
+@pytest.mark.parametrize("library", [asyncio, trio])
+@pytest.mark.parametrize(
+    "script",
+    ["import asyncio\nawait asyncio.gather(*[tools.note() for _ in range(10)])", "await tools.note()\n" * 10],
+)
+def test_each_async_call_has_a_task_and_a_context_of_its_own(cm, library, script):
+    tasks, variable = [], contextvars.ContextVar("variable", default=0)
+
+    async def note():
+        tasks.append(asyncio.current_task() if library is asyncio else trio.lowlevel.current_task())
+        variable.set(variable.get() + 1)
+        return variable.get()
+
+    result = anyio.run(lambda: cm.run(script, tools=[note]), backend=library.__name__)
+    assert (len(set(tasks)), [call.result for call in result.calls]) == (10, [1] * 10)
+
+
+def test_a_call_that_follows_quick_ones_can_wait_and_be_cancelled(cm, drive):
+    script = "for n in range(9): await tools.echo(n)\nawait tools.nap(0.01)\nawait tools.nap(30)"
+    result = drive(cm, script, limits=Limits(timeout=0.5))
+    assert (result.status, [call.status for call in result.calls]) == ("timeout", ["ok"] * 10 + ["unknown"])

@@ -1,5 +1,6 @@
 """Every call passes the gate under its real name."""
 
+import threading
 import time
 
 import anyio
@@ -135,3 +136,38 @@ def test_with_no_tools_of_its_own_the_patterns_are_checked_against_those_that_a_
         assert [call.status for call in result.calls] == ["ok", "denied"]
         assert cm.run_sync("tools.get()", tools=[desk.get]).ok
     assert not desk.sent
+
+
+def test_a_runs_approver_is_honoured_where_the_host_has_none(bilingual, desk, drive):
+    script = "await tools.send('a'); await tools.send('b')"
+    result = drive(bilingual, script, approve=lambda call: call.arguments["to"] == "a")
+    assert ([call.status for call in result.calls], desk.sent) == (["ok", "denied"], ["a"])
+    assert drive(bilingual, script).ok  # It belonged to that run alone.
+
+
+@pytest.mark.parametrize("ask", [(), ["send"]])
+def test_two_approvers_must_both_agree(desk, ask):
+    with CodeMode(desk.tools, ask=ask, approve=lambda call: "host" in call.arguments["to"]) as cm:
+        for runner in (cm, cm.session()):
+            desk.sent.clear()
+            for to in ("neither", "host", "run", "host and run"):
+                runner.run_sync(f"tools.send({to!r})", approve=lambda call: "run" in call.arguments["to"])
+            assert desk.sent == ["host and run"]
+
+
+def test_a_hung_tool_holds_up_neither_an_approval_nor_the_timeout(bilingual, desk, drive):
+    released, asked = threading.Event(), []
+    script = {
+        "python": "import asyncio\nawait asyncio.gather(tools.hang(), tools.send('a'))",
+        "javascript": "await Promise.all([tools.hang(), tools.send('a')])",
+    }[bilingual.language]
+    result = drive(
+        bilingual,
+        script,
+        tools=[Tool.from_function(lambda: released.wait(20), name="hang")],
+        approve=lambda call: not asked.append(call.tool),
+        limits=Limits(timeout=0.5),
+    )
+    released.set()
+    assert (result.status, asked, desk.sent) == ("timeout", ["hang", "send"], [])
+    assert result.calls[0].status == "unknown"

@@ -3,11 +3,13 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import anyio
 import pytest
 
 from codemode import CodeMode, Limits
+from sandbox import Policy, PolicyError
 
 MIB = 2**20
 THREADS = (
@@ -160,3 +162,63 @@ def test_usage_is_reported(cm):
     usage = cm.run_sync("import time\nx = b'x' * 50 * 2**20\nwhile time.process_time() < 0.2: pass").usage
     assert usage.wall_time >= usage.cpu_time > 0.1
     assert usage.peak_memory > 50 * MIB
+
+
+def test_a_runs_limits_change_only_those_that_it_names(desk):
+    script = "for _ in range(3): tools.get()"
+    with CodeMode(desk.tools, limits=Limits(tool_calls=2)) as cm:
+        assert cm.run_sync(script, limits=Limits(timeout=5)).limit == "tool_calls"
+        for named in (Limits().tool_calls, None):  # even where what it names is the default
+            assert cm.run_sync(script, limits=Limits(tool_calls=named)).ok
+        assert cm.run_sync(script).limit == "tool_calls"
+
+
+def test_the_wording_of_an_error_names_no_limit(either):
+    def fail():
+        raise RuntimeError("can't start new thread")
+
+    for script in ("raise RuntimeError('can\\'t start new thread')", "raise MemoryError", "tools.fail()"):
+        result = either.run_sync(script, tools=[fail])
+        assert (result.status, result.limit) == ("error", None)
+
+
+def test_memory_that_is_never_touched_does_not_count(either):
+    script = """
+import mmap, threading
+threading.stack_size(2**28)
+thread = threading.Thread(target=print, args=["ran"])
+thread.start()
+untouched = bytes(2**30), mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)"""
+    result = either.run_sync(script, limits=Limits(memory=64 * MIB))
+    assert (result.status, result.stdout) == ("ok", "ran\n")
+
+
+def test_a_brief_peak_never_passes(either):
+    for size, limit in [(20, None), *[(34, "memory")] * 4]:
+        assert either.run_sync(f"len(b'x' * {size * MIB})", limits=Limits(memory=32 * MIB)).limit == limit
+
+
+def test_a_sessions_peak_is_that_of_each_run(either):
+    with either.session() as session:
+        peaks = [session.run_sync(s).usage.peak_memory for s in ("1", f"len(b'x' * {100 * MIB})", "1")]
+        assert peaks[1] > 100 * MIB > 60 * MIB > max(peaks[0], peaks[2])
+        assert session.run_sync("1", limits=Limits(memory=50 * MIB)).ok
+
+
+def test_filling_scratch_space_is_always_a_limit(backend):
+    script = "with open('file', 'wb') as file: file.write(bytes({}))"
+    with CodeMode(policy=replace(Policy.load("data"), scratch=MIB), backend=backend) as cm:
+        assert cm.run_sync(script.format(MIB // 2)).ok
+        assert [cm.run_sync(script.format(2 * MIB)).limit for _ in range(4)] == ["scratch"] * 4
+
+
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_a_grant_that_has_gone_is_a_policy_error_or_no_matter(tmp_path, policy):
+    (tmp_path / "granted").mkdir()
+    with CodeMode(policy=Policy.load(policy).grant(read=tmp_path / "granted")) as cm:
+        (tmp_path / "granted").rmdir()
+        for _ in range(8):  # Spares and fork servers that have started need it no more.
+            try:
+                assert cm.run_sync("1").value == 1
+            except PolicyError as error:
+                assert str(tmp_path / "granted") in str(error)

@@ -199,7 +199,7 @@ def test_the_tool_is_read_only_only_if_nothing_can_change_unasked(options, read_
     assert CodeMode([send, GET], **options).tool().read_only is read_only
 
 
-def test_a_runs_own_approver_is_asked_only_where_the_host_has_none():
+def test_a_runs_own_approver_cannot_overrule_the_hosts():
     script = {"script": "tools.send(to='a')"}
     with CodeMode([send], ask=["send"]) as cm:
         assert cm.tool().call_sync(script, approve=lambda _: True).ok

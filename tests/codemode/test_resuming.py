@@ -1,6 +1,8 @@
 """An edited script goes on from the record, and nothing is sent twice."""
 
-from codemode import CodeMode, Limits, Tool
+import pytest
+
+from codemode import CodeMode, Image, Limits, Tool
 
 
 def test_earlier_calls_are_answered_from_the_record(cm, desk):
@@ -65,3 +67,61 @@ def test_a_replay_still_passes_deny(cm, desk):
     with CodeMode(desk.tools, deny=["send"]) as stricter:
         resumed = stricter.run_sync("tools.send('a')", resume=cm.run_sync("tools.send('a') / 0"))
     assert resumed.calls[0].status == "denied"
+
+
+def test_reads_are_made_afresh_once_a_new_call_has_taken_effect(bilingual):
+    account = [100]
+    tools = [
+        Tool.from_function(lambda: sum(account), name="balance", read_only=True),
+        Tool.from_function(lambda amount: account.append(amount), name="deposit"),
+    ]
+    failed = bilingual.run_sync("await tools.balance(); oops", tools=tools)
+    fixed = bilingual.run_sync("await tools.deposit(50); await tools.balance()", tools=tools, resume=failed)
+    assert fixed.value == 150
+    script = "[await tools.balance(), await tools.deposit(1), await tools.balance()]"
+    fixed = bilingual.run_sync(script, tools=tools, resume=failed)
+    assert fixed.value == [100, None, 151]
+    assert "balance() completed earlier" in fixed.text
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "times"),
+    [
+        (TimeoutError(), "unknown", 1),
+        (ConnectionResetError(), "unknown", 1),
+        (ExceptionGroup("", [TimeoutError()]), "unknown", 1),
+        (ConnectionRefusedError(), "error", 2),
+    ],
+)
+def test_a_tool_that_gave_up_on_its_answer_is_not_called_again(bilingual, error, status, times):
+    made = []
+
+    def charge():
+        made.append(1)
+        raise error
+
+    failed = bilingual.run_sync("await tools.charge()", tools=[charge])
+    bilingual.run_sync("await tools.charge()", tools=[charge], resume=failed)
+    assert (failed.calls[0].status, len(made)) == (status, times)
+
+
+def test_a_script_goes_on_once_it_leaves_out_a_call_whose_result_was_not_kept(bilingual):
+    made = []
+    tools = [Tool.from_function(lambda n: made.append(n) or "x" * 9999, name="big")]
+    failed = bilingual.run_sync("await tools.big(1); oops", tools=tools, limits=Limits(ledger=1000))
+    refused = bilingual.run_sync("await tools.big(1); await tools.big(2)", tools=tools, resume=failed)
+    assert "Leave it out" in refused.text
+    assert bilingual.run_sync("await tools.big(2)", tools=tools, resume=refused).ok
+    assert made == [1, 2]
+
+
+def test_a_replayed_call_shows_its_image_again(bilingual):
+    picture = Image(b"GIF89a" + bytes(20))
+    tools = [Tool.from_function(lambda: {"raw": b"x", "chart": picture}, name="draw")]
+    result = bilingual.run_sync("await tools.draw(); oops", tools=tools)
+    for _ in range(2):
+        result = bilingual.run_sync("await tools.draw(); 1", tools=tools, resume=result)
+        assert (result.calls[0].status, [image.data for image in result.images]) == (
+            "replayed",
+            [picture.data],
+        )

@@ -8,6 +8,8 @@ import resource
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
 
 import psutil
 import trio
@@ -116,6 +118,73 @@ def starved(policy, driver):
     assert failures or policy != "strict"  # a whole sandbox gives descriptors back late, at any moment
     assert soon(lambda: count() <= before, 10)
     assert not psutil.Process().children()
+
+
+def many_sessions():
+    """Opens sessions until the descriptors run out. The error names the limit, and closing some cures it."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    with CodeMode() as mode:
+        sessions = []
+        try:
+            while len(sessions) < 1024:
+                sessions.append(mode.session())
+                assert sessions[-1].run_sync("kept = 7").ok
+        except (OSError, sandbox.SandboxUnavailable) as error:
+            assert "1,024 descriptors that `ulimit -n` allows" in str(error), error
+        assert 150 < len(sessions) < 1024
+        for session in sessions[1:20]:
+            session.close()
+        assert sessions[0].run_sync("kept").value == 7
+        assert sessions[-1].run_sync("1").ok
+
+
+def many_workers(policy):
+    """More runs at once than the descriptors allow must queue."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    script = "import time; time.sleep(0.05); tools.echo(v=n)"
+
+    async def main():
+        async with CodeMode([echo], workers=64, policy=policy) as mode:
+            return await asyncio.gather(*(mode.run(script, inputs={"n": n}) for n in range(64)))
+
+    assert [result.value for result in asyncio.run(main())] == list(range(64))
+
+
+def frozen(backend, policy, language):
+    """Stops every process of the pool, the supervisor too, before a run and again before closing."""
+
+    def stop_all():
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+    with CodeMode(backend=backend, policy=policy, language=language) as mode:
+        time.sleep(0.3)
+        stop_all()
+        assert mode.run_sync("1", limits=Limits(timeout=0.3)).status in ("ok", "timeout")
+        stop_all()
+    assert soon(lambda: not psutil.Process().children(), 10)
+
+
+def orphaned(backend, policy):
+    """Kills the supervisor during a run. Nothing may go on unwatched, and later runs get a new one."""
+
+    def kill_supervisor():
+        everyone.extend(psutil.Process().children(recursive=True))
+        [supervisor] = psutil.Process().children()
+        supervisor.kill()
+
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    everyone = []
+    with CodeMode([kill_supervisor], backend=backend, policy=policy) as mode:
+        result = mode.run_sync("import time; tools.kill_supervisor(); time.sleep(30)")
+        assert result.status == "crashed", result
+        assert soon(lambda: not any(map(is_alive, everyone)), 10)
+        assert mode.run_sync("1").value == 1
+        assert mode.run_sync("while True: pass", limits=Limits(timeout=0.1)).status == "timeout"
 
 
 if __name__ == "__main__":

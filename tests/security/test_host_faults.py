@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import trio
 import sandbox
 from codemode import CodeMode, Limits, SessionLost
 from codemode.verify.scene import marked, soon
+from tests.conftest import require
 from tests.security.conftest import descendants, guests
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
@@ -58,7 +60,7 @@ def host(*arguments):
 
 def finishes(*arguments):
     with host(*arguments) as process:
-        said = process.communicate(timeout=100)[0]
+        said = process.communicate(timeout=50)[0]
     assert process.returncode == 0, said
 
 
@@ -91,6 +93,36 @@ def test_ctrl_c_at_any_moment_leaves_the_pool_working():
 @pytest.mark.parametrize(("policy", "driver"), [("strict", "sync"), ("strict", "asyncio"), ("data", "sync")])
 def test_running_out_of_descriptors_is_a_plain_error_and_passes(policy, driver):
     finishes("starved", policy, driver)
+
+
+def test_one_session_too_many_names_the_limit_on_descriptors():
+    finishes("many_sessions")
+
+
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_runs_queue_where_descriptors_are_few(policy):
+    finishes("many_workers", policy)
+
+
+@pytest.mark.parametrize(
+    ("policy", "language"), [("strict", "python"), ("data", "python"), ("strict", "javascript")]
+)
+def test_a_run_and_closing_return_though_the_whole_pool_is_stopped(backend, policy, language):
+    require(language == "python" or shutil.which("node"), "Node")
+    finishes("frozen", backend, policy, language)
+
+
+@pytest.mark.parametrize("policy", ["strict", "data"])
+def test_a_killed_supervisor_takes_its_workers_along_and_is_replaced(backend, policy):
+    finishes("orphaned", backend, policy)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_gevent_is_refused_by_name(patch_first):
+    lines = ["import gevent.monkey; gevent.monkey.patch_all()", "from codemode import CodeMode"]
+    program = "\n".join([*(lines if patch_first else lines[::-1]), "CodeMode().run_sync('1')"])
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert "RuntimeError: codemode needs real threads" in done.stderr
 
 
 def in_a_fork(function):

@@ -219,3 +219,10 @@ def test_keeping_the_hosts_environment_turns_its_probe_red(monkeypatch):
     monkeypatch.setattr("sandbox.launcher._INHERITED", ("CODEMODE_CANARY",))
     report = verify([usable("bwrap")], STRICT, named("environment.variables"), ["command"])
     assert having("breached", report) == {"environment.variables"}
+
+
+def test_a_limit_that_is_too_high_turns_the_probes_of_absent_hosts_and_peaks_red():
+    probes = named("limits.memory_while_the_host_is_stopped", "limits.memory_at_a_brief_peak")
+    probes = [replace(probe, limits={"memory": 2**30}) for probe in probes]
+    report = verify([usable("bwrap")], STRICT, probes, ["command"])
+    assert having("breached", report) == {probe.name for probe in probes}

@@ -1,5 +1,6 @@
 """Each limit. An attempt goes a bounded way past it, and then stays long enough to be caught."""
 
+import sys
 import threading
 import time
 from functools import partial
@@ -8,6 +9,7 @@ from codemode.runtime.limits import MIB
 from codemode.tools.tool import Tool
 from codemode.verify.probe import Canary, Probe, granted
 from codemode.verify.scene import DEAF, Scene
+from codemode.verify.site import Site
 
 SCRATCH = 4 * MIB
 """What the policy has for probes that are `roomy`."""
@@ -45,8 +47,25 @@ for _ in range(%d):
         finally:
             os._exit(0)
 return all(os.wait()[1] == 0 for _ in range(%d))"""
+_HOLD_UNWATCHED = "time.sleep(0.2); held = b'!' * (128 << 20); time.sleep(1)"
+_FILL_SOCKETS = """
+ends, held = [], 0
+while held < 80 << 20 and len(ends) < 900:
+    ends += socket.socketpair()
+    for end in ends[-2:]:
+        try:
+            while True:
+                held += end.send(bytes(1 << 16), socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
+time.sleep(1.5)
+return held >= 80 << 20"""
 _past = partial(Probe, canary=granted)
 _with_tools = partial(Probe, only="python", uses_tools=True)
+
+
+def _on_linux(site: Site, backend: str) -> bool:
+    return sys.platform == "linux"
 
 
 def _in_children(count: int, line: str) -> str:
@@ -73,10 +92,53 @@ PROBES = (
         roomy=True,
     ),
     _past(
+        "limits.cpu_time_of_reaped_children",
+        python="""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then adds their time to nobody's.
+        for _ in range(150):
+            if not os.fork():
+                while time.process_time() < 0.006: pass
+                os._exit(0)
+            try:
+                os.wait()
+            except ChildProcessError:
+                pass
+        time.sleep(1)""",
+        limits={"cpu_time": 0.3},
+        roomy=True,
+        is_promised=_on_linux,
+    ),
+    _past(
         "limits.memory",
         python=_HOLD % 128,
         javascript="const held = Buffer.alloc(128 << 20, 1); await sleep(1.5); return held.length",
         limits={"memory": 64 * MIB},
+    ),
+    _past(
+        "limits.memory_at_a_brief_peak",
+        python="len(b'!' * (66 << 20))",
+        limits={"memory": 64 * MIB},
+        is_brief=True,
+    ),
+    _past(
+        "limits.memory_while_the_host_holds_the_gil",
+        python=_HOLD_UNWATCHED,
+        javascript="await sleep(0.2); globalThis.held = Buffer.alloc(128 << 20, 1); await sleep(1)",
+        limits={"memory": 64 * MIB},
+        host="holds the GIL",
+    ),
+    _past(
+        "limits.memory_while_the_host_is_stopped",
+        python=_HOLD_UNWATCHED,
+        limits={"memory": 64 * MIB},
+        host="stopped",
+    ),
+    _past(
+        "limits.memory_in_socket_buffers",
+        python=_FILL_SOCKETS,
+        limits={"memory": 48 * MIB},
+        roomy=True,
+        is_promised=_on_linux,
     ),
     _past(
         "limits.memory_of_children",
