@@ -1,11 +1,16 @@
-"""A session: runs that share one worker, and so their variables."""
+"""A session: runs that share one worker, and so their variables and files."""
 
 import weakref
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 from codemode.model_tool import History, ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime.engine import Engine
+from codemode.runtime.files.content import PIECE, Content, checked, parts_of, pieces_of, require_scratch
+from codemode.runtime.files.folder import Upload, WorkingFolder, no_such_file
 from codemode.runtime.session_state import SessionState
 
 if TYPE_CHECKING:
@@ -31,8 +36,49 @@ class Session(Runner):
         """Whether a run has found its worker dead, so that the next would raise SessionLost."""
         return self._state.lost is not None
 
+    def put_file(self, name: str, content: Content | BinaryIO) -> None:
+        """Stores a file in the session's working folder. `content` is as in `files`, or a stream of bytes.
+
+        Like the other methods for files, it blocks, so async code calls it on a thread.
+        """
+        if hasattr(content, "read"):
+            pieces: Iterable[bytes | memoryview] = iter(partial(content.read, PIECE), b"")
+        else:
+            pieces = pieces_of(checked(content, f"the file {name!r}"))
+        with self.create_file(name) as file:
+            for piece in pieces:
+                file.write(piece)
+
+    def create_file(self, name: str) -> AbstractContextManager[Upload]:
+        """For a `with` block that calls `write(bytes)`. The file gets its `name` only if the block succeeds.
+
+        Raises ValueError for a bad name, and its subclass NoRoom if scratch space cannot hold the file.
+        """
+        parts_of(name)
+        return self._engine.folder_of(self._state).create(name)
+
+    def open_file(self, name: str) -> BinaryIO:
+        """Opens the regular file with this `name` for reading, or raises FileNotFoundError."""
+        return self._folder_with(name).open(name)
+
+    def remove_file(self, name: str) -> None:
+        """Deletes the file with this `name`, or raises FileNotFoundError."""
+        self._folder_with(name).remove(name)
+
+    def list_files(self) -> dict[str, int]:
+        """The size in bytes of each regular file in the working folder, by its name."""
+        require_scratch(self._engine.policy)
+        return folder.sizes() if (folder := self._state.folder) else {}
+
+    def _folder_with(self, name: str) -> WorkingFolder:
+        require_scratch(self._engine.policy)
+        parts_of(name)
+        if folder := self._state.folder:
+            return folder
+        raise no_such_file(name)
+
     def reset(self) -> Finished:
-        """Forgets the variables, and makes a lost session usable again. The store stays."""
+        """Forgets the variables and files, and makes a lost session usable again. The store stays."""
         self._state.reset()
         return Finished()
 

@@ -26,7 +26,7 @@ def _forget_showing(event: Any) -> None:
 
 def show_figures() -> None:
     pyplot = modules["matplotlib.pyplot"]
-    if numbers := pyplot.get_fignums():
+    if "image" in vars(builtins) and (numbers := pyplot.get_fignums()):  # A plain program has no images.
         current = pyplot.gcf()
         for figure in map(pyplot.figure, numbers):
             if figure.stale or not getattr(figure, "_is_shown", False):

@@ -8,16 +8,18 @@ import builtins
 import gc
 import sys
 from _thread import _count as other_threads
-from os import _exit
+from os import _exit, close, environ
 from sys import modules
 
-from . import ending, failures, precheck
+from . import ending, failures, precheck, streams
 from .calls import Caller
 from .compiler import HELPERS, VALUE, compile_script
 from .errors import ToolError
 from .failures import Slip
 from .figures import show_figures
+from .folder import WorkingFolder
 from .helpers import Helpers
+from .plain import run_plain
 from .position import current_line
 from .sketch import sketch
 from .toplevel import TopLevel
@@ -45,7 +47,8 @@ class Worker:
         self.top_level = TopLevel(self._caller)
         self._may_write = self._has_files = settings["writable"]
         self._has_c_code = bool(settings["search_path"])
-        self._lists_tools = False
+        self._lists_tools = self._has_stdin = False
+        self._folder: WorkingFolder | None = None
         self._sources: dict[str, str] = {}
         self._filename = ""
         self._failure: Message | None = None
@@ -75,6 +78,8 @@ class Worker:
         bridge.wait(bridge.runs.__len__)
         request = bridge.runs.pop()
         is_last = request["last"]
+        if "plain" in request or self._has_stdin:
+            self._take_extras(request)
         bridge.is_open, bridge.spinner.is_on = True, request["spin"]
         self._caller.begin(request["tools"])
         self._failure = None
@@ -96,6 +101,21 @@ class Worker:
         if is_last:
             bridge.send_last(done)
         bridge.close(done)
+
+    def _take_extras(self, request: Message) -> None:
+        """Sees to the folder and standard input. For a plain program, it never returns."""
+        if "TMPDIR" in environ and not self._folder:
+            self._folder = WorkingFolder()
+        if self._folder and request.get("folder"):
+            self._folder.enter()
+        if request.get("stdin"):
+            streams.receive_stdin(self.bridge)
+        elif self._has_stdin:
+            streams.drop_stdin()
+        self._has_stdin = request.get("stdin", False)
+        if request.get("plain"):
+            close(self.bridge.fd)  # The host now waits for our exit, and hears nothing that we could say.
+            run_plain(request["script"], self._roots, self._folder, self._may_write)
 
     def _run(self, request: Message) -> bytes:
         """Runs the script and the work that it leaves. Gives the fields that its value adds to `done`."""
@@ -136,7 +156,8 @@ class Worker:
 
     def _compile(self, request: Message, namespace: dict[str, Any]) -> Script:
         filename = self._filename = f"<script {len(self._sources) + 1}>" if self._sources else "<script>"
-        source = self._sources[filename] = request["script"]
+        if source := request["script"]:  # The host starts a session with an empty one, to put files in it.
+            self._sources[filename] = source
         if "linecache" in modules:  # for `inspect`, `traceback` and warnings
             modules["linecache"].cache[filename] = len(source), None, source.splitlines(True), filename
         script = compile_script(source, filename)

@@ -7,11 +7,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any, BinaryIO, TypedDict
 
 import sandbox
 from codemode.runtime import drivers
 from codemode.runtime.concurrency.threads import on_new_thread
+from codemode.runtime.files.content import Content, checked_files, require_scratch
+from codemode.runtime.files.folder import WorkingFolder
+from codemode.runtime.files.stdin import checked_stdin
 from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.observers import ObserverFactory, Observers, Subject, tracing
 from codemode.runtime.request import Request
@@ -20,7 +23,7 @@ from codemode.runtime.script import apply_options, clean, is_too_long
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest, PythonGuest
 from codemode.runtime.workers.pool import Pool
-from codemode.runtime.workers.preloads import BARE, FULL, Modules, tier_for
+from codemode.runtime.workers.preloads import BARE, FULL, PLAIN, Modules, tier_for
 from codemode.tools import encoding
 from codemode.tools.gate import Gate
 from codemode.tools.inventory import Inventory
@@ -41,6 +44,12 @@ class RunOptions(TypedDict, total=False):
     on_event: Callable[[Event], object] | None
     approve: Callable[[Call], Any] | None
     """It is asked as the CodeMode's own approver is. Where there are two, both must agree."""
+    files: Mapping[str, Content] | None
+    """They are put in the script's working folder. Each is bytes, text, or a `Path` to copy."""
+    stdin: Content | BinaryIO | None
+    """Standard input: bytes, text, a `Path`, or a file that is open for reading bytes."""
+    plain: bool
+    """Whether to run it as `python main.py` or `node main.js` would, with no tools and no value."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +75,7 @@ class Engine:
         return (self._opened() or self.open(BARE)).isolation
 
     def run_sync(self, script: str, session: SessionState | None, options: RunOptions) -> Result:
-        preloads = _preloads_for(script, session)
+        preloads = self._preloads_for(script, session, options)
         try:
             pool = self._opened() or self.open(preloads)
             request = self._prepare(pool, script, preloads, session, **options)
@@ -81,7 +90,7 @@ class Engine:
             raise
 
     async def run(self, script: str, session: SessionState | None, options: RunOptions) -> Result:
-        preloads = _preloads_for(script, session)
+        preloads = self._preloads_for(script, session, options)
         try:
             pool = self._opened() or await self.open_async(preloads)
             request = self._prepare(pool, script, preloads, session, **options)
@@ -108,6 +117,9 @@ class Engine:
         resume: Result | None = None,
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
+        files: Mapping[str, Content] | None = None,
+        stdin: Content | BinaryIO | None = None,
+        plain: bool = False,
     ) -> Request | Result:
         """The request, or the result of a script that is refused unread."""
         if not (limits is None or isinstance(limits, Limits)):
@@ -125,6 +137,14 @@ class Engine:
         if is_too_long(script):
             failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")
             return _refusal(Result("limit", pool.isolation, error=failure, limit="script"), resume)
+        given = None if files is None else checked_files(files, self.policy)
+        source = None if stdin is None else checked_stdin(stdin)
+        if plain is not False:
+            _check_plain(plain, session, inputs=inputs, tools=tools, resume=resume)
+            return Request(
+                script, encoded, catalogue, gate, limits, preloads, None, on_event,
+                files=self._with_main(script, given or {}), stdin=source, plain=True,
+            )  # fmt: skip
         script = clean(script)
         try:
             limits = apply_options(script, limits)
@@ -132,7 +152,32 @@ class Engine:
             return _refusal(
                 Result("error", pool.isolation, error=Failure("ValueError", str(error), 1)), resume
             )
-        return Request(script, encoded, catalogue, gate, limits, preloads, resume, on_event, session)
+        return Request(
+            script, encoded, catalogue, gate, limits, preloads, resume, on_event, session, (), given, source
+        )
+
+    def _with_main(self, script: str, files: dict[str, bytes | str]) -> dict[str, bytes | str]:
+        name = "main.py" if self.language == "python" else "main.js"
+        if any(given.partition("/")[0] == name for given in files):
+            raise ValueError(f"a plain program is itself {name}, so no other file can have that name")
+        return {**files, name: script.encode(errors="surrogatepass")} if self.policy.scratch else files
+
+    def _preloads_for(self, script: str, session: SessionState | None, options: RunOptions) -> Modules:
+        if not isinstance(script, str):
+            raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
+        if self.language != "python" and (options.get("plain") or options.get("stdin") is not None):
+            raise ValueError("only Python takes `plain` and `stdin`")
+        return FULL if session else tier_for(script[:MAX_SCRIPT_BYTES])
+
+    def folder_of(self, session: SessionState) -> WorkingFolder:
+        """The session's working folder. If it has no worker yet, this blocks while one starts."""
+        require_scratch(self.policy)
+        while not (folder := session.folder):
+            request = Request(
+                "", b"{}", self.inventory.catalogue(), self.gate, Limits(), FULL, session=session
+            )
+            drivers.run_blocking(request, self.open(FULL))
+        return folder
 
     def _observe(
         self, script: str, request: Request | Result, session: SessionState | None, pool: Pool
@@ -182,6 +227,8 @@ class Engine:
     def _try_out(self, pool: Pool, preloads: Modules) -> None:
         """One real run, so that a sandbox that cannot start is an error here and now."""
         request = Request("", b"{}", self.inventory.catalogue(), self.gate, Limits(), preloads)
+        if preloads is PLAIN:
+            request = request._replace(files=self._with_main("", {}), plain=True)
         if error := drivers.run_blocking(request, pool).error:
             raise sandbox.SandboxUnavailable(f"an empty script failed in the sandbox: {error.message}")
 
@@ -199,10 +246,13 @@ def _stop(pool: Pool, inventory: Inventory) -> None:
         inventory.close()
 
 
-def _preloads_for(script: str, session: SessionState | None) -> Modules:
-    if not isinstance(script, str):
-        raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
-    return FULL if session else tier_for(script[:MAX_SCRIPT_BYTES])
+def _check_plain(plain: object, session: SessionState | None, **conveniences: object) -> None:
+    if plain is not True:
+        raise TypeError(f"plain must be True or False, not {plain!r:.100}")
+    if session:
+        raise ValueError("a plain program ends its process, so it cannot run in a session; run it by itself")
+    for name in filter(conveniences.get, conveniences):
+        raise ValueError(f"a plain program takes no `{name}`; give it `stdin` or `files`, or drop `plain`")
 
 
 def _refusal(result: Result, resume: Result | None) -> Result:

@@ -23,20 +23,26 @@ class Limits(sandbox.Limits):
     concurrent_calls: int | None = 32
     output_tokens: int | None = 10_000
     ledger: int | None = 64 * MIB
+    files: int | None = 1000
+    """How many files come back. Those past this limit or the next are named, and the run still succeeds."""
+    file_bytes: int | None = 64 * MIB
 
-    _MAY_BE_ZERO = frozenset({"tool_calls", "output"})
+    _MAY_BE_ZERO = frozenset({"tool_calls", "output", "files", "file_bytes"})
 
     def __new__(cls, **named: Any) -> Self:
         limits = super().__new__(cls)
         vars(limits)["_named"] = tuple(named)  # Only here can a default be told from a value that equals it.
         return limits
 
+    @property
+    def named(self) -> dict[str, Any]:
+        """The limits that were named when these were made."""
+        return {name: getattr(self, name) for name in vars(self)["_named"]}
+
     def over(self, usual: Self) -> Self:
         """`usual`, with the limits that were named when these were made."""
-        named = vars(self)["_named"]
-        if len(named) == len(fields(self)):
-            return self
-        return replace(usual, **{name: getattr(self, name) for name in named})
+        named = self.named
+        return self if len(named) == len(fields(self)) else replace(usual, **named)
 
     def lowered(self, **wanted: float | None) -> Self:
         """These limits, with each of `wanted` where that is the stricter."""
@@ -53,6 +59,6 @@ class Limits(sandbox.Limits):
         value = getattr(self, name)
         if name in self._SECONDS:
             return f"{value:g} s"
-        if name in ("memory", "output", "ledger"):
+        if name in ("memory", "output", "ledger", "file_bytes"):
             return f"{value // MIB} MiB" if value and value % MIB == 0 else f"{value:,} bytes"
         return f"{value:,}"

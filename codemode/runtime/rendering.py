@@ -12,10 +12,12 @@ from codemode.tools import encoding, pieces
 from codemode.tools.large_values import Encoded
 from codemode.tools.pieces import Bytes
 from codemode.tools.shortening import shorten
+from sandbox.limits import format_size
 
 BYTES_PER_TOKEN = 4
 _LISTED_CALLS = 12
 _LISTED_GROUPS = 20
+_COUNT_BYTES = 80  # for a heading, and the line that counts the files that are not named
 _OUTCOMES = {
     "ok": "completed",
     "replayed": "completed earlier, and was not repeated",
@@ -31,14 +33,16 @@ def render(result: Result) -> str:
     body, failure = _body_of(result), _failure_of(result)
     if result.output_tokens is None:
         parts = [body.decode(errors="replace"), failure, _list_calls(result, math.inf)]
+        parts.append(list_files(result))
     else:
         room = result.output_tokens * BYTES_PER_TOKEN
         calls = _list_calls(result, room // 2)
-        room = max(0, room - len(calls.encode()))
+        files = list_files(result, room // 4)
+        room = max(0, room - len(calls.encode()) - len(files.encode()))
         failure = failure and shorten(bytearray(failure.encode()), max(room // 2, room - len(body)), "")
         remedy = " last_output() gives it all to this session's next script." if result.in_session else ""
         room = max(0, room - len(failure.encode()))
-        parts = [shorten(body, room, remedy or " Print or return less."), failure, calls]
+        parts = [shorten(body, room, remedy or " Print or return less."), failure, calls, files]
     return "\n\n".join(filter(None, (*parts, *result.notes)))
 
 
@@ -66,7 +70,7 @@ def _body_of(result: Result) -> bytearray:
             body += piece
     if count := len(result.images):
         body += b"%b[%d image%b attached]" % (b"\n" if body else b"", count, b"s" * (count > 1))
-    if result.ok and not body:
+    if result.ok and not body and (result.assigned or not result.files):
         lines = [f"{encoding.plain(name)} = {show(value)}" for name, value in result.assigned.items()]
         body += ("\n".join(lines) or "The script finished with no value and no output.").encode()
     return body
@@ -111,6 +115,30 @@ def _failure_of(result: Result) -> str:
     text = error.traceback or f"{error.type}{where}: {error.message}"
     advice = error.message.rpartition("\n")[2]
     return (text if advice in text else f"{text}\n{advice}").strip("\n")
+
+
+def list_files(result: Result, room: float = math.inf) -> str:
+    """Names the files that reach the user and those that do not, while there is room, and then counts."""
+    if not (result.files or result.files_left_out):
+        return ""
+    sections = {
+        "Files for the user:": {name: format_size(len(data)) for name, data in result.files.items()},
+        "Left out, so the user does not get them:": result.files_left_out,
+    }
+    lines = []
+    for heading, files in sections.items():
+        if files:
+            lines.append(heading)
+            left = room / 2 if result.files and result.files_left_out else room
+            for listed, (name, remark) in enumerate(files.items()):
+                line = f"- {name if name.isprintable() else repr(name)} ({remark})"
+                if (left := left - len(line.encode()) - 1) < _COUNT_BYTES:
+                    lines.append(
+                        f"- {len(files) - listed:,}{' more' * bool(listed)}, with no room to name them"
+                    )
+                    break
+                lines.append(line)
+    return "\n".join(lines)
 
 
 def _list_calls(result: Result, room: float) -> str:

@@ -1,8 +1,9 @@
 """All that one run is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from codemode.runtime.files.stdin import Source
 from codemode.runtime.limits import Limits
 from codemode.runtime.observers import Observer
 from codemode.runtime.result import Event, Result
@@ -23,3 +24,7 @@ class Request(NamedTuple):
     on_event: Callable[[Event], object] | None = None
     session: SessionState | None = None
     observers: Sequence[Observer] = ()
+    files: Mapping[str, bytes | str] | None = None
+    """The bytes of each, or its path on the host."""
+    stdin: Source | None = None
+    plain: bool = False

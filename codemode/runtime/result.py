@@ -1,5 +1,6 @@
 """What a run gives back, and what it reports while it lasts."""
 
+from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -158,6 +159,12 @@ class Result:
     """Calls of the runs that this one resumed, which it did not repeat."""
     output_tokens: int | None = field(default=None, repr=False)
     in_session: bool = field(default=False, repr=False)
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    """The regular files that the run made or changed in its working folder, by their paths from there."""
+    files_left_out: dict[str, str] = field(default_factory=dict, repr=False)
+    """What else it made or changed there, and why each did not come back."""
+    exit_code: int | None = None
+    """Of a plain program that ended by itself. As in a shell, it is 128 + n after signal n."""
 
     def __post_init__(self) -> None:
         if type(self.value) is Encoded:
@@ -182,7 +189,7 @@ class Result:
     @property
     def is_large(self) -> bool:
         """Whether `to_dict()` may cost much more memory or time than `to_json()`."""
-        if "_encoded" in vars(self) or self.images or len(self.calls) > _MANY_CALLS:
+        if "_encoded" in vars(self) or self.images or self.files or len(self.calls) > _MANY_CALLS:
             return True
         size = len(self.stdout) + len(self.stderr) + sum(len(call.encoded_arguments) for call in self.calls)
         return size + (len(self.error.message) + len(self.error.traceback) if self.error else 0) > LARGE
@@ -206,6 +213,7 @@ class Result:
             self.stderr,
             [call.to_dict() for call in self.calls],
             [image.base64 for image in self.images],
+            {name: b64encode(data).decode() for name, data in self.files.items()},
         )
 
     def to_json(self) -> Pieces:
@@ -219,10 +227,13 @@ class Result:
             pieces.quote(self.held("stderr")),
             [call.outline() for call in self.calls],
             [pieces.quote(image.base64_pieces()) for image in self.images],
+            {name: pieces.quote(pieces.base64(data)) for name, data in self.files.items()},
         )
         return pieces.dump(outline)
 
-    def _outline(self, value: Any, stdout: Any, stderr: Any, calls: Any, images: list[Any]) -> dict[str, Any]:
+    def _outline(
+        self, value: Any, stdout: Any, stderr: Any, calls: Any, images: list[Any], files: Any
+    ) -> dict[str, Any]:
         return {
             "ok": self.ok,
             "status": self.status,
@@ -236,6 +247,9 @@ class Result:
                 {"mime_type": image.mime_type, "data": data}
                 for image, data in zip(self.images, images, strict=True)
             ],
+            "files": files,
+            "files_left_out": self.files_left_out,
+            "exit_code": self.exit_code,
             "usage": {name: getattr(self.usage, name) for name in Usage.__slots__},
             "isolation": {"backend": self.isolation.backend, "layers": list(self.isolation.layers)},
             "text": self.text,

@@ -19,6 +19,7 @@ from codemode.runtime.rendering import is_cut
 from codemode.runtime.request import Request
 from codemode.runtime.result import Event, Result
 from codemode.runtime.script import mentioned_tools
+from codemode.runtime.transfer import Transfer
 from codemode.runtime.workers.channel import READ_BYTES
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.protocol import (
@@ -27,6 +28,7 @@ from codemode.runtime.workers.protocol import (
     Helper,
     Position,
     ProtocolError,
+    Stdin,
     ToolCall,
     unpack,
     unpack_value,
@@ -59,12 +61,15 @@ class Run:
     _helpers: Helpers | None = None
     _calls: Calls | None = None
     _scheduler: Scheduler | None = None
+    _transfer: Transfer | None = None
 
     def __init__(self, request: Request, pool: Pool, tasks: TaskRunner | None) -> None:
         """`tasks` is the caller's event loop, if it has one."""
         self.events: deque[Event] | None = deque() if request.on_event else None
         self._request, self._pool, self._tasks = request, pool, tasks
         self._output = Capture(request.limits.output, self.events)
+        if pool.policy.scratch or request.plain or request.stdin is not None or pool.language != "python":
+            self._transfer = Transfer(request)
         self._take_worker()
 
     def _take_worker(self) -> None:
@@ -79,15 +84,36 @@ class Run:
     def start(self) -> None:
         if self._worker.state is State.READY:
             if not self._worker.stop_reason:  # Otherwise it is dying, and its socket is about to end.
-                self._send_script()
+                self._begin()
         elif self._worker.state is not State.STARTING:
             self._see_to_exit()
         self._pool.top_up(self._request.preloads)  # while the worker is busy
 
-    def _send_script(self) -> None:
+    def _begin(self) -> None:
+        scratch = self._pool.policy.scratch
+        if not self._transfer:
+            self._send_script()
+        elif not scratch or self._worker.open_folder(scratch):
+            self._start_chore(self._move_in(self._transfer))
+
+    def _move_in(self, transfer: Transfer) -> Iterator[object]:
+        yield from transfer.move_in(self._worker)
+        self._send_script(transfer.header(self._worker, self._pool.policy))
+
+    def _end(self) -> None:
+        if self._transfer:
+            self._start_chore(self._move_out(self._transfer))
+        else:
+            self.is_over = True
+
+    def _move_out(self, transfer: Transfer) -> Iterator[object]:
+        yield from transfer.move_out(self._worker)
+        self.is_over = True
+
+    def _send_script(self, extras: dict[str, bool] | None = None) -> None:
         request, worker, catalogue = self._request, self._worker, self._request.catalogue
         mentions = mentioned_tools(request.script, catalogue)
-        worker.begin_run(request.limits)
+        worker.begin_run(request.limits, request.plain)
         header = {
             "type": "run",
             "id": worker.runs,
@@ -102,6 +128,8 @@ class Run:
             "last": not request.session,
             "spin": self._pool.had_free_core,  # Looking afresh can wait until the script is on its way.
         }
+        if extras:
+            header |= extras
         self._channel.send(encoding.encode(header)[:-1] + b',"inputs":', request.inputs, b"}\n")
         self._channel.flush()
         if worker.process and not request.session:
@@ -152,12 +180,18 @@ class Run:
             self._scheduler.is_asleep = True
         return self._channel.waitable()
 
+    def _start_chore(self, chore: Iterator[object]) -> None:
+        self._chore = chore
+        self._continue_chore()  # Most take one step.
+
     def _continue_chore(self) -> None:
-        assert self._chore
+        chore = self._chore
+        assert chore
         try:
-            next(self._chore)
+            next(chore)
         except StopIteration:
-            self._chore = None
+            if self._chore is chore:  # Its last step may have started another.
+                self._chore = None
         except ProtocolError as error:
             self._chore = None
             self._worker.stop("protocol", str(error))
@@ -199,14 +233,14 @@ class Run:
         worker = self._worker
         if worker.state is State.STARTING:
             if worker.read_greeting():
-                self._send_script()
+                self._begin()
             return
         for message in worker.receive():
             if worker.stop_reason:  # All that it can still tell us is where it was.
                 if type(message) is Position:
                     self._line = message.line
                     worker.kill()
-            elif self._done:
+            elif self._done or (self._request.plain and type(message) is not Stdin):
                 raise ProtocolError("a message out of turn")
             else:
                 _HANDLERS[type(message)](self, message)
@@ -240,6 +274,11 @@ class Run:
     def _on_position(self, message: Position) -> None:
         """The script may have sent itself the signal that asks for this."""
 
+    def _on_stdin(self, message: Stdin) -> None:
+        if not self._transfer:
+            raise ProtocolError("a message out of turn")
+        self._transfer.hand_over_stdin(self._worker)
+
     def _on_done(self, done: Done) -> None:
         if done.id != self._worker.runs:
             raise ProtocolError("a message out of turn")
@@ -251,11 +290,15 @@ class Run:
             self._chore = self._take_large_value(done, usage)
         else:
             self._value = unpack(done.value) if done.value else None
-            self._usage, self.is_over = usage, usage is not None  # Without one, its exit will say why.
+            self._usage = usage
+            if usage:  # Without one, its exit will say why.
+                self._end()
 
     def _take_large_value(self, done: Done, usage: sandbox.Usage | None) -> Iterator[object]:
         self._value = yield from unpack_value(done.value)
-        self._usage, self.is_over = usage, usage is not None
+        self._usage = usage
+        if usage:
+            self._end()
 
     def _see_to_exit(self) -> None:
         """The worker's socket has ended. The run is over once the supervisor has said how the worker did."""
@@ -267,7 +310,7 @@ class Run:
         script_was_sent = worker.runs > self._runs_before
         may_have_begun = worker.stop_reason or worker.last_id > self._id_before or not self._channel.is_broken
         if script_was_sent and may_have_begun:
-            self.is_over = True
+            self._end()
         elif session and self._runs_before:
             limit = worker.stop_reason
             is_limit = limit not in (None, "closed")
@@ -288,20 +331,31 @@ class Run:
         if self._calls and self._scheduler:
             self._scheduler.close()
             self._calls.close()
+        if self._transfer:
+            self._chore = None  # It may hold descriptors.
+            self._transfer.close()
         self._stop_reason = self._worker.stop_reason
         self._give_back_worker()
 
     def _give_back_worker(self) -> None:
         worker, session = self._worker, self._request.session
-        if session and session.take_back(worker, is_healthy=bool(self._usage) and not worker.stop_reason):
+        if session and session.take_back(worker, worker.state is State.READY and self._leaves_it_usable()):
             self._pool.park(worker)
         else:
             self._pool.release(worker, has_finished=bool(self._usage))
 
+    def _leaves_it_usable(self) -> bool:
+        """A run that failed to move its files in never reached the worker."""
+        worker = self._worker
+        return not worker.stop_reason and (bool(self._usage) or 0 < worker.runs == self._runs_before)
+
     def result(self) -> Result:
         request, worker, done, reason = self._request, self._worker, self._done, self._stop_reason
         ending: endings.Ending = "ok", None, None
-        if not done or reason not in (None, "closed"):
+        exit_code = None
+        if request.plain and not reason and worker.exit and not worker.exit.error:
+            ending, exit_code = endings.exited(worker.exit), worker.exit.exit_code
+        elif not done or reason not in (None, "closed"):
             done, ending = (
                 None,
                 endings.stopped(reason, worker.offence, worker.exit, request.limits, self._line),
@@ -322,7 +376,10 @@ class Run:
             assigned=self._assigned or {},
             output_tokens=request.limits.output_tokens,
             in_session=request.session is not None,
+            exit_code=exit_code,
         )
+        if self._transfer and (written := self._transfer.written):
+            result.files, result.files_left_out = written.files, written.left_out
         for stream, data in self._output.data.items():
             result.set_output(stream, data)
         if self._calls:
@@ -342,6 +399,8 @@ class Run:
     def _update_session(self, result: Result) -> None:
         session, done = self._request.session, self._done
         assert session
+        if session.lost and self._worker.folder and self._worker.folder.has_files:
+            result.notes.append("The session's files are gone: later scripts will not find them.")
         if self._helpers and not result.error:
             session.store = self._helpers.store
         size = sum(map(len, self._output.data.values())) + (
@@ -358,6 +417,7 @@ _HANDLERS: dict[type, Any] = {
     Helper: Run._on_helper,
     Cancel: Run._on_cancel,
     Position: Run._on_position,
+    Stdin: Run._on_stdin,
     Done: Run._on_done,
 }
 """What a worker may say while its script runs."""

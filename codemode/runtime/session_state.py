@@ -1,15 +1,18 @@
 """What the host keeps for a session: its worker, and what outlasts that."""
 
 from codemode.runtime.concurrency.semaphore import FifoSemaphore
+from codemode.runtime.files.folder import WorkingFolder
 from codemode.runtime.limits import Limits
 from codemode.runtime.result import Result
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.preloads import FULL
 from codemode.runtime.workers.worker import Worker
 
+_CLOSED = "this session is closed; open a new one"
+
 
 class SessionLost(RuntimeError):
-    """The session's worker was killed, and its variables with it. `reset()` starts afresh."""
+    """The session's worker was killed, and its variables and files with it. `reset()` starts afresh."""
 
 
 class SessionState:
@@ -30,7 +33,7 @@ class SessionState:
 
     def lend_worker(self, pool: Pool) -> Worker:
         if self._is_closed:
-            raise RuntimeError("this session is closed; open a new one")
+            raise RuntimeError(_CLOSED)
         if self._worker and self._pool is not pool:
             self.lost = "belongs to the process that this one was forked from"
         if self.lost:
@@ -54,9 +57,20 @@ class SessionState:
 
     def lose(self, how: str) -> SessionLost:
         self.lost = how
+        what = "variables and files" if self._pool and self._pool.policy.scratch else "variables"
         return SessionLost(
-            f"this session's worker {how}, so its variables are gone. Call reset() to start afresh"
+            f"this session's worker {how}, so its {what} are gone. Call reset() to start afresh"
         )
+
+    @property
+    def folder(self) -> WorkingFolder | None:
+        """Where its files are, once it has had a run."""
+        if self._is_closed:
+            raise RuntimeError(_CLOSED)
+        if self.lost:
+            raise self.lose(self.lost)
+        worker = self._worker
+        return worker.folder if worker else None
 
     def reset(self) -> None:
         worker, self._worker, self.lost, self.limits = self._worker, None, None, None

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from codemode.tools import pieces
+
 MAX_IMAGE_BYTES = 10 * 2**20
-_BASE64_PIECE = 3 * 2**14  # A multiple of three needs no padding.
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -46,8 +47,7 @@ class Image(Mapping[str, str]):
         return base64.b64encode(self.data).decode()
 
     def base64_pieces(self) -> Iterator[str]:
-        for start in range(0, len(self.data), _BASE64_PIECE):
-            yield base64.b64encode(self.data[start : start + _BASE64_PIECE]).decode()
+        return pieces.base64(self.data)
 
     def __getitem__(self, key: str) -> str:
         return self.base64 if key == "data" else {"type": "image", "mimeType": self.mime_type}[key]

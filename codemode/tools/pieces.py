@@ -4,6 +4,7 @@ Decoded whole, JSON can take 25 times its size, and text with one emoji in it fo
 """
 
 import codecs
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -26,6 +27,11 @@ def cut(data: Bytes) -> Pieces:
 
 def decode(pieces: Iterable[Bytes], errors: str = "replace", encoding: str = "utf-8") -> Iterator[str]:
     return codecs.iterdecode(pieces, encoding, errors)  # type: ignore[arg-type]
+
+
+def base64(data: Bytes) -> Iterator[str]:
+    size = PIECE // 4 * 3  # A multiple of three needs no padding.
+    return (b64encode(data[start : start + size]).decode() for start in range(0, len(data), size))
 
 
 def quote(text: str | Bytes | Iterator[str]) -> Pieces:

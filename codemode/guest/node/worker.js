@@ -6,6 +6,7 @@ const { setImmediate } = require("node:timers");
 const { Caller } = require("./calls");
 const { NO_MODULES, compile } = require("./compiler");
 const { ScriptError, describe, lineOf } = require("./failures");
+const { enterFolder } = require("./folder");
 const { installHelpers } = require("./helpers");
 const { installExactIntegers } = require("./integers");
 const { notesOn } = require("./notes");
@@ -14,6 +15,7 @@ const { Pending } = require("./pending");
 const { certainUses, rebindsTools } = require("./precheck");
 const { rehearse } = require("./rehearsal");
 const { sketch } = require("./sketch");
+const { answerToNames } = require("./streams");
 const { Tools } = require("./tools");
 const { read } = require("./typescript");
 const { AwaitCheck } = require("./unawaited");
@@ -92,7 +94,7 @@ class Worker {
     const { id, script } = request;
     const run = new Run(id, filename);
     this.#run = run;
-    this.#sources.set(filename, script);
+    if (script) this.#sources.set(filename, script); // an empty one starts a session, to put files in it
     this.bridge.isOpen = true;
     process.exitCode = undefined;
     this.caller.begin();
@@ -101,6 +103,8 @@ class Worker {
     this.forgetAllTools();
     this.pending.begin(request.spin);
     try {
+      if (request.folder) enterFolder();
+      if (request.stdin) answerToNames();
       this.#execute(run, ...this.#prepare(request, filename));
     } catch (error) {
       this.#fail(error);

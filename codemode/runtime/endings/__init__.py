@@ -44,11 +44,23 @@ def stopped(
     elif exit is None or exit.error:
         message = "The worker died, along with its sandbox."
     elif number := exit.signal:
-        name = signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
-        message = f"The worker was killed by {name}."
+        message = f"The worker was killed by {_name_of(number)}."
     else:
         message = f"The worker exited with status {exit.exit_code} before the script had finished."
     return "crashed", Failure("WorkerCrashed", message, line), None
+
+
+def exited(exit: sandbox.Exit) -> Ending:
+    """For a plain program that ended by itself."""
+    if exit.signal:
+        return "crashed", Failure("Signal", f"The program was killed by {_name_of(exit.signal)}."), None
+    if exit.exit_code:
+        return "error", Failure("ExitCode", f"The program exited with status {exit.exit_code}."), None
+    return "ok", None, None
+
+
+def _name_of(number: int) -> str:
+    return signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
 
 
 def raised(error: Raised, request: Request, language: str, policy: sandbox.Policy) -> Ending:

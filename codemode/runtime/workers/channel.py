@@ -8,24 +8,34 @@ import threading
 from collections import deque
 from itertools import islice
 
+from codemode.runtime.files.stdin import StdinPipe
+
 READ_BYTES = 2**16
 _LARGE_BUFFER = 2**21  # once the usual one has filled: each refill costs the worker a wake-up call
 _PARTS_PER_WRITE = 512
 
 
 class Channel:
-    def __init__(self) -> None:
+    stdin: StdinPipe | None = None
+
+    def __init__(self, has_stdin: bool = False) -> None:
+        """`has_stdin` is for a worker that cannot be handed its standard input once it has started."""
         # One object owns the socket throughout: Ctrl-C could drop a temporary one, which would close it.
         self.socket, far_socket = socket.socketpair()
         self._fds: list[int] = []
         self.far_ends = [far_socket.detach()]
-        """The worker's socket, stdout and stderr, until they are handed over."""
+        """The worker's socket, stdout, stderr and perhaps stdin, until they are handed over."""
         try:
             for _ in range(2):
                 near, far = os.pipe()
                 self._fds.append(near)
                 self.far_ends.append(far)
+            if has_stdin:
+                self.stdin = StdinPipe()
+                self.far_ends.append(os.dup(self.stdin.reader))
         except OSError:
+            if self.stdin:
+                self.stdin.close()
             self.socket.close()
             for fd in (*self._fds, *self.far_ends):
                 os.close(fd)
@@ -140,6 +150,8 @@ class Channel:
             self.is_closed = True
         if self._selector:
             self._selector.close()
+        if self.stdin:
+            self.stdin.close()
         self.socket.close()
         for fd in self._fds:
             os.close(fd)

@@ -10,6 +10,7 @@ import msgspec
 
 import codemode.guest
 import sandbox
+from codemode.runtime.workers.preloads import FULL, PLAIN, Modules
 
 _FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
 _OLDEST = 20  # the first with a permission model
@@ -109,15 +110,18 @@ class NodeGuest:
             node.flag,
             *_permissions(node, policy),
             *_HEAP,
-            *node.tuning,
-            *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
             "--v8-pool-size=2",
             "--no-warnings",
+        ]
+        self._for_scripts = [
+            *node.tuning,
+            *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
             f"{_FOLDER}/boot.js",
         ]
 
-    def command(self, socket: int) -> list[str]:
-        return [*self._command, str(socket)]
+    def command(self, socket: int, modules: Modules = FULL) -> list[str]:
+        program = [f"{_FOLDER}/plain.js"] if modules is PLAIN else self._for_scripts
+        return [*self._command, *program, str(socket)]
 
 
 def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:

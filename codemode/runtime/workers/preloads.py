@@ -16,6 +16,9 @@ FULL = LIGHT | {
 }  # fmt: skip
 """And the caller's packages."""
 
+PLAIN: Modules = frozenset({"<plain>"})
+"""Node's workers for plain programs, which load none of what tool scripts need."""
+
 TIERS = (BARE, LIGHT, FULL)
 _IMPORT = re.compile(r"\bfrom ++(\w++)[\w.]*+ ++import\b|\bimport ++([\w., ]++)")
 _NAME = re.compile(r"(?:^|,) *+(\w+)")

@@ -82,6 +82,10 @@ class Position(Message, tag="position"):
     line: Id | None = None
 
 
+class Stdin(Message, tag="stdin"):
+    """The worker is ready for the descriptor of its standard input."""
+
+
 class Raised(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     type: Name
     message: Report
@@ -100,7 +104,7 @@ class Done(Message, tag="done"):
     """Sentences for the model about work that the script began and the worker dropped."""
 
 
-_decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Done).decode
+_decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Stdin | Done).decode
 
 
 class Decoder:

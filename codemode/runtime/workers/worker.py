@@ -9,6 +9,7 @@ from typing import Literal
 
 import sandbox
 from codemode.guest.spinning import Spinner
+from codemode.runtime.files.folder import WorkingFolder
 from codemode.runtime.limits import Limits
 from codemode.runtime.workers.channel import READ_BYTES, Channel
 from codemode.runtime.workers.protocol import Decoder, Message, ProtocolError
@@ -30,6 +31,8 @@ class Worker:
 
     Only its owner uses it: the pool, a session or a run. Any thread may `stop` it.
     """
+
+    folder: WorkingFolder | None = None
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -79,11 +82,23 @@ class Worker:
             self._await_exit()
             return False
 
-    def begin_run(self, limits: Limits) -> None:
+    def open_folder(self, size: int) -> bool:
+        """Takes hold of its scratch space of `size` bytes. False if it has died, or is about to."""
+        assert self.process
+        try:
+            if not self.folder and (scratch := self.process.open_scratch()) is not None:
+                self.folder = WorkingFolder(scratch, size)
+        except (ProcessLookupError, FileNotFoundError, PermissionError):
+            self.kill()
+            return False
+        return True
+
+    def begin_run(self, limits: Limits, is_plain: bool = False) -> None:
         assert self.process
         self.runs += 1
         self.state, self._approvals = State.RUNNING, 0
-        self.process.begin_run(limits, signal.SIGURG)  # The guest answers that signal with its line.
+        # The guest answers this signal with its line.
+        self.process.begin_run(limits, 0 if is_plain else signal.SIGURG)
 
     def receive(self) -> list[Message]:
         """Call it once the socket is readable."""
@@ -167,4 +182,6 @@ class Worker:
             self.state, self._stop_reason = State.CLOSED, self.stop_reason or "closed"
             if self.process:
                 self.process.abandon()
+            if self.folder:
+                self.folder.close()
             self.channel.close()

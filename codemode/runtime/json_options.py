@@ -1,0 +1,45 @@
+"""The options of a run that come as JSON, in a line of a batch or the body of a request."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from codemode.runtime.engine import RunOptions
+from codemode.runtime.limits import Limits
+
+if TYPE_CHECKING:
+    JsonLimits = Any
+else:
+    JsonLimits = msgspec.defstruct(
+        "Limits", [(field.name, field.type, None) for field in fields(Limits)], forbid_unknown_fields=True
+    )
+
+
+class JsonOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """A base for structs that have the script too. msgspec reads each of `files` from base64."""
+
+    files: dict[str, bytes] | None = None
+    stdin: str | None = None
+    plain: bool = False
+    limits: JsonLimits | None = None
+
+    def run_options(self, ceiling: Limits | None = None) -> RunOptions:
+        """Keyword arguments for `run`. No limit is raised past `ceiling`, and null leaves one as it is.
+
+        Raises ValueError for a bad limit. `run` raises it for a bad name, or files that do not fit.
+        """
+        options = RunOptions()
+        if self.files:
+            options["files"] = self.files
+        if self.stdin is not None:
+            options["stdin"] = self.stdin
+        if self.plain:
+            options["plain"] = True
+        if self.limits:
+            asked = {k: v for k, v in msgspec.structs.asdict(self.limits).items() if v is not None}
+            if ceiling:
+                lowered = ceiling.lowered(**asked)
+                asked = {name: getattr(lowered, name) for name in asked}
+            options["limits"] = Limits(**asked)
+        return options

@@ -1,0 +1,164 @@
+"""Files go into a run or a session, and those that it wrote come back."""
+
+import base64
+import io
+import json
+import os
+from dataclasses import replace
+
+import psutil
+import pytest
+
+import sandbox
+from codemode import CodeMode, Limits, SessionLost
+
+
+@pytest.fixture(scope="module")
+def data():
+    with CodeMode(policy="data") as mode:
+        yield mode
+
+
+def test_files_go_in_and_only_new_or_changed_ones_come_back(backend, tmp_path):
+    (tmp_path / "prices").write_bytes(bytes(range(256)) * 9000)
+    script = """
+import os, tempfile
+assert sorted(os.listdir()) == ["in", "prices.bin", "same-size", "untouched"]
+os.mkdir("out")
+open("out/é.txt", "w").write(open("in/orders.csv").read().upper())
+open("same-size", "r+").write("b")
+open("empty", "w")
+tempfile.mkstemp(), open(os.path.expanduser("~/cache"), "w")
+os.path.getsize("prices.bin")
+"""
+    files = {
+        "in/orders.csv": "a,é\r\n",
+        "prices.bin": tmp_path / "prices",
+        "same-size": b"a",
+        "untouched": b"x",
+    }
+    with CodeMode(policy="data", backend=backend) as mode:
+        result = mode.run_sync(script, files=files)
+        assert result.value == 256 * 9000, result.text
+        assert result.files == {"out/é.txt": "A,É\n".encode(), "same-size": b"b", "empty": b""}
+        assert "- out/é.txt (5 B)" in result.text
+        assert mode.run_sync("import os; os.listdir()").value == []
+        killed = mode.run_sync("import os; open('a', 'wb', 0).write(b'1'); os.kill(os.getpid(), 9)")
+        assert (killed.status, killed.files) == ("crashed", {"a": b"1"})
+
+
+def test_large_files_cross_whole_through_each_driver(data, drive):
+    content = os.urandom(3 * 2**20 + 1)
+    result = drive(data, "import shutil; shutil.copy('a', 'b')", files={"a": content})
+    assert result.files == {"b": content}
+    as_json = json.loads(b"".join(result.to_json()))
+    assert as_json == result.to_dict()
+    assert base64.b64decode(as_json["files"]["b"]) == content
+
+
+def test_a_change_through_mmap_comes_back(data):
+    script = "import mmap; f = open('a', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] += 1"
+    assert data.run_sync(script, files={"a": b"12"}).files == {"a": b"22"}
+
+
+def test_what_is_left_out_is_named(data, tmp_path):
+    (secret := tmp_path / "secret").write_text("host")
+    script = f"""
+import os
+os.symlink({str(secret)!r}, "link"), os.symlink({str(tmp_path)!r}, "folder"), os.mkfifo("pipe")
+open("sparse", "w").truncate(2**40), open(b"bad\\xff", "w"), open("new\\nline", "w")
+os.makedirs("d/" * 40), os.mkdir("__pycache__"), open("__pycache__/a.pyc", "w")
+for name in "xyz": open(name, "w").write(name)
+"""
+    result = data.run_sync(script, limits=Limits(files=3))
+    assert result.ok, result.text
+    assert result.files == {"new\nline": b"", "x": b"x", "y": b"y"}
+    assert set(result.files_left_out) == {"link", "folder", "pipe", "sparse", "bad\\xff", "z", "d/" * 32}
+    assert "- sparse (it is past the file_bytes limit of 64 MiB)" in result.text
+    assert "- 'new\\nline' (0 B)" in result.text
+
+
+def test_a_long_list_of_files_keeps_to_the_room_for_text(data):
+    result = data.run_sync("for n in range(1100): open(f'{n:04}', 'w')", limits=Limits(output_tokens=500))
+    assert (len(result.files), len(result.files_left_out)) == (1000, 100)
+    assert len(result.text) <= 2000
+    assert result.text.count("more, with no room to name them") == 2
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{name: b""} for name in ("", "/a", "../a", "a/../b", "a/", "a\0", "\ud800", "x" * 256, "d/" * 32 + "a")]
+    + [{"a": b"", "a/b": b""}, {"a": b"", "./a": b""}, {"a": 1}, {1: b""}, ["a"]],
+)
+def test_bad_files_are_refused(data, files):
+    with pytest.raises((ValueError, TypeError), match="file"):
+        data.run_sync("1", files=files)
+
+
+def test_with_no_scratch_space_the_error_names_data(cm):
+    with pytest.raises(ValueError, match="'data'"):
+        cm.run_sync("1", files={"a": b""})
+    with cm.session() as session, pytest.raises(ValueError, match="'data'"):
+        session.put_file("a", b"")
+
+
+def test_a_script_imports_what_it_wrote_or_was_given(data):
+    script = "import given\nopen('sol.py', 'w').write('x = 2')\nimport sol\ngiven.x + sol.x"
+    result = data.run_sync(script, files={"given.py": "x = 1"})
+    assert (result.value, list(result.files)) == (3, ["sol.py"])
+
+
+def test_a_session_keeps_its_files_and_reports_each_change_once(backend):
+    with CodeMode(policy="data", backend=backend) as mode, mode.session() as session:
+        assert session.list_files() == {}
+        session.put_file("in/a", io.BytesIO(b"1"))
+        assert session.run_sync("open('b', 'w').write(open('in/a').read())").files == {"b": b"1"}
+        assert session.run_sync("open('b').read()", files={"c": b"3"}).files == {}
+        assert session.run_sync("open('b', 'w').write('2')").files == {"b": b"2"}
+        session.remove_file("c")
+        assert session.list_files() == {"b": 1, "in/a": 1}
+        with session.open_file("b") as file:
+            assert file.read() == b"2"
+        killed = session.run_sync("import os; os._exit(1)")
+        assert "files are gone" in killed.text
+        with pytest.raises(SessionLost, match="files"):
+            session.list_files()
+        session.reset()
+        assert session.run_sync("import os; os.listdir()").value == []
+
+
+def test_the_host_follows_no_link_in_a_session(data, tmp_path):
+    (tmp_path / "secret").write_text("host")
+    with data.session() as session:
+        script = f"import os; os.symlink({str(tmp_path)!r}, 'd'); os.symlink('d/secret', 's'); os.mkfifo('p')"
+        assert session.run_sync(script).ok
+        for name in ("d/secret", "s", "p", "missing"):
+            with pytest.raises(FileNotFoundError):
+                session.open_file(name)
+        with pytest.raises(ValueError, match="in the way"):
+            session.run_sync("1", files={"d/secret": b"changed"})
+        assert session.run_sync("open('s').read()", files={"s": b"own"}).value == "own"
+    assert (tmp_path / "secret").read_text() == "host"
+
+
+def test_files_that_do_not_fit_are_refused_and_the_session_lives(backend):
+    policy = replace(sandbox.Policy.load("data"), scratch=2**20)
+    with CodeMode(policy=policy, backend=backend) as mode, mode.session() as session:
+        with pytest.raises(ValueError, match="scratch"):
+            mode.run_sync("1", files={"a": bytes(2**20)})
+        session.run_sync("x = 1", files={"a": bytes(600_000)})
+        with pytest.raises(ValueError, match="scratch"):
+            session.run_sync("x = 2", files={"b": bytes(600_000)})
+        with pytest.raises(ValueError, match="scratch"):
+            session.put_file("a", io.BytesIO(bytes(600_001)))
+        assert (session.run_sync("x").value, session.list_files()) == (1, {"a": 600_000})
+
+
+def test_runs_leave_no_descriptor_of_their_files():
+    before = psutil.Process().num_fds()
+    for _ in range(2):  # The first may start what lasts, such as the supervisor.
+        before = psutil.Process().num_fds()
+        with CodeMode(policy="data") as mode:
+            for plain in (False, True):
+                assert mode.run_sync("open('b', 'w')", files={"d/a": b"1"}, stdin="1", plain=plain).files
+    assert psutil.Process().num_fds() <= before

@@ -1,0 +1,102 @@
+"""Plain programs do what they do outside, and standard input is a real descriptor."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from codemode import CodeMode, Limits
+
+STDIN = "3 4\r\né\n"
+PYTHON = [
+    "print(input().split(), input()); input()",
+    "print(open(0, 'rb').read())",
+    "import os; print(os.read(0, os.fstat(0).st_size))",
+    "import pathlib; print(pathlib.Path('/dev/stdin').read_bytes()); open('/dev/stdout', 'w').write('x')",
+    "import inspect, os\ndef f(): pass\nprint(inspect.getsource(f), os.path.basename(__file__))",
+    "print(open(__file__).read())",
+    "import os; print(1, flush=True); print(2); os._exit(0)",
+    "import sys; sys.exit('why')",
+    "raise SystemExit(259)",
+    "list(range(2_000_000))",
+    "def f(n):\n try: return f(n + 1)\n except RecursionError: return n\nprint(f(0))",
+    "import sys; sys.setrecursionlimit(9); print(sys.getrecursionlimit())",
+    "return 1",
+    "  print(1)\n  print(2)",
+    "text(1)",
+    "tools",
+    "await f()",
+    "```python\nprint(1)\n```",
+    "# @options: nonsense\nx: int = 1\nprint(__annotations__, __name__, __spec__, sorted(globals()))",
+    "\ufeffprint('a')\r\nprint('b')\r\n",
+    "import atexit, threading; atexit.register(print, 2); threading.Timer(0.01, print, [1]).start(); 1 / 0",
+    "class A:\n def __del__(self): print('freed')\na = A(); o = open(1, 'w', closefd=False); o.write('x')",
+    "import sys; sys.stdout.reconfigure(encoding='utf-16-le'); print(sys.argv, sys.stdout.line_buffering)",
+    "import sys; sys.excepthook = lambda *_: sys.exit(7); 1 / 0",
+    "raise KeyboardInterrupt",
+]
+
+
+@pytest.fixture(scope="module", params=["strict", "data"])
+def python(request):
+    with CodeMode(policy=request.param) as mode:
+        yield mode
+
+
+def assert_as_outside(mode, command, source, folder):
+    (folder / command[-1]).write_bytes(source.encode())
+    (folder / "input").write_bytes(STDIN.encode())
+    with open(folder / "input") as stdin:
+        outside = subprocess.run(
+            command, cwd=folder, stdin=stdin, capture_output=True, env={"LANG": "C.UTF-8"}
+        )
+    result = mode.run_sync(source, stdin=STDIN, plain=True)
+    code = outside.returncode if outside.returncode >= 0 else 128 - outside.returncode
+    assert (result.stdout, result.exit_code) == (outside.stdout.decode(), code), result.text
+    assert (result.ok, result.value, result.files) == (code == 0, None, {})
+    return result.stderr, outside.stderr.decode()
+
+
+@pytest.mark.parametrize("source", PYTHON)
+def test_python_programs_behave_as_outside(python, source, tmp_path):
+    ours, theirs = assert_as_outside(python, [sys.executable, "-S", "main.py"], source, tmp_path)
+    assert (
+        ours.partition(". Did you")[0].splitlines()[-1:] == theirs.partition(". Did you")[0].splitlines()[-1:]
+    )
+    assert ours.count("File ") == theirs.count("File ")
+
+
+def test_limits_hold_and_give_no_exit_code(python):
+    slow = python.run_sync("while True: pass", plain=True, limits=Limits(timeout=0.1))
+    large = python.run_sync("x = b'x' * 80_000_000", plain=True, limits=Limits(memory=50 * 2**20))
+    assert (slow.status, slow.exit_code, large.limit, large.exit_code) == ("timeout", None, "memory", None)
+    assert python.run_sync("1").exit_code is None
+
+
+def test_what_a_plain_program_cannot_use_is_refused(cm):
+    with pytest.raises(ValueError, match="inputs"):
+        cm.run_sync("", plain=True, inputs={"a": 1})
+    with cm.session() as session, pytest.raises(ValueError, match="session"):
+        session.run_sync("", plain=True)
+
+
+def test_stdin_of_any_size_on_each_backend(backend, tmp_path):
+    (path := tmp_path / "input").write_bytes(b"x" * 20_000_000)
+    with CodeMode(backend=backend) as mode:
+        assert mode.run_sync("len(open('/dev/stdin').read())", stdin=path).value == 20_000_000
+        assert mode.run_sync("import os; os.write(0, b'y')", stdin=path).error.type == "PermissionError"
+
+
+def test_stdin_may_be_a_pipe_that_never_ends(python, drive):
+    reader, writer = os.pipe()
+    with open(reader, "rb") as stream, open(writer, "wb", 0) as feed:
+        feed.write(b"first\n")
+        assert drive(python, "print(input())", stdin=stream, plain=True).stdout == "first\n"
+
+
+def test_each_run_of_a_session_has_its_own_stdin(python):
+    with python.session() as session:
+        assert session.run_sync("input()", stdin="a\nb\n").value == "a"
+        assert session.run_sync("import sys; sys.stdin.read()").value == ""
+        assert session.run_sync("input()", stdin=b"c").value == "c"
