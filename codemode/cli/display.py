@@ -27,8 +27,8 @@ class Display:
             for text in pieces.decode(show_in_pieces(value)):
                 _write(self._stdout, text)
             _write(self._stdout, "\n")
-        elif result.ok and not result.held("stdout") and not result.held("stderr"):
-            _write(self._stderr, replace(result, calls=[]).text + "\n")
+        elif result.ok and not result.files and not result.held("stdout") and not result.held("stderr"):
+            _write(self._stderr, replace(result, calls=[], files_left_out={}).text + "\n")
         if result.images:
             _write(self._stderr, f"The script made {len(result.images)} image(s); --json has them.\n")
         if report := report_of(result):

@@ -4,13 +4,13 @@ import argparse
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import codemode
 import sandbox
 from codemode.runtime.languages import LANGUAGES
+from sandbox.limits import parse_size
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--interpreter", metavar="PATH")
     add("--workers", type=int, metavar="N", help="runs at once")
     add("--timeout", type=float, metavar="SECONDS")
+    add("--cpu-time", type=float, metavar="SECONDS", help="for each run (default: 30)")
+    add("--memory", metavar="SIZE", help="for each run, such as 256M (default: 1G)")
     add("--audit-log", metavar="FILE", help="record every run and call here, as JSON lines")
 
 
@@ -50,8 +52,10 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     found["policy"] = sandbox.Policy.load(found.get("policy", "strict")).grant(
         read=args.read, write=args.write
     )
-    if args.timeout is not None:
-        found["limits"] = replace(found.get("limits", codemode.Limits()), timeout=args.timeout)
+    memory = None if args.memory is None else parse_size(args.memory)
+    flags = {"timeout": args.timeout, "cpu_time": args.cpu_time, "memory": memory}
+    if named := {name: value for name, value in flags.items() if value is not None}:
+        found["limits"] = codemode.Limits(**found.get("limits", codemode.Limits()).named | named)
     found["packages"] = [*found.get("packages", ()), *(n for names in args.package for n in names.split(","))]
     if args.tools:
         from codemode.cli.tool_files import ToolFiles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from _frozen_importlib_external import FileFinder, _get_supported_file_loaders  # type: ignore[import-not-found]
+from _frozen_importlib_external import FileFinder, _get_supported_file_loaders  # type: ignore[attr-defined]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 WORK = "codemode-run"
 
 
-class _FreshFinder(FileFinder):  # type: ignore[misc]
+class _FreshFinder(FileFinder):
     """Lists the folder each time. A script can write a module within one tick of the folder's clock."""
 
     def find_spec(self, name: str, target: Any = None) -> Any:

@@ -8,7 +8,7 @@ import builtins
 import faulthandler
 import os
 import sys
-from _frozen_importlib_external import SourceFileLoader  # type: ignore[import-not-found]
+from _frozen_importlib_external import SourceFileLoader
 
 from . import ending, streams
 from .compiler import HELPERS
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _FLUSH_FAILED = 120
 
 
-class _SourceInMemory(SourceFileLoader):  # type: ignore[misc]
+class _SourceInMemory(SourceFileLoader):
     """With no scratch space there is no main.py, so `inspect` and `traceback` ask its loader."""
 
     source = b""

@@ -54,8 +54,8 @@ def _become_stdin(fd: int) -> None:
 def answer_to_names(source: tuple[str, bytes] | None = None) -> None:
     """Where there is no /proc, makes `open` know /dev/stdin and its like, and the program's `source`."""
     if source or not (isinstance(builtins.open, _Open) or os.path.exists("/dev/stdin")):
-        builtins.open = io.open = _Open(_io.open, _open_file, source)  # type: ignore[assignment]
-        os.open = _Open(os.open, lambda fd, *_, **__: fd, None)  # type: ignore[assignment]
+        builtins.open = io.open = _Open(_io.open, _open_file, source)
+        os.open = _Open(os.open, lambda fd, *_, **__: fd, None)
         os.supports_dir_fd.add(os.open)
 
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypedDict
 import sandbox
 from codemode.runtime import drivers
 from codemode.runtime.concurrency.threads import on_new_thread
-from codemode.runtime.files.content import Content, checked_files, require_scratch
+from codemode.runtime.files.content import BadInput, Content, checked_files, require_scratch
 from codemode.runtime.files.folder import WorkingFolder
 from codemode.runtime.files.stdin import checked_stdin
 from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
@@ -159,14 +159,14 @@ class Engine:
     def _with_main(self, script: str, files: dict[str, bytes | str]) -> dict[str, bytes | str]:
         name = "main.py" if self.language == "python" else "main.js"
         if any(given.partition("/")[0] == name for given in files):
-            raise ValueError(f"a plain program is itself {name}, so no other file can have that name")
+            raise BadInput(f"a plain program is itself {name}, so no other file can have that name")
         return {**files, name: script.encode(errors="surrogatepass")} if self.policy.scratch else files
 
     def _preloads_for(self, script: str, session: SessionState | None, options: RunOptions) -> Modules:
         if not isinstance(script, str):
             raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
-        if self.language != "python" and (options.get("plain") or options.get("stdin") is not None):
-            raise ValueError("only Python takes `plain` and `stdin`")
+        if self.language != "python" and options.get("plain"):
+            return PLAIN
         return FULL if session else tier_for(script[:MAX_SCRIPT_BYTES])
 
     def folder_of(self, session: SessionState) -> WorkingFolder:
@@ -250,9 +250,9 @@ def _check_plain(plain: object, session: SessionState | None, **conveniences: ob
     if plain is not True:
         raise TypeError(f"plain must be True or False, not {plain!r:.100}")
     if session:
-        raise ValueError("a plain program ends its process, so it cannot run in a session; run it by itself")
+        raise BadInput("a plain program ends its process, so it cannot run in a session; run it by itself")
     for name in filter(conveniences.get, conveniences):
-        raise ValueError(f"a plain program takes no `{name}`; give it `stdin` or `files`, or drop `plain`")
+        raise BadInput(f"a plain program takes no `{name}`; give it `stdin` or `files`, or drop `plain`")
 
 
 def _refusal(result: Result, resume: Result | None) -> Result:

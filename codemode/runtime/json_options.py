@@ -24,10 +24,12 @@ class JsonOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     plain: bool = False
     limits: JsonLimits | None = None
 
-    def run_options(self, ceiling: Limits | None = None) -> RunOptions:
+    def run_options(self, ceiling: Limits, only_named: bool = False) -> RunOptions:
         """Keyword arguments for `run`. No limit is raised past `ceiling`, and null leaves one as it is.
 
-        Raises ValueError for a bad limit. `run` raises it for a bad name, or files that do not fit.
+        With `only_named`, a limit that `ceiling` has merely by default may be raised.
+
+        Raises ValueError for a bad limit. `run` raises `BadInput` for files that it cannot take.
         """
         options = RunOptions()
         if self.files:
@@ -38,8 +40,9 @@ class JsonOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             options["plain"] = True
         if self.limits:
             asked = {k: v for k, v in msgspec.structs.asdict(self.limits).items() if v is not None}
-            if ceiling:
-                lowered = ceiling.lowered(**asked)
-                asked = {name: getattr(lowered, name) for name in asked}
+            lowered = ceiling.lowered(**asked)
+            asked |= {
+                name: getattr(lowered, name) for name in asked if name in ceiling.named or not only_named
+            }
             options["limits"] = Limits(**asked)
         return options

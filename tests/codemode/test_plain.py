@@ -1,12 +1,14 @@
 """Plain programs do what they do outside, and standard input is a real descriptor."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from codemode import CodeMode, Limits
+from tests.conftest import require
 
 STDIN = "3 4\r\né\n"
 PYTHON = [
@@ -36,11 +38,25 @@ PYTHON = [
     "import sys; sys.excepthook = lambda *_: sys.exit(7); 1 / 0",
     "raise KeyboardInterrupt",
 ]
+JAVASCRIPT = [
+    "console.log(require('fs').readFileSync(0, 'utf8'), require.main === module, typeof tools)",
+    "console.log(require('fs').readFileSync('/dev/stdin'), require('path').basename(__filename))",
+    "require('readline').createInterface({ input: process.stdin }).on('line', console.log)",
+    "console.log({ a: { b: { c: { d: 1 } } } }, JSON.parse('12345678901234567890')); process.exitCode = 3",
+    "setTimeout(() => text(1)); console.log(1)",
+]
 
 
 @pytest.fixture(scope="module", params=["strict", "data"])
 def python(request):
     with CodeMode(policy=request.param) as mode:
+        yield mode
+
+
+@pytest.fixture(scope="module", params=["strict", "data"])
+def node(request):
+    require(shutil.which("node"), "node")
+    with CodeMode(policy=request.param, language="javascript") as mode:
         yield mode
 
 
@@ -65,6 +81,11 @@ def test_python_programs_behave_as_outside(python, source, tmp_path):
         ours.partition(". Did you")[0].splitlines()[-1:] == theirs.partition(". Did you")[0].splitlines()[-1:]
     )
     assert ours.count("File ") == theirs.count("File ")
+
+
+@pytest.mark.parametrize("source", JAVASCRIPT)
+def test_javascript_programs_behave_as_outside(node, source, tmp_path):
+    assert_as_outside(node, [shutil.which("node"), "main.js"], source, tmp_path)
 
 
 def test_limits_hold_and_give_no_exit_code(python):
@@ -100,3 +121,10 @@ def test_each_run_of_a_session_has_its_own_stdin(python):
         assert session.run_sync("input()", stdin="a\nb\n").value == "a"
         assert session.run_sync("import sys; sys.stdin.read()").value == ""
         assert session.run_sync("input()", stdin=b"c").value == "c"
+
+
+def test_node_reads_a_large_stdin_or_none_of_it(node):
+    read = "console.log(require('fs').readFileSync(0).length)"
+    assert node.run_sync(read, stdin=bytes(3_000_000), plain=True).stdout == "3000000\n"
+    assert node.run_sync(read, plain=True).stdout == "0\n"
+    assert node.run_sync("", stdin=bytes(3_000_000), plain=True).exit_code == 0

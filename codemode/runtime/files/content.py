@@ -18,21 +18,29 @@ _BLOCK = 4096
 _SLACK = 16 * _BLOCK  # A sandbox whose scratch space is quite full is killed.
 
 
+class BadInput(ValueError):
+    """A run cannot take these files, this standard input or this plain program. Nothing has run."""
+
+
+class NoRoom(BadInput):
+    """The files do not fit in scratch space."""
+
+
 def parts_of(name: object) -> list[str]:
-    """The folders and the file in a name. Raises ValueError unless it stays inside the working folder."""
+    """The folders and the file in a name. Raises BadInput unless it stays inside the working folder."""
     if not isinstance(name, str):
         raise TypeError(f"a file's name is a str, not {type(name).__name__}")
     parts = name.removeprefix("./").split("/")
     if "\0" in name or not {"", ".", ".."}.isdisjoint(parts):
-        raise ValueError(
+        raise BadInput(
             f"{name!r:.200} cannot name a file: write a relative path with no '..', such as 'in/orders.csv'"
         )
     try:
         sizes = [len(part.encode()) for part in parts]
     except UnicodeEncodeError:
-        raise ValueError(f"{name!r:.200} cannot name a file: it is not valid Unicode") from None
+        raise BadInput(f"{name!r:.200} cannot name a file: it is not valid Unicode") from None
     if max(sizes) > _MAX_PART_BYTES or sum(sizes) + len(parts) - 1 > MAX_NAME_BYTES or len(parts) > MAX_DEPTH:
-        raise ValueError(
+        raise BadInput(
             f"{name!r:.200} is too long for a file's name, which has at most {MAX_NAME_BYTES:,} bytes, "
             f"in at most {MAX_DEPTH} parts of {_MAX_PART_BYTES} bytes"
         )
@@ -44,13 +52,13 @@ def checked(content: object, what: str) -> bytes | str:
     if isinstance(content, os.PathLike):
         path = os.path.abspath(os.path.expanduser(os.fsdecode(content)))
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise ValueError(f"{what}: {path!r} is not a regular file; name each file, or pass its bytes")
+            raise BadInput(f"{what}: {path!r} is not a regular file; name each file, or pass its bytes")
         return path
     if isinstance(content, str):
         try:
             return content.encode()
         except UnicodeEncodeError:
-            raise ValueError(f"{what} has text that is not valid Unicode; pass bytes") from None
+            raise BadInput(f"{what} has text that is not valid Unicode; pass bytes") from None
     if isinstance(content, bytes | bytearray | memoryview):
         return bytes(content)
     raise TypeError(f"{what} must be bytes, text or a Path, not {type(content).__name__}")
@@ -64,22 +72,22 @@ def checked_files(files: Mapping[str, Content], policy: sandbox.Policy) -> dict[
         return {}
     require_scratch(policy)
     if len(files) > MAX_GIVEN:
-        raise ValueError(f"a run takes at most {MAX_GIVEN:,} files; pass an archive")
+        raise BadInput(f"a run takes at most {MAX_GIVEN:,} files; pass an archive")
     found = {"/".join(parts_of(name)): checked(data, f"the file {name!r}") for name, data in files.items()}
     if len(found) < len(files):
-        raise ValueError("a file is named twice, with and without './'; keep one")
+        raise BadInput("a file is named twice, with and without './'; keep one")
     for name in found:
         folder = name
         while folder := folder.rpartition("/")[0]:
             if folder in found:
-                raise ValueError(f"{folder!r} is given as a file, and as the folder of {name!r}; rename one")
+                raise BadInput(f"{folder!r} is given as a file, and as the folder of {name!r}; rename one")
     check_room(sum(map(space_for, found.values())), policy.scratch)
     return found
 
 
 def require_scratch(policy: sandbox.Policy) -> None:
     if not policy.scratch:
-        raise ValueError(
+        raise BadInput(
             f"files need scratch space, and the policy {policy.name!r} has none: use the policy 'data'"
         )
 
@@ -95,10 +103,6 @@ def check_room(size: int, room: int) -> None:
             f"there is room for {format_size(max(0, room - _SLACK))} of files in scratch space, which is "
             "too little: pass less, or raise the policy's `scratch`"
         )
-
-
-class NoRoom(ValueError):
-    """The files do not fit in scratch space."""
 
 
 def pieces_of(content: bytes | str) -> Iterator[bytes | memoryview]:

@@ -7,7 +7,7 @@ import stat
 import threading
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
@@ -15,6 +15,7 @@ from codemode.guest.folder import WORK
 from codemode.runtime.files import tree
 from codemode.runtime.files.content import (
     PIECE,
+    BadInput,
     NoRoom,
     check_room,
     parts_of,
@@ -27,6 +28,7 @@ from codemode.tools.large_values import finish
 
 _ENTRIES_A_STEP = 64
 _MAX_NAMED = 10_000
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ENXIO)
 
 
 class _Version(NamedTuple):
@@ -113,26 +115,18 @@ class WorkingFolder:
         *folders, last = parts_of(name)
         if room is None:
             room = finish(self._measure_room())
-        draft = f".upload-{os.urandom(8).hex()}"
-        with self._root() as root, ExitStack() as stack:
-            fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=root)
-            stack.callback(os.close, fd)
+        with self._root() as root, tree.draft(root) as (fd, draft):
+            yield (upload := Upload(fd, room))
+            version = _Version(_stamp(os.fstat(fd)), upload.checksum)
             try:
-                yield (upload := Upload(fd, room))
-                path = "/".join((*folders, last))
-                self._known[path] = _Version(_stamp(os.fstat(fd)), upload.checksum)
-                try:
-                    with tree.folder_at(root, (WORK, *folders), create=True) as parent:
-                        os.rename(draft, last, src_dir_fd=root, dst_dir_fd=parent)
-                except OSError as error:
-                    if error.errno not in (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES):
-                        raise
-                    problem = f"cannot store {name!r}, since something that a script made is in the way"
-                    raise ValueError(f"{problem} ({error.strerror}); choose another name") from None
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(draft, dir_fd=root)
-                raise
+                with tree.folder_at(root, (WORK, *folders), create=True) as parent:
+                    os.rename(draft, last, src_dir_fd=root, dst_dir_fd=parent)
+            except OSError as error:
+                if error.errno not in (*_NOT_THERE, errno.EACCES):
+                    raise
+                problem = f"cannot store {name!r}, since another file or folder is in the way"
+                raise BadInput(f"{problem} ({error.strerror}); choose another name") from None
+        self._known["/".join((*folders, last))] = version
         self.has_given_files = True
 
     @contextmanager
@@ -142,7 +136,7 @@ class WorkingFolder:
             with self._root() as root, tree.folder_at(root, (WORK, *folders)) as parent:
                 yield parent, last
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ENXIO):
+            if error.errno not in _NOT_THERE:
                 raise
             raise no_such_file(name) from None
 

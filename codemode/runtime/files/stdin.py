@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
-from codemode.runtime.files.content import PIECE, Content, checked, pieces_of, write_all
+from codemode.runtime.files.content import PIECE, BadInput, Content, checked, pieces_of, write_all
 
 Source = bytes | str | io.FileIO
 """Bytes, the path of a file, or an open file."""
@@ -26,7 +26,7 @@ def checked_stdin(stdin: Content | BinaryIO) -> Source:
     if not isinstance(raw, io.FileIO):
         return checked(stdin, "stdin")
     if not raw.readable():
-        raise ValueError("stdin is a file that is not open for reading; open it with mode 'rb'")
+        raise BadInput("stdin is a file that is not open for reading; open it with mode 'rb'")
     if raw.seekable():  # Its buffer may have read ahead.
         raw.seek(stdin.tell())  # type: ignore[union-attr]
     return raw
@@ -130,7 +130,7 @@ class StdinPipe:
         if fd >= 0:
             return fd
         if sys.platform != "linux":
-            raise ValueError("here a JavaScript session takes stdin only for its first run; use files")
+            raise BadInput("here a JavaScript session takes stdin only for its first run; use files")
         return os.open(f"/proc/self/fd/{self.reader}", os.O_WRONLY | os.O_NONBLOCK)
 
     def empty(self) -> None:

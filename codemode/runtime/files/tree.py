@@ -43,6 +43,21 @@ def folder_at(root: int, parts: Sequence[str], create: bool = False) -> Iterator
         os.close(fd)
 
 
+@contextmanager
+def draft(parent: int) -> Iterator[tuple[int, str]]:
+    """A new file and its name, to write and then rename. It is removed if the block fails."""
+    name = f".draft-{os.urandom(8).hex()}"
+    fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=parent)
+    try:
+        yield fd, name
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(name, dir_fd=parent)
+        raise
+    finally:
+        os.close(fd)
+
+
 def open_regular(parent: int, name: str) -> tuple[int, os.stat_result]:
     fd, info = _open_inside(parent, name, _FILE)
     if not stat.S_ISREG(info.st_mode):

@@ -20,7 +20,7 @@ class Guest(Protocol):
     layers: tuple[str, ...]
     """The interpreter's own isolation, inside the kernel's."""
 
-    def command(self, socket: int, modules: Modules = FULL) -> list[str]:
+    def command(self, socket: int) -> list[str]:
         """A single worker that speaks the protocol on this descriptor."""
 
 

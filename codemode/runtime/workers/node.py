@@ -10,7 +10,6 @@ import msgspec
 
 import codemode.guest
 import sandbox
-from codemode.runtime.workers.preloads import FULL, PLAIN, Modules
 
 _FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
 _OLDEST = 20  # the first with a permission model
@@ -110,18 +109,21 @@ class NodeGuest:
             node.flag,
             *_permissions(node, policy),
             *_HEAP,
-            "--v8-pool-size=2",
-            "--no-warnings",
-        ]
-        self._for_scripts = [
             *node.tuning,
             *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
+            "--v8-pool-size=2",
+            "--no-warnings",
             f"{_FOLDER}/boot.js",
         ]
 
-    def command(self, socket: int, modules: Modules = FULL) -> list[str]:
-        program = [f"{_FOLDER}/plain.js"] if modules is PLAIN else self._for_scripts
-        return [*self._command, *program, str(socket)]
+    def command(self, socket: int) -> list[str]:
+        return [*self._command, str(socket)]
+
+
+def for_plain_program(command: list[str]) -> list[str]:
+    """A worker's `command`, with the other guest and none of the tuning for short runs."""
+    *node, _, socket = command
+    return [*(word for word in node if word not in _TUNING), f"{_FOLDER}/plain.js", socket]
 
 
 def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:

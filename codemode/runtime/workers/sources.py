@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from functools import partial
+from subprocess import DEVNULL
 from typing import Protocol
 
 import sandbox
 from codemode.runtime.concurrency.threads import Threads
 from codemode.runtime.workers.channel import Channel
 from codemode.runtime.workers.guests import Guest, PythonGuest
-from codemode.runtime.workers.preloads import TIERS, Modules
+from codemode.runtime.workers.preloads import PLAIN, TIERS, Modules
 from codemode.runtime.workers.worker import Worker
 
 
@@ -91,14 +92,19 @@ class WholeSandboxes:
 
     spares, batch = 2, 1
 
-    def __init__(self, start: Callable[[int, int, int], sandbox.Process], threads: Threads) -> None:
-        """`start` is given the worker's socket, stdout and stderr."""
-        self._start, self._threads = start, threads
+    def __init__(
+        self, start: Callable[..., sandbox.Process], threads: Threads, has_stdin: bool, is_rare: bool
+    ) -> None:
+        """`start` is given the far ends of a channel. Rare workers have no spares until one is used."""
+        self._start, self._threads, self._has_stdin = start, threads, has_stdin
+        if is_rare:
+            self.spares = 0
         self._living: set[Future[None]] = set()
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]:
+        self.spares = WholeSandboxes.spares
         for _ in range(count):
-            worker, gone = Worker(Channel()), Future[None]()
+            worker, gone = Worker(Channel(self._has_stdin)), Future[None]()
             self._living.add(gone)
             gone.add_done_callback(self._living.discard)
             self._threads.start(self._launch, worker, gone)
@@ -127,17 +133,20 @@ def sources_for(
         None if policy.working_directory == "none" else os.getcwd()
     )  # A later chdir must not move the grant.
 
-    def whole_sandboxes(command: Callable[[int], list[str]]) -> Source:
-        def start(socket: int, stdout: int, stderr: int) -> sandbox.Process:
+    def whole_sandboxes(command: Callable[[int], list[str]], is_rare: bool = False) -> Source:
+        def start(socket: int, stdout: int, stderr: int, stdin: int = DEVNULL) -> sandbox.Process:
             return sandbox.spawn(
                 command(socket), policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs,
-                limits=None, inherit_env=False, pass_fds=[socket], stdout=stdout, stderr=stderr,
+                limits=None, inherit_env=False, pass_fds=[socket], stdin=stdin, stdout=stdout, stderr=stderr,
             )  # fmt: skip
 
-        return WholeSandboxes(start, threads)
+        return WholeSandboxes(start, threads, not isinstance(guest, PythonGuest), is_rare)
 
     if not isinstance(guest, PythonGuest):
-        return dict.fromkeys(TIERS, whole_sandboxes(guest.command))
+        from codemode.runtime.workers.node import for_plain_program
+
+        plain = whole_sandboxes(lambda socket: for_plain_program(guest.command(socket)), is_rare=True)
+        return dict.fromkeys(TIERS, whole_sandboxes(guest.command)) | {PLAIN: plain}
     if not sandbox.can_fork(backend, policy):
         return {tier: whole_sandboxes(partial(guest.command, modules=tier)) for tier in TIERS}
     server = partial(

@@ -10,12 +10,10 @@ import sandbox
 from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch.dispatch import Dispatcher, Summary
 from codemode.service.batch.files import Input, Output
-from codemode.service.batch.host import Host, LocalHost, shares
+from codemode.service.batch.host import Host, LocalHost, has_tools, shares
 from codemode.service.batch.lines import BadLine
 
 __all__ = ["BadLine", "Summary", "run_batch"]
-
-_CALLERS_CODE = ("tools", "mcp_servers", "approve", "before", "after")
 
 
 def run_batch(
@@ -54,9 +52,9 @@ def _hosts(
         from codemode.service.batch.ray import actors
 
         return actors(ray, options, workers, processes)
-    if processes is None and any(options.get(name) for name in _CALLERS_CODE):
+    if processes is None and has_tools(options):
         processes = 1  # tools may share state, so they are copied only when that is asked for
-    parts = shares(cores(), workers, processes)
+    parts = shares(cores(), workers, processes, has_tools(options))
     if len(parts) == 1:
         return nullcontext([partial(LocalHost, options, parts[0].workers)])
     from codemode.service.batch.process import ProcessHost

@@ -11,7 +11,8 @@ from codemode.service.batch.lines import Line, Outcome, run_line
 PATIENCE_SECONDS = 0.05
 # The host's share of a short run is about a fifth, and one GIL bounds it.
 _CORES_PER_HOST = 4
-_RUNS_PER_CORE = 2
+_RUNS_PER_CORE_WITH_TOOLS = 2
+_CALLERS_CODE = ("tools", "mcp_servers", "approve", "before", "after")
 
 
 class HostLost(Exception):
@@ -35,9 +36,13 @@ class Share(NamedTuple):
     workers: int
 
 
-def shares(cores: int, workers: int | None, hosts: int | None) -> list[Share]:
-    """Divides one machine among hosts."""
-    workers = workers or _RUNS_PER_CORE * cores
+def has_tools(options: dict[str, Any]) -> bool:
+    return any(options.get(name) for name in _CALLERS_CODE)
+
+
+def shares(cores: int, workers: int | None, hosts: int | None, waits_for_tools: bool = False) -> list[Share]:
+    """Divides one machine among hosts. Scripts that only compute get a core each, or they would time out."""
+    workers = workers or cores * (_RUNS_PER_CORE_WITH_TOOLS if waits_for_tools else 1)
     hosts = min(hosts or -(-cores // _CORES_PER_HOST), workers)
     return [Share((cores + index) // hosts, (workers + index) // hosts) for index in range(hosts)]
 

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from codemode.facade import CodeMode
+from codemode.runtime.files.content import BadInput
+from codemode.runtime.json_options import JsonOptions
 from codemode.runtime.result import Result
 from codemode.tools import encoding, pieces
 from sandbox import lookalike_hint
 
 MAX_LINE_BYTES = 64 * 2**20
 _BEYOND_ASCII = re.compile(r"[^\0-~]+")
-_SHAPE = 'a line is one JSON object with "id", "script", and perhaps "inputs" and "metadata"'
+_SHAPE = (
+    'a line is one JSON object with "id", "script", and perhaps inputs, files, stdin, plain, limits, metadata'
+)
 
 
 class Line(NamedTuple):
@@ -50,7 +54,7 @@ class BadLine(NamedTuple):
 Outcome = Finished | BadLine
 
 
-class _Task(msgspec.Struct, forbid_unknown_fields=True):
+class _Task(JsonOptions):
     id: Any
     script: str
     inputs: dict[str, Any] | None = None
@@ -64,11 +68,16 @@ def run_line(mode: CodeMode, line: Line) -> Outcome:
         labels = encoding.plain(labels)
         if task.inputs:
             encoding.encode_inputs(task.inputs)
+        options = task.run_options(mode.limits, only_named=True)
     except RecursionError:
         return BadLine(line.number, "it is nested too deeply")
     except ValueError as error:
         return BadLine(line.number, f"{error!s:.500}")
-    result = mode.run_sync(task.script, inputs=task.inputs)  # What this raises is no fault of the line.
+    options["inputs"] = task.inputs
+    try:
+        result = mode.run_sync(task.script, **options)
+    except BadInput as error:  # Whatever else it raises is no fault of the line.
+        return BadLine(line.number, f"{error!s:.500}")
     if result.is_large:
         return Finished(line.number, result.status, (labels, result))
     return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, shares
+from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, has_tools, shares
 from codemode.service.batch.lines import Line, Outcome
 from codemode.tools.extras import require
 
@@ -22,7 +22,9 @@ def actors(
             ray.init(address=address, logging_level="error", log_to_driver=False)
             stack.callback(ray.shutdown)
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        parts = [part for cores in sizes if cores for part in shares(cores, workers, processes)]
+        parts = [
+            part for cores in sizes if cores for part in shares(cores, workers, processes, has_tools(options))
+        ]
         if not parts:
             raise ValueError(f"the Ray cluster at {address} has no CPUs; add a worker node")
         actor_class = ray.remote(_Actor)

@@ -43,6 +43,9 @@ class Result(Struct):
     limit: str | None
     calls: list[Call]
     images: list[Image]
+    files: dict[str, bytes]
+    files_left_out: dict[str, str]
+    exit_code: int | None
     usage: Usage
     isolation: Isolation
     text: str

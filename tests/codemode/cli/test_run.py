@@ -57,3 +57,24 @@ def test_a_script_cannot_send_escape_codes_to_a_terminal():
     assert os.read(ours, 100).strip() == rb"\x1b[2J"
     for fd in (ours, theirs):
         os.close(fd)
+
+
+def test_files_go_in_and_are_saved_through_no_link(tmp_path):
+    (given := tmp_path / "in").mkdir()
+    (given / "a.csv").write_text("1")
+    (out := tmp_path / "out").mkdir()
+    (out / "report").symlink_to(given / "a.csv")
+    script = "import os; os.mkdir('d'); os.mkfifo('p')\nfor n in ('d/x', 'report'): open(n, 'w').write(text)"
+    script = "text = open('in/a.csv').read() + open('b').read()\n" + script
+    flags = ["--file", given, "--file", f"b={given / 'a.csv'}", "--out", out]
+    done = run("-", "--policy", "data", *flags, script=script)
+    assert done.returncode == 0, done.stderr
+    assert [path.read_text() for path in (out / "d/x", out / "report", given / "a.csv")] == ["11", "11", "1"]
+    assert "'p' was left out" in done.stderr
+    assert "'data'" in run("-", *flags, script=script).stderr
+
+
+def test_a_plain_program_has_our_stdin_and_gives_its_status(tmp_path):
+    (program := tmp_path / "sum.py").write_text("print(sum(map(int, input().split()))); exit(5)")
+    done = run(program, "--plain", script="3 4\n")
+    assert (done.stdout, done.stderr, done.returncode) == ("7\n", "", 5)

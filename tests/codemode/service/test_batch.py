@@ -278,7 +278,7 @@ def test_a_machine_is_divided_with_nothing_left_over(cores, workers, hosts):
     parts = shares(cores, workers, None)
     assert len(parts) == hosts and all(part.workers for part in parts)
     assert sum(part.cores for part in parts) == cores
-    assert sum(part.workers for part in parts) == (workers or 2 * cores)
+    assert sum(part.workers for part in parts) == (workers or cores)
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -301,3 +301,31 @@ def test_a_fault_of_the_machine_is_blamed_on_no_line(tmp_path):
         folder.rmdir()
         with pytest.raises(sandbox.PolicyError):
             lines.run_line(cm, line)
+
+
+def test_lines_take_files_stdin_plain_and_limits(source, output):
+    spin = "while True: pass"
+    tasks = [
+        {"script": "open('b', 'w').write(open('in/a').read() + input()); exit(3)", "plain": True}
+        | {"files": {"in/a": "aGk="}, "stdin": "!"},
+        {"script": spin, "limits": {"cpu_time": 0.05}},
+        {"script": "len(b'x' * 90_000_000)", "limits": {"memory": 2**30}},
+        {"script": "print('x' * 17 * 2**20)", "limits": {"output": 2**25}},
+        {"script": "1", "files": {"../a": ""}},
+        {"script": "1", "files": {"a": "not base64"}},
+        {"script": "1", "limits": {"timeout": -1}},
+        {"script": "1", "plain": True, "inputs": {"a": 1}},
+    ]
+    source.write_text("\n".join(json.dumps({"id": n} | task) for n, task in enumerate(tasks)))
+    done = batch(source, "-o", output, "--policy", "data", "--memory", "80M", "--cpu-time", "20")
+    first, *others = results(output)
+    assert (first["files"], first["exit_code"]) == ({"b": "aGkh"}, 3)
+    assert [result["limit"] for result in others] == ["cpu_time", "memory", None]
+    assert all(f"line {number}:" in done.stderr for number in (5, 6, 7, 8))
+
+
+def test_only_scripts_that_wait_for_tools_share_a_core():
+    assert (shares(2, None, None)[0].workers, shares(2, None, None, waits_for_tools=True)[0].workers) == (
+        2,
+        4,
+    )
