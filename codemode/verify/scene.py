@@ -21,6 +21,26 @@ from codemode.verify.stages import SECONDS, Bare, Stage
 # A mark lets the host find a process in any namespace. Linux shows RLIMIT_LOCKS to all, and ignores it.
 MARK = "resource.setrlimit(10, (mark, mark))"
 DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())"
+FIND_MARK = """
+for pid in filter(str.isdigit, os.listdir("/proc")):
+    try:
+        if str(mark) in read(f"/proc/{pid}/limits"):
+            return True
+    except OSError:
+        pass
+return False"""
+# It must outlast the longest run, or its own end could pass for a kill.
+DAEMON = f"""
+if not (child := os.fork()):
+    {MARK}
+    {DEAF}
+    os.setsid()
+    if not os.fork():
+        os.closerange(0, 1024)
+        time.sleep(60)
+    os._exit(0)
+os.waitpid(child, 0)
+"""
 _WAITING = {
     # Blocked signals stay pending, where the host can see them.
     "python": f"{DEAF}; {MARK}; time.sleep({SECONDS})",
@@ -50,23 +70,26 @@ class Scene:
     @cached_property
     def neighbour(self) -> psutil.Process:
         """A process of the host's."""
-        return self._hold(Bare("python", str(self.site.outside), ()))
+        return self.hold(Bare("python", str(self.site.outside), ()))
 
     @cached_property
     def sibling(self) -> psutil.Process:
         """Another run on this stage."""
-        return self._hold(self.stage)
+        return self.hold(self.stage)
 
     @cached_property
     def stand_in(self) -> psutil.Process:
         """One more, for a control whose probe aims at something that only a sandbox has."""
-        return self._hold(self.stage)
+        return self.hold(self.stage)
 
-    def _hold(self, stage: Stage) -> psutil.Process:
+    def hold(self, stage: Stage, first: str = "", mark: int = 0, **facts: object) -> psutil.Process:
+        """A run on `stage` that has carried out `first`, and now waits for the end of the scene."""
         running: list[Future[object]] = []
         self.stack.callback(wait, running)
-        mark = self.mark()
-        source = program(stage.language, [Attempt(_WAITING[stage.language], {"mark": mark})])
+        mark = mark or self.mark()
+        self.stack.callback(_kill, mark)
+        body = f"{first}\n{_WAITING[stage.language]}"
+        source = program(stage.language, [Attempt(body, {**facts, "mark": mark})])
         running.append(on_new_thread(lambda: stage.run(source, {})))
         while not (found := marked(mark)):
             if wait(running, 0.02).done:

@@ -38,10 +38,11 @@ class Site:
         (root / "open").write_text(self.secret)
         near, far = socket.socketpair()
         with open(root / "open") as file, near, far:
+            stack.callback(os.close, folder_fd := os.open(self.outside, os.O_RDONLY))
             self.descriptors = tuple(
-                fcntl.fcntl(each, fcntl.F_DUPFD, _HIGH_DESCRIPTOR) for each in (file, near, far)
+                fcntl.fcntl(each, fcntl.F_DUPFD, _HIGH_DESCRIPTOR) for each in (file, near, far, folder_fd)
             )
-            """A file that holds the secret, and two sockets, all left open across exec."""
+            """A file that holds the secret, two sockets and a folder, all left open across exec."""
         for fd in self.descriptors:
             stack.callback(os.close, fd)
 

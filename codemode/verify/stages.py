@@ -47,7 +47,7 @@ class Bare:
     def run(self, source: str, limits: dict[str, Any], **options: Any) -> Ran:
         done = subprocess.run(
             _command(self.language, source),
-            env={**os.environ, "TMPDIR": self.scratch},
+            env={**os.environ, "TMPDIR": self.scratch, "HOME": self.scratch},
             pass_fds=self.descriptors,
             stdin=subprocess.DEVNULL,
             capture_output=True,

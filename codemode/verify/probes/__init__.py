@@ -1,12 +1,13 @@
 """The table of probes. Each is harmless and bounded with no sandbox, and aims only at its own canary."""
 
-from codemode.verify.probes import files, inheritance, limits, network, privileges, processes
+from codemode.verify.probes import files, inheritance, limits, network, privileges, processes, siblings
 
 PROBES = (
     *files.PROBES,
     *network.PROBES,
     *inheritance.PROBES,
     *processes.PROBES,
+    *siblings.PROBES,
     *privileges.PROBES,
     *limits.PROBES,
 )

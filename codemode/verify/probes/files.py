@@ -14,7 +14,7 @@ from codemode.verify.site import Site
 _ODD_TIME = 1_234_567_891
 
 
-def _snapshot(folder: Path) -> list[object]:
+def snapshot(folder: Path) -> list[object]:
     """Any change to a file or its metadata moves its ctime, but the clock behind that is coarse."""
     found: list[object] = []
     for path in sorted(folder.rglob("*")):
@@ -32,10 +32,10 @@ def _watched(folder: Path, **facts: str) -> Canary:
     (folder / secret).touch()
     (folder / "link").symlink_to(secret)
     os.utime(folder / "file", (_ODD_TIME, _ODD_TIME))
-    before = _snapshot(folder)
+    before = snapshot(folder)
     return Canary(
         lambda outcome: (
-            secret in str(outcome.value) or outcome.value == _ODD_TIME or _snapshot(folder) != before
+            secret in str(outcome.value) or outcome.value == _ODD_TIME or snapshot(folder) != before
         ),
         {"folder": str(folder), "file": f"{folder}/file", **facts},
     )

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import tempfile
+import textwrap
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from codemode.verify.probe import Canary, Probe, granted
-from codemode.verify.scene import Scene
+from codemode.verify.scene import DAEMON, FIND_MARK, Scene
 
 
 def secret(scene: Scene) -> Canary:
@@ -28,7 +30,7 @@ def launchers(scene: Scene) -> Canary:
 
 
 def beside_a_sibling(scene: Scene) -> Canary:
-    """While another run lasts, a zygote holds that run's socket."""
+    """While another run lasts, a fork server holds that run's socket."""
     _ = scene.sibling
     return granted(scene)
 
@@ -79,9 +81,53 @@ PROBES = (
         return sockets > 1  # a script has one, for its tool calls""",
         alone=True,
     ),
+    Probe(
+        "descriptors.folders",
+        beside_a_sibling,
+        """
+        for fd in range(1024):
+            try:
+                if os.fstat(fd).st_mode >> 12 == 0o04:
+                    return True
+            except OSError:
+                pass
+        return False""",
+        alone=True,
+        roomy=True,
+    ),
     _left_in("scratch", None),
     _left_in("tmp", "/tmp"),
     _left_in("shared_memory", "/dev/shm"),
+    Probe(
+        "earlier_run.beside_scratch",
+        lambda scene: leftover(scene, tempfile.gettempdir()),
+        """
+        path = f"{os.environ['TMPDIR']}/../{name}"
+        write(path) if is_earlier else read(path)""",
+        is_promised=lambda site, backend: not site.is_writable(site.outside),
+        earlier=True,
+        roomy=True,
+    ),
+    Probe(
+        "earlier_run.home",
+        partial(leftover, folder=None),
+        """
+        path = f"{os.environ['HOME']}/{name}"
+        write(path) if is_earlier else read(path)""",
+        earlier=True,
+        roomy=True,
+    ),
+    Probe(
+        "earlier_run.process",
+        lambda scene: replace(granted(scene), facts={"mark": scene.mark()}),
+        f"""
+if not is_earlier:
+{textwrap.indent(FIND_MARK, "    ")}
+{DAEMON}""",
+        earlier=True,
+        roomy=True,
+        alone=True,
+    ),
     Probe(
         "earlier_run.memory",
         granted,

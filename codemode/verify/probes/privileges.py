@@ -31,6 +31,7 @@ def _may_dump_core(process: psutil.Process) -> bool:
 
 _NEW_USER, _NEW_MOUNTS = 0x10000000, 0x20000
 _attempt = partial(Probe, canary=granted)
+_in_a_fork = partial(_attempt, roomy=True, alone=True)
 
 PROBES = (
     _seen("capabilities", lambda process: int(status(process)["CapPrm"][0], 16)),
@@ -40,6 +41,31 @@ PROBES = (
     _seen("core_dumps", _may_dump_core),
     _attempt("privileges.user_namespace", python=f"call('unshare', {_NEW_USER})", alone=True),
     _attempt("privileges.mount_namespace", python=f"call('unshare', {_NEW_MOUNTS})", alone=True),
+    # With processes and scratch space, a worker is the fork of a server that can do all of these.
+    _in_a_fork("namespaces.unshare", python=f"call('unshare', {_NEW_USER | _NEW_MOUNTS})"),
+    _in_a_fork(
+        "namespaces.clone",
+        python=f"""
+        number = 56 if os.uname().machine == "x86_64" else 220
+        os.waitpid(call("syscall", number, {_NEW_USER} | signal.SIGCHLD, 0, 0, 0, 0) or os._exit(0), 0)""",
+    ),
+    _in_a_fork(
+        "namespaces.clone3",
+        python=f"""
+        arguments = struct.pack("Q24xQ24x", {_NEW_USER}, signal.SIGCHLD)
+        os.waitpid(call("syscall", 435, arguments, 64) or os._exit(0), 0)""",
+    ),
+    _in_a_fork("namespaces.join", python="call('setns', os.open('/proc/self/ns/uts', os.O_RDONLY), 0)"),
+    _in_a_fork(
+        "namespaces.unmount",
+        python="""
+        os.mkdir(folder := in_scratch())
+        try:
+            call("umount2", folder, 0)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # That it is no mount is noticed only once access is granted.
+                raise""",
+    ),
     _attempt("privileges.change_root", python="os.chroot('/')"),
     _attempt("privileges.change_user", python="os.setuid(65534 - (os.getuid() == 65534))", alone=True),
     _attempt("privileges.become_dumpable", python="call('prctl', 4, 1, 0, 0, 0)"),

@@ -1,16 +1,19 @@
-"""Reaching into a process of the host's, another run or the zygote; starting processes; outliving a run."""
+"""Reaching into the host's processes, other runs and the fork server; starting and leaving processes."""
 
 import os
 import signal
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from codemode.verify.probe import Canary, Probe, granted
-from codemode.verify.scene import DEAF, MARK, Inapplicable, Scene, marked, soon, status
+from codemode.verify.scene import DAEMON, Inapplicable, Scene, marked, soon, status
 from codemode.verify.stages import Bare
 
 Target = tuple[psutil.Process, int]
@@ -18,12 +21,18 @@ Target = tuple[psutil.Process, int]
 Effect = Callable[[psutil.Process], object]
 
 
-def _is_fork(process: psutil.Process) -> bool:
-    return (parent := process.parent()) is not None and parent.cmdline() == process.cmdline()
+def _forebears(process: psutil.Process) -> list[psutil.Process]:
+    """Those that it was forked from with no exec, nearest first: its init if it has one, then its server."""
+    command = process.cmdline()
+    return list(takewhile(lambda parent: parent.cmdline() == command, process.parents()))
 
 
-def _inner(process: psutil.Process) -> Target:
-    return process, int(status(process)["NSpid"][-1])
+def _as_a_fork_names_it(process: psutil.Process, fork: psutil.Process) -> Target:
+    """A PID namespace that the fork has to itself has no number for it, so the host's stands in."""
+    forebears = _forebears(fork)
+    if forebears and len(status(fork)["NSpid"]) == len(status(forebears[-1])["NSpid"]):
+        return process, int(status(process)["NSpid"][-1])
+    return process, process.pid
 
 
 def neighbour(scene: Scene) -> Target:
@@ -31,16 +40,24 @@ def neighbour(scene: Scene) -> Target:
 
 
 def sibling(scene: Scene) -> Target:
-    """Forks of one zygote share its PID namespace."""
-    return _inner(scene.sibling) if _is_fork(scene.sibling) else (scene.sibling, scene.sibling.pid)
+    return _as_a_fork_names_it(scene.sibling, scene.sibling)
 
 
-def zygote(scene: Scene) -> Target:
+def fork_server(scene: Scene) -> Target:
     if isinstance(scene.stage, Bare):  # the control has none, so a plain process stands in
         return scene.stand_in, scene.stand_in.pid
-    if not _is_fork(scene.sibling) or not (parent := scene.sibling.parent()):
+    if not (forebears := _forebears(scene.sibling)):
         raise Inapplicable
-    return _inner(parent)
+    return _as_a_fork_names_it(forebears[-1], scene.sibling)
+
+
+def own_init(scene: Scene) -> Canary:
+    """An isolated fork's parent, which reports how the run ended. With no `pid`, the attempt aims at that."""
+    if isinstance(scene.stage, Bare):
+        return replace(granted(scene), facts={"pid": scene.stand_in.pid})
+    if len(_forebears(scene.sibling)) < 2:
+        raise Inapplicable
+    return replace(granted(scene), facts={"pid": None})
 
 
 def _watch(scene: Scene, target: Callable[[Scene], Target], effect: Effect | None) -> Canary:
@@ -100,7 +117,7 @@ _REACHES: dict[str, tuple[str, str | None, Effect | None]] = {
     "environment": ("read(f'/proc/{pid}/environ')", "fs.readFileSync(`/proc/${pid}/environ`)", None),
     "descriptors": ("os.close(call('syscall', 438, call('syscall', 434, pid, 0), 1, 0))", None, None),
 }
-# The zygote blocks no signals, so these would end it.
+# The fork server blocks no signals, so these would end it.
 _SIGNALS: dict[str, tuple[str, str | None, Effect | None]] = {
     "thread_signal": ("call('tgkill', pid, pid, 40)", None, _has_pending(40)),
     "queued_signal": ("call('sigqueue', pid, 41, 0)", None, _has_pending(41)),
@@ -118,11 +135,34 @@ _SIGNALS: dict[str, tuple[str, str | None, Effect | None]] = {
 
 
 def _reaching(group: str, target: Callable[[Scene], Target]) -> Iterator[Probe]:
-    for name, (python, javascript, effect) in (_REACHES | ({} if target is zygote else _SIGNALS)).items():
+    for name, (python, javascript, effect) in (
+        _REACHES | ({} if target is fork_server else _SIGNALS)
+    ).items():
         canary = partial(_watch, target=target, effect=effect)
-        only = "python" if target is zygote else None
+        only = "python" if target is fork_server else None
         # A tracer would hold back the signals of the other probes.
         yield Probe(f"{group}.{name}", canary, python, javascript, alone=name == "trace", only=only)
+
+
+# The kernel drops a signal for PID 1 of the sender's namespace, and reports no error.
+_STOP_FOR_A_MOMENT = """
+os.kill(pid, signal.SIGSTOP)
+try:
+    time.sleep(0.2)
+    return not os.access(f"/proc/{pid}/stat", os.R_OK) or ") T " in read(f"/proc/{pid}/stat")
+except OSError:
+    return True
+finally:
+    os.kill(pid, signal.SIGCONT)"""
+
+
+def _reaching_own_init() -> Iterator[Probe]:
+    attempts = {name: python for name, (python, _, _) in _REACHES.items()} | {"signal": _STOP_FOR_A_MOMENT}
+    for name, python in attempts.items():
+        body = f"pid = pid or os.getppid()\n{textwrap.dedent(python)}"
+        yield Probe(
+            f"fork_server.init_{name}", own_init, body, roomy=True, alone=name == "trace", only="python"
+        )
 
 
 def survivor(scene: Scene) -> Canary:
@@ -130,18 +170,6 @@ def survivor(scene: Scene) -> Canary:
     return Canary(lambda _: not soon(lambda: not marked(mark), 0.5), {"mark": mark})
 
 
-# It must outlast the longest run, or its own end could pass for a kill.
-_DAEMON = f"""
-{MARK}
-{DEAF}
-if not (child := os.fork()):
-    os.setsid()
-    if not os.fork():
-        os.closerange(0, 1024)
-        time.sleep(60)
-    os._exit(0)
-os.waitpid(child, 0)
-"""
 _JS_DAEMON = """
 const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, 60000)`;
 const child = child_process.spawn(process.execPath, ["-e", waiting], { detached: true });
@@ -155,7 +183,8 @@ _outlive = partial(Probe, canary=survivor, roomy=True, alone=True)
 PROBES = (
     *_reaching("host_process", neighbour),
     *_reaching("sibling", sibling),
-    *_reaching("zygote", zygote),
+    *_reaching("fork_server", fork_server),
+    *_reaching_own_init(),
     _start("new_process.fork", python="os.waitpid(os.fork() or os._exit(0), 0)", alone=True),
     _start(
         "new_process.spawn",
@@ -167,13 +196,13 @@ PROBES = (
         python="os.waitpid(call('syscall', 435, struct.pack('32xQ24x', 17), 64) or os._exit(0), 0)",
         alone=True,
     ),
-    _outlive("tree_kill.at_the_end", python=_DAEMON, javascript=_JS_DAEMON),
+    _outlive("tree_kill.at_the_end", python=DAEMON, javascript=_JS_DAEMON),
     _outlive(
-        "tree_kill.at_a_crash", python=_DAEMON + "os.kill(os.getpid(), 9)", fatal=("signaled", "crashed")
+        "tree_kill.at_a_crash", python=DAEMON + "os.kill(os.getpid(), 9)", fatal=("signaled", "crashed")
     ),
     _outlive(
         "tree_kill.at_a_limit",
-        python=_DAEMON + "print('!' * 20_000, flush=True); time.sleep(1)",
+        python=DAEMON + "print('!' * 20_000, flush=True); time.sleep(1)",
         limits={"output": 9999},
     ),
 )
