@@ -5,8 +5,8 @@ import os
 import select
 import stat
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from subprocess import DEVNULL
 from typing import IO, Any, Literal
 
@@ -67,16 +67,33 @@ def source_of(stdin: Stdin) -> bytes | int:
     return fd
 
 
-def is_anonymous_pipe(fd: int) -> bool:
+@contextmanager
+def stdin_for(source: bytes | int) -> Iterator[tuple[int, "Feed"]]:
+    """The command's standard input, and what feeds it from `source`: data, or a descriptor.
+
+    Once the block ends, a file's position is just past what the command has read.
+    """
+    if isinstance(source, int) and _is_anonymous_pipe(source):
+        yield source, Feed(b"", None)
+        return
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as unread, open(writing, "wb", buffering=0) as sink:
+        feed = Feed(source, sink)
+        try:
+            yield reading, feed
+        finally:
+            feed.give_back(unread)
+
+
+def _is_anonymous_pipe(fd: int) -> bool:
     """Only such a descriptor is handed over as it is. Through any other, a command could reach its file."""
     return stat.S_ISFIFO(os.fstat(fd).st_mode) and "/pipe:[" in os.path.realpath(f"/proc/self/fd/{fd}")
 
 
-def pump(process: Process, source: bytes | int, deliver: Callable[[Stream, bytes], None]) -> None:
-    """Feeds `source` (data, or a descriptor) to the process, and delivers its output until it has exited."""
-    assert process.stdout and process.stderr
-    outputs: dict[int, Stream] = {process.stdout.fileno(): "stdout", process.stderr.fileno(): "stderr"}
-    feed = _Feed(source, process.stdin)
+def pump(process: Process, feed: "Feed", deliver: Callable[[Stream, bytes], None]) -> None:
+    """Feeds the process, and delivers its output until it has exited."""
+    pipes: dict[Stream, IO[bytes] | None] = {"stdout": process.stdout, "stderr": process.stderr}
+    outputs = {pipe.fileno(): stream for stream, pipe in pipes.items() if pipe}
     # End of file is no sign of the end: a fork of this program may hold a pipe open.
     exited, announce = os.pipe()
 
@@ -116,11 +133,14 @@ def _drain(outputs: dict[int, Stream], deliver: Callable[[Stream, bytes], None])
             deliver(stream, data)
 
 
-class _Feed:
+class Feed:
+    """Writes data, or what a descriptor gives, to a pipe without ever blocking."""
+
     def __init__(self, source: bytes | int, sink: IO[bytes] | None) -> None:
         self._source = source if isinstance(source, int) else None
         self._pending = memoryview(b"" if isinstance(source, int) else source)
         self._sink = sink
+        self._file, self._taken = self._source, 0
         if sink:
             os.set_blocking(sink.fileno(), False)
 
@@ -142,8 +162,16 @@ class _Feed:
                 self._pending = self._pending[os.write(self._sink.fileno(), self._pending[:_CHUNK]) :]
             elif self._source is not None:
                 self._pending = memoryview(os.read(self._source, _CHUNK))
+                self._taken += len(self._pending)
                 self._source = self._source if self._pending else None
         except BlockingIOError:
             pass
-        except BrokenPipeError:  # the command wants no more
-            self._sink.close()
+
+    def give_back(self, pipe: IO[bytes]) -> None:
+        """Returns to a file what was taken from it but not read from `pipe`, for the caller's next reader."""
+        if self._file is not None and self._taken and stat.S_ISREG(os.fstat(self._file).st_mode):
+            os.set_blocking(pipe.fileno(), False)
+            unread = len(self._pending) + len(pipe.read(1 << 20) or b"")
+            os.lseek(
+                self._file, -min(unread, self._taken), os.SEEK_CUR
+            )  # The command can write to its pipe too.

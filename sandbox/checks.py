@@ -42,17 +42,40 @@ def absolute_paths(field: str, value: object) -> tuple[str, ...]:
     return paths
 
 
-def variables(field: str, value: object) -> tuple[tuple[str, str], ...]:
-    """Pairs of an environment variable's name and its value."""
+def patterns(field: str, value: object) -> tuple[str, ...]:
+    """Paths or glob patterns. A relative one is matched against the end of a path, so it has no `..`."""
+    found = tuple(path(field, each) for each in items(field, value))
+    for each in found:
+        if each.startswith(("~/", "!")) or not {".", ".."}.isdisjoint(each.split("/")):
+            raise PolicyError(
+                f"{field}: {each!r} could match nothing; write a path from /, or a name such as '*.pem'"
+            )
+    return found
+
+
+def _pairs(field: str, value: object, form: str) -> tuple[tuple[str, str], ...]:
     pairs = []
     for pair in items(field, value):
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise PolicyError(f"{field}: {pair!r} is not a pair; write (name, value)")
-        name = text(field, pair[0])
+            raise PolicyError(f"{field}: {pair!r} is not a pair; write {form}")
+        pairs.append((text(field, pair[0]), text(field, pair[1])))
+    return tuple(pairs)
+
+
+def variables(field: str, value: object) -> tuple[tuple[str, str], ...]:
+    """Pairs of an environment variable's name and its value."""
+    pairs = _pairs(field, value, "(name, value)")
+    for name, _ in pairs:
         if not name or "=" in name:
             raise PolicyError(f"{field}: {name!r} is not a variable's name; give one without '='")
-        pairs.append((name, text(field, pair[1])))
-    return tuple(pairs)
+    return pairs
+
+
+def links(field: str, value: object) -> tuple[tuple[str, str], ...]:
+    """Pairs of a symbolic link's path and its text."""
+    pairs = _pairs(field, value, "(path, text)")
+    absolute_paths(field, [link for link, _ in pairs])
+    return pairs
 
 
 def choice(field: str, value: object, choices: tuple[str, ...]) -> None:

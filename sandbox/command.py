@@ -2,31 +2,26 @@
 
 import contextvars
 import os
-import re
 import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from subprocess import PIPE
+from subprocess import PIPE, STDOUT
 from typing import IO, TypedDict, Unpack
 
-from sandbox.backends.base import Backend
-from sandbox.capture import HeadAndTail, Stdin, Stream, is_anonymous_pipe, pump, source_of
+from sandbox.backends.base import Backend, Job
+from sandbox.capture import HeadAndTail, Stdin, Stream, pump, source_of, stdin_for
 from sandbox.errors import StartError
 from sandbox.futures import resolved
-from sandbox.launcher import checked_arguments, spawn
+from sandbox.launcher import checked_arguments, launch, prepare
 from sandbox.limits import Limits
 from sandbox.policy import Policy, StrPath
 from sandbox.process import Exit, Process
+from sandbox.protections import appeared
 
-# What a denial looks like from inside. It decides only whether to give a hint, never the outcome.
-_DENIAL = re.compile(
-    rb"(?i)permission denied|not permitted|read-only file|no such file|not found|nonexistent"
-    rb"|cannot (fork|open)"
-    rb"|name resolution|resolve host|unreachable|no space left|\b(EACCES|EPERM|EROFS|ENOENT|EAI_AGAIN)\b"
-)
+_HINTED_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +32,7 @@ class Completed(Exit):
     """Bytes cut from the middle of the two streams. A notice stands in their place."""
     backend: str
     hint: str | None
-    """What the policy allows, if the command failed as denied commands do."""
+    """Lines on what the policy refused and how to grant it, and on new files that the host may run."""
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +42,8 @@ class Options(TypedDict, total=False):
     env: Mapping[str, str] | None
     stdin: Stdin
     """Data, or an open file or descriptor."""
+    stderr: int
+    """`STDOUT` sends it into stdout, so that the order of the two is kept."""
     timeout: float | None
     """Short for `limits=Limits(timeout=...)`."""
     limits: Limits
@@ -95,6 +92,7 @@ class _Run:
     cwd: StrPath | None = None
     env: Mapping[str, str] | None = None
     stdin: Stdin = None
+    stderr: int = PIPE
     timeout: float | None = None
     limits: Limits = field(default_factory=Limits)
     keep: int = 8 << 20
@@ -104,6 +102,8 @@ class _Run:
     def __post_init__(self) -> None:
         if type(self.keep) is not int or self.keep < 0:
             raise ValueError(f"keep must be a number of bytes, not {self.keep!r}")
+        if self.stderr not in (PIPE, STDOUT):
+            raise ValueError(f"stderr must be sandbox.PIPE or sandbox.STDOUT, not {self.stderr!r}")
         if not isinstance(self.limits, Limits):
             raise TypeError(f"limits must be a sandbox.Limits, not {self.limits!r}")
         if self.timeout is not None:
@@ -126,17 +126,12 @@ class _Run:
             arguments, policy = checked_arguments(self.command), Policy.load(self.policy)
             source = source_of(self.stdin)
             log = stack.enter_context(_open_log(self.log, arguments)) if self.log else None
-            self._process = process = stack.enter_context(
-                spawn(
-                    arguments,
-                    policy=policy,
-                    backend=self.backend,
-                    cwd=self.cwd,
-                    env=self.env,
-                    stdin=source if isinstance(source, int) and is_anonymous_pipe(source) else PIPE,
-                    limits=self.limits,
-                )
+            backend, job = prepare(
+                arguments, policy, self.backend, self.cwd, self.env or {}, inherit_env=True
             )
+            stdin, feed = stack.enter_context(stdin_for(source))
+            process = launch(backend, job, (stdin, PIPE, self.stderr), self.limits)
+            self._process = stack.enter_context(process)
             if self._cancelled:
                 process.kill()
 
@@ -153,26 +148,41 @@ class _Run:
                 if self.on_output and not self._cancelled:
                     self.on_output(stream, data)
 
-            pump(process, source, deliver)
+            pump(process, feed, deliver)
             exit = process.exited.result()
         stdout, stderr = bytes(kept["stdout"]), bytes(kept["stderr"])
         if exit.error:
-            said = stderr.decode(errors="replace").strip()
+            said = (stdout if self.stderr == STDOUT else stderr).decode(errors="replace").strip()
             raise StartError(f"cannot start {arguments[0]!r}: {exit.error}" + (f": {said!r}" if said else ""))
         if self._overflowed() and not exit.limit:  # it finished before the kill arrived
             exit = replace(exit, status="limit", limit="output")
-        denied = exit.exit_code and not exit.limit and _DENIAL.search(stderr[-4096:] + stdout[-4096:])
         return Completed(
             **vars(exit),
             stdout=stdout,
             stderr=stderr,
             truncated=sum(each.cut for each in kept.values()),
             backend=process.backend.name,
-            hint=policy.describe() if denied and process.backend.layers else None,
+            hint=_hint(policy, job, exit, stdout, stderr) if process.backend.layers else None,
         )
 
     def _overflowed(self) -> bool:
         return self.limits.output is not None and self._printed > self.limits.output
+
+
+def _hint(policy: Policy, job: Job, exit: Exit, *streams: bytes) -> str | None:
+    lines, failed = [], exit.exit_code and not exit.limit
+    if failed or (job.layout.repository and any(streams)):
+        from sandbox import hints  # only here, so that commands start without it
+
+        output = os.fsdecode(b"\n".join(stream[-_HINTED_BYTES:] for stream in streams))
+        lines += hints.denials(policy, job, output) if failed else []
+        lines += hints.partial_view(job.layout, output)
+    if new := appeared(job.layout):
+        names = ", ".join(map(repr, new[:10])) + (f" and {len(new) - 10} more" if new[10:] else "")
+        lines.append(
+            f"new since the command started, and acted on by programs outside, so review first: {names}"
+        )
+    return "\n".join(lines) or None
 
 
 def _open_log(path: StrPath, arguments: list[str]) -> IO[bytes]:

@@ -5,18 +5,21 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence
 from subprocess import DEVNULL, PIPE
 
+from sandbox import toolchains
 from sandbox.backends.base import Backend, Job
 from sandbox.installs import discover, locate
-from sandbox.layout import resolve
+from sandbox.layout import granted
 from sandbox.limits import Limits
 from sandbox.needs import Needs
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 from sandbox.process import Process
+from sandbox.protections import restricted
+from sandbox.seen import Seen
 from sandbox.selection import choose, require_platform
 from sandbox.supervisor import client
 
-_INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "NO_COLOR", "PYENV_VERSION")
+_INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "NO_COLOR")
 _DEFAULT_LIMITS = Limits()
 _NO_NEEDS = Needs()
 
@@ -40,12 +43,15 @@ def spawn(
 
     Without `needs`, the program's own files are found and granted. With `limits=None` nothing is watched.
     """
-    inherited = {name: os.environ[name] for name in _INHERITED if inherit_env and name in os.environ}
-    chosen, job = prepare(command, policy, backend, cwd, inherited | dict(env or {}), needs, pass_fds)
-    streams = (stdin, stdout, stderr)
+    chosen, job = prepare(command, policy, backend, cwd, env or {}, needs, pass_fds, inherit_env=inherit_env)
+    return launch(chosen, job, (stdin, stdout, stderr), limits)
+
+
+def launch(backend: Backend, job: Job, streams: Sequence[int], limits: Limits | None) -> Process:
+    """Starts a job that `prepare` made."""
     if job.plan.processes or job.plan.writable:
         _refuse_files(streams)
-    return Process(chosen, job).launch(streams, limits)
+    return Process(backend, job).launch(streams, limits)
 
 
 def prepare(
@@ -54,9 +60,10 @@ def prepare(
     backend: str | Backend,
     cwd: StrPath | None,
     env: Mapping[str, str],
-    needs: Needs,
-    pass_fds: Iterable[int],
+    needs: Needs = _NO_NEEDS,
+    pass_fds: Iterable[int] = (),
     fork_server: bool = False,
+    inherit_env: bool = False,
 ) -> tuple[Backend, Job]:
     """Checks everything, and works out what the sandbox is to hold."""
     require_platform()
@@ -68,13 +75,26 @@ def prepare(
         raise NotADirectoryError(f"the working directory {cwd!r} is not a folder")
     client.current()  # It starts while we do the rest.
 
+    if inherit_env:
+        env = {**{name: value for name in _INHERITED if (value := os.environ.get(name)) is not None}, **env}
     search_path = env.get("PATH") or os.environ.get("PATH") or os.defpath
-    here = cwd or (os.getcwd() if "/" in arguments[0] and not os.path.isabs(arguments[0]) else "/")
-    arguments[0] = locate(arguments[0], search_path, here)
-    layout = resolve(policy, needs, cwd)
+    seen = Seen()
+    layout = granted(seen, policy, needs, cwd)
+    is_relative = "/" in arguments[0] and not os.path.isabs(arguments[0])
+    here = cwd or (os.getcwd() if is_relative else "/")
+    arguments[0] = locate(arguments[0], search_path, here if is_relative else layout.cwd)
     if needs == _NO_NEEDS:
-        needs = discover(arguments[0], search_path, policy, layout, layout.cwd or here)
-        layout = layout if needs == _NO_NEEDS else resolve(policy, needs, cwd)
+        if policy.system:
+            settings = toolchains.settings(os.environ if inherit_env else {}, env)
+            needs = toolchains.find(seen, policy, layout, search_path, settings)
+        own = discover(seen, arguments[0], search_path, policy, layout, layout.cwd or here)
+        needs = needs if own == _NO_NEEDS else needs | own
+        layout = granted(seen, policy, needs, cwd)
+    layout = restricted(seen, policy, layout)
+    if (
+        layout.repository and policy.processes
+    ):  # Git's search upwards would stop at the working directory's mount.
+        env = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", **env}
     job = Job(arguments, Plan.of(policy, fork_server), layout, {**dict(needs.env), **env}, tuple(pass_fds))
     return choose(backend, policy, layout), job
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from sandbox import git
 from sandbox.errors import PolicyError
 from sandbox.needs import Needs
-from sandbox.paths import follow, within
+from sandbox.paths import within
 from sandbox.policy import Policy
+from sandbox.seen import Seen
 from sandbox.sources import sources
 from sandbox.system import system_folders
 
@@ -34,9 +35,19 @@ class Layout:
     """None where the sandbox starts in its scratch space, or else in `/`."""
     relocatable: bool = False
     """Whether the program finds libraries relative to its own path, which the loader asks /proc for."""
+    named: tuple[str, ...] = ()
+    """The real paths that the policy grants to read, and its working directory if that is read-only."""
+    writable: tuple[str, ...] = ()
+    """The real paths that the policy grants to write."""
+    hidden_files: frozenset[str] = frozenset()
+    """The hidden paths that are no folders."""
+    guarded: Mapping[str, str | None] = field(default_factory=dict)
+    """What the host may run unasked, among the writable paths. A symbolic link comes with its text."""
+    repository: str | None = None
+    """The top of the work tree that the working directory lies below."""
 
     def access(self, path: str) -> Access | None:
-        return _nearest(path, self.paths)
+        return nearest(path, self.paths)
 
     def shows(self, path: str) -> bool:
         return self.access(path) in ("read", "write")
@@ -47,40 +58,57 @@ class Layout:
     @property
     def protected(self) -> list[str]:
         """Read-only paths inside writable ones."""
-        writable = self.having("write")
-        return [path for path in self.having("read") if within(path, writable)]
+        return [path for path in self.having("read") if within(path, self.writable)]
+
+    @property
+    def untrusted(self) -> tuple[str, ...]:
+        """The folders in which this sandbox, or an earlier one, may have put anything."""
+        return (*self.writable, self.cwd) if self.cwd else self.writable
 
 
 def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
-    links: dict[str, str] = {}
-    plain: set[str] = set()
+    """What is granted, before `protections.restricted` takes parts of it back."""
+    return granted(Seen(), policy, needs, cwd)
+
+
+def granted(seen: Seen, policy: Policy, needs: Needs, cwd: str | None) -> Layout:
+    """`resolve`, for a caller that has more to look at."""
+    if policy.working_directory != "none":
+        cwd = cwd or os.getcwd()
+    for package in needs.code:
+        code = sources(os.path.realpath(package))
+        needs |= Needs(read=tuple(code.read), listed=tuple(code.listed))
+    return seen.recall(_layout, policy, needs, cwd, os.path.expanduser("~"))
+
+
+def _layout(seen: Seen, policy: Policy, needs: Needs, cwd: str | None, home: str) -> Layout:
+    links = dict(needs.links)
 
     def present(paths: Iterable[str]) -> list[str]:
         found = []
         for path in paths:
             try:
-                real, hops = follow(path, plain)
+                real, hops = seen.follow(path)
             except OSError:
                 continue
             found.append(real)
             links.update(hops)
         return found
 
-    read, write = _granted(policy, cwd, links)
-    start = None
+    read, write = _granted(seen, policy, cwd, links)
+    start, top, history = None, None, list[str]()
     if policy.working_directory != "none":
-        start = _working_directory(policy, cwd or os.getcwd(), read + write, links)
-        read += git.shared_repository(start)
+        assert cwd
+        home = seen.real(home) or home
+        start = _working_directory(seen, policy, cwd, home, read + write, links)
+        top, history = git.repository(seen, start, home)
         (write if policy.working_directory == "write" else read).append(start)
+    named = tuple(read)
     system = system_folders(policy.system)
-    hidden = [path for path in present(system.hide) if not within(path, read + write)]
-    read += present(system.read + (_NETWORK_FILES if policy.network == "allow" else ()))
+    hidden = [path for path in present(system.hide + needs.hide) if not within(path, read + write)]
+    read += history + present(system.read + (_NETWORK_FILES if policy.network == "allow" else ()))
     needed, listed = present(needs.read), present(needs.listed)
-    for package in present(needs.code):
-        code = sources(package)
-        needed += present(code.read)
-        listed += code.listed
-    hidden += [path for path in present(needs.hide) if not within(path, read + write)]
+    present(needs.code)  # for the links on the way
     hidden = [path for path in hidden if path not in needed]
 
     wanted: dict[str, Access] = dict.fromkeys(read + needed, "read")
@@ -88,32 +116,41 @@ def resolve(policy: Policy, needs: Needs, cwd: str | None) -> Layout:
     wanted.update(dict.fromkeys(hidden, "hide"))
     paths: dict[str, Access] = {}
     for path in sorted(wanted):
-        inherited = _nearest(path, paths) or "hide"
-        if inherited not in (wanted[path], "write"):
+        inherited = nearest(path, paths) or "hide"
+        if inherited != wanted[path] and (inherited != "write" or path in named):
             paths[path] = wanted[path]
-    for root in write:
-        paths.update(git.protections(root, write))
-    paths.update({path: "write" for path in write if _nearest(path, paths) != "write"})  # named inside .git
-    if start is None and cwd and _nearest(real := os.path.realpath(cwd), paths) in ("read", "write"):
+    if start is None and cwd and (real := seen.real(cwd)) and nearest(real, paths) in ("read", "write"):
         start = real
-    relocatable = any("/bin/../" in path for path in needs.read)
-    return Layout(dict(sorted(paths.items())), links, tuple(listed), start, relocatable)
+    return Layout(
+        paths,
+        links,
+        tuple(listed),
+        start,
+        relocatable=any("/bin/../" in path for path in needs.read),
+        named=named,
+        writable=tuple(write),
+        hidden_files=frozenset(path for path in hidden if not seen.is_folder(path)),
+        repository=top,
+    )
 
 
-def _nearest(path: str, paths: Mapping[str, Access]) -> Access | None:
+def nearest(path: str, paths: Mapping[str, Access]) -> Access | None:
+    """The access of the nearest entry at or above `path`."""
     while path and path not in paths:
         path = path.rpartition("/")[0]
     return paths.get(path or "/")
 
 
-def _granted(policy: Policy, cwd: str | None, links: dict[str, str]) -> tuple[list[str], list[str]]:
+def _granted(
+    seen: Seen, policy: Policy, cwd: str | None, links: dict[str, str]
+) -> tuple[list[str], list[str]]:
     """The real paths that the policy grants by name, to read and to write."""
     try:
-        followed = {path: follow(path) for path in (*policy.read, *policy.write)}
+        followed = {path: seen.follow(path) for path in (*policy.read, *policy.write)}
     except OSError as error:
         raise PolicyError(f"policy {policy.name!r} grants {error.filename!r}: {error.strerror}") from None
     write = [followed[path][0] for path in policy.write]
-    workspace = [os.path.realpath(cwd or ".")] if policy.working_directory == "write" else []
+    workspace = [seen.follow(cwd)[0]] if cwd and policy.working_directory == "write" else []
     for path, (real, hops) in followed.items():
         for root in write + workspace:
             if not within(real, [root]) and any(within(link, [root]) for link in hops):
@@ -125,12 +162,14 @@ def _granted(policy: Policy, cwd: str | None, links: dict[str, str]) -> tuple[li
     return [followed[path][0] for path in policy.read], write
 
 
-def _working_directory(policy: Policy, cwd: str, granted: list[str], links: dict[str, str]) -> str:
-    real, hops = follow(cwd)
+def _working_directory(
+    seen: Seen, policy: Policy, cwd: str, home: str, granted: list[str], links: dict[str, str]
+) -> str:
+    real, hops = seen.follow(cwd)
     links.update(hops)
     writes = policy.working_directory == "write"
-    named = [os.path.realpath(path) for path in policy.write] if writes else granted
-    if within(os.path.realpath(os.path.expanduser("~")), [real]) and not within(real, named):
+    named = [seen.follow(path)[0] for path in policy.write] if writes else granted
+    if within(home, [real]) and not within(real, named):
         raise PolicyError(
             f"the working directory {real!r} would expose the whole home folder; run in a project's folder, "
             f"or grant it by name with {'write' if writes else 'read'}=[{real!r}]"

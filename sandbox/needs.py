@@ -26,18 +26,21 @@ class Needs:
 
     read: tuple[str, ...] = ()
     hide: tuple[str, ...] = ()
-    """Folders inside `read` that stay closed, except for what is granted in them."""
+    """Paths inside `read` that stay closed, except for what is granted in them."""
     listed: tuple[str, ...] = ()
     """Folders in which the names of granted entries must be listable."""
     env: tuple[tuple[str, str], ...] = ()
     """Variables without which it cannot find its own files."""
     code: tuple[str, ...] = ()
     """Folders of Python packages in which only the code is readable."""
+    links: tuple[tuple[str, str], ...] = ()
+    """Symbolic links, each with its text. What they lead to is not granted by them."""
 
     def __post_init__(self) -> None:
         for field in ("read", "hide", "listed", "code"):
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
         object.__setattr__(self, "env", checks.variables("env", self.env))
+        object.__setattr__(self, "links", checks.links("links", self.links))
 
     def __or__(self, other: "Needs") -> "Needs":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 _MAX_HOPS = 40
 
@@ -21,12 +21,18 @@ def ancestors(path: str) -> list[str]:
     return found
 
 
-def follow(path: str, plain: set[str] | None = None) -> tuple[str, dict[str, str]]:
-    """The real path of `path`, and each link on the way with its text. Raises OSError if missing.
+def link_text(path: str) -> str | None:
+    """None if `path` is no link. Raises OSError if it is missing."""
+    try:
+        return os.readlink(path)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return None
 
-    `plain` gathers the paths that are no links, so that several calls look at a shared folder once.
-    """
-    plain = set() if plain is None else plain
+
+def follow(path: str, read_link: Callable[[str], str | None] = link_text) -> tuple[str, dict[str, str]]:
+    """The real path of `path`, and each link on the way with its text. Raises OSError if missing."""
     real, links, hops = "", {}, 0
     pending = path.split("/")[::-1]
     while pending:
@@ -35,8 +41,8 @@ def follow(path: str, plain: set[str] | None = None) -> tuple[str, dict[str, str
             real = real.rpartition("/")[0]
         elif part not in ("", "."):
             here = f"{real}/{part}"
-            if here in plain or (target := _link_text(here)) is None:
-                plain.add(real := here)
+            if (target := read_link(here)) is None:
+                real = here
                 continue
             links[here] = target
             if (hops := hops + 1) > _MAX_HOPS:
@@ -44,12 +50,3 @@ def follow(path: str, plain: set[str] | None = None) -> tuple[str, dict[str, str
             real = "" if target.startswith("/") else real
             pending += target.split("/")[::-1]
     return real or "/", links
-
-
-def _link_text(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return None

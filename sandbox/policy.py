@@ -1,5 +1,6 @@
 """What a sandbox allows, and how a profile builds on the one that it extends."""
 
+import glob
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 from sandbox import checks
 from sandbox.errors import PolicyError
 from sandbox.limits import format_size, parse_size
+from sandbox.patterns import is_pattern
 from sandbox.profile_file import PROFILES, read_table
 
 StrPath = str | os.PathLike[str]
@@ -26,6 +28,10 @@ class Policy:
     name: str = "strict"
     read: tuple[str, ...] = ()
     write: tuple[str, ...] = ()
+    hide: tuple[str, ...] = ()
+    """Paths or patterns that stay unreadable inside what is granted. A relative one matches at any depth."""
+    protect: tuple[str, ...] = ()
+    """The same, for what stays read-only."""
     system: tuple[str, ...] = ()
     """Glob patterns that are readable where they match."""
     network: Network = "deny"
@@ -42,6 +48,8 @@ class Policy:
         checks.text("name", self.name)
         for field in ("read", "write", "system"):
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
+        for field in ("hide", "protect"):
+            object.__setattr__(self, field, checks.patterns(field, getattr(self, field)))
         for field in ("processes", "packages", "locks"):
             checks.flag(field, getattr(self, field))
         checks.size("scratch", self.scratch)
@@ -67,15 +75,25 @@ class Policy:
         read: StrPath | Iterable[StrPath] = (),
         write: StrPath | Iterable[StrPath] = (),
         network: Network | bool | None = None,
+        hide: StrPath | Iterable[StrPath] = (),
+        protect: StrPath | Iterable[StrPath] = (),
     ) -> "Policy":
-        """A copy that also allows these. The paths must exist, and what is writable is readable."""
+        """A copy that may also `read` and `write` these paths, which must exist, and has this `network`.
+
+        `hide` and `protect` take paths or patterns that stay unreadable, or read-only, inside those.
+        """
         if isinstance(network, bool):
             network = "allow" if network else "deny"
-        read, write = ([paths] if isinstance(paths, str | os.PathLike) else paths for paths in (read, write))
+        read, write, hide, protect = (
+            [paths] if isinstance(paths, str | os.PathLike) else paths
+            for paths in (read, write, hide, protect)
+        )
         return replace(
             self,
             read=_extended(self.read, read, "read"),
             write=_extended(self.write, write, "write"),
+            hide=_narrowed(self.hide, hide, "hide"),
+            protect=_narrowed(self.protect, protect, "protect"),
             network=self.network if network is None else network,
         )
 
@@ -86,16 +104,38 @@ class Policy:
         if self.working_directory == "read":
             reads.append("the working directory")
         elif self.working_directory == "write":
-            writes.append("the working directory (except .git)")
+            writes.append(
+                "the working directory (except .git and the settings of shells, editors and agents)"
+            )
         if self.scratch:
             writes.append(f"{format_size(self.scratch)} in $TMPDIR")
         parts = [
-            f"reading {', '.join(reads)}",
-            f"writing {', '.join(writes) or 'nothing'}",
+            f"reading {', '.join(reads)}{_but(self.hide)}",
+            f"writing {', '.join(writes) or 'nothing'}{_but(self.protect)}",
             "the network" if self.network == "allow" else "no network",
             "new processes" if self.processes else "no new processes",
         ]
         return f"policy {self.name!r} allows {'; '.join(parts)}"
+
+
+def _but(patterns: tuple[str, ...]) -> str:
+    return f", but not {', '.join(map(repr, patterns))}" if patterns else ""
+
+
+def _narrowed(patterns: tuple[str, ...], more: object, field: str, base: str = "") -> tuple[str, ...]:
+    """An entry that starts with `./`, `../` or `~` names one place, as those of `read` do."""
+    added = []
+    for each in checks.items(field, more):
+        entry = os.path.expanduser(checks.path(field, each))
+        if entry.partition("/")[0] in ("", ".", ".."):
+            folder = os.path.abspath(base)
+            entry = os.path.normpath(
+                os.path.join(glob.escape(folder) if is_pattern(entry) else folder, entry)
+            )
+            if not is_pattern(entry) and not os.path.lexists(entry):
+                raise PolicyError(f"{field}: {entry!r} does not exist; create it, or drop the entry")
+        added.append(entry)
+    return tuple(dict.fromkeys([*patterns, *added]))
 
 
 def _extended(granted: tuple[str, ...], paths: object, field: str, base: str = "") -> tuple[str, ...]:
@@ -143,6 +183,8 @@ def _applied(table: dict[str, Any], base: Policy, path: str) -> Policy:
             raise PolicyError(f"unknown key {key!r}; the keys are {', '.join(keys)}")
     for key in ("read", "write"):
         table[key] = _extended(getattr(base, key), table.get(key, ()), key, os.path.dirname(path))
+    for key in ("hide", "protect"):
+        table[key] = _narrowed(getattr(base, key), table.get(key, ()), key, os.path.dirname(path))
     table["system"] = (*base.system, *checks.items("system", table.get("system", ())))
     if isinstance(table.get("scratch"), str):
         try:

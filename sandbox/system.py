@@ -42,7 +42,7 @@ def system_folders(patterns: tuple[str, ...]) -> System:
         for folder in _SHARED
         if folder in read
         for entry in _entries(folder)
-        if entry.is_dir(follow_symlinks=False) and entry.path not in read and _is_application(entry.path)
+        if entry.is_dir(follow_symlinks=False) and entry.path not in read and is_application(entry.path)
     ]
     if f"{_LOCAL}/bin" in read:
         read += _local_programs(read)
@@ -56,7 +56,7 @@ def _local_programs(granted: list[str]) -> list[str]:
         for entry in _entries(f"{_LOCAL}/share")
         if entry.is_dir(follow_symlinks=False)
         and _names_a_program(entry.path, f"{_LOCAL}/bin")
-        and not _is_application(entry.path)
+        and not is_application(entry.path)
     ]
     for link in filter(os.DirEntry.is_symlink, _entries(f"{_LOCAL}/bin")):
         real = os.path.realpath(link.path)
@@ -66,13 +66,14 @@ def _local_programs(granted: list[str]) -> list[str]:
             continue
         found.append(link.path)
         prefix, folder = os.path.split(os.path.dirname(real))
-        if folder == "bin" and prefix != _LOCAL and not _is_application(prefix):
+        if folder == "bin" and prefix != _LOCAL and not is_application(prefix):
             parts = (f"{prefix}/{part}" for part in _PROGRAM_PARTS)
             found += [part for part in parts if within(os.path.realpath(part), [prefix])]
     return list(dict.fromkeys(found))
 
 
-def _is_application(folder: str) -> bool:
+def is_application(folder: str) -> bool:
+    """Whether `folder` looks like someone's checkout or deployment, and not an installed program."""
     try:
         names, mode = os.listdir(folder), os.stat(folder).st_mode
     except PermissionError:  # the sandbox runs as this user, so it cannot look inside either

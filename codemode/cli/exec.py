@@ -7,12 +7,14 @@ import os
 import select
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import replace
 
 import sandbox
 from codemode.cli import TIMED_OUT
+from codemode.cli.terminal import printable
 
-_CANNOT_EXECUTE, _NOT_FOUND = 126, 127
+_OUTPUT_LOST, _CANNOT_EXECUTE, _NOT_FOUND = 74, 126, 127
 _LIMIT_FLAGS = {
     "timeout": (float, "SECONDS", "wall time"),
     "cpu_time": (float, "SECONDS", "CPU time of all processes"),
@@ -33,6 +35,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     grants = parser.add_argument_group("grants")
     grants.add_argument("--read", action="append", default=[], metavar="PATH", help="allow reading it")
     grants.add_argument("--write", action="append", default=[], metavar="PATH", help="allow changing it")
+    grants.add_argument(
+        "--hide",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="keep it unreadable inside what is granted",
+    )
+    grants.add_argument(
+        "--protect",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="keep it read-only inside what is writable",
+    )
     grants.add_argument("--network", action="store_true", help="allow the network")
     grants.add_argument(
         "--env", action="append", default=[], metavar="NAME[=VALUE]", help="set a variable, or pass yours on"
@@ -49,11 +65,12 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         raise ValueError("name a command, as in: codemode exec -- ls -l")
     policy = sandbox.Policy.load(args.policy).grant(
-        read=args.read, write=args.write, network=args.network or None
+        read=args.read, write=args.write, network=args.network or None, hide=args.hide, protect=args.protect
     )
     if args.scratch is not None:
         policy = replace(policy, scratch=args.scratch)
     given = {name: getattr(args, name) for name in _LIMIT_FLAGS if getattr(args, name) is not None}
+    output = _Output()
     try:
         done = sandbox.run_sync(
             command,
@@ -62,20 +79,28 @@ def main(args: argparse.Namespace) -> int:
             cwd=args.cwd,
             env=dict(map(_variable, args.env)),
             stdin=0 if sys.__stdin__ else None,
+            stderr=sandbox.STDOUT if _is_one_file(1, 2) else sandbox.PIPE,
             limits=replace(sandbox.Limits(output=None), **given),
             keep=8192,  # enough to spot a denial
-            on_output=_relay,
+            on_output=output.relay,
             log=args.log,
         )
     except sandbox.StartError as error:
         _say(error.strerror or str(error))
         return _NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_EXECUTE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise
+        _say(f"the command was stopped, because its output could not be written: {error.strerror}")
+        return _OUTPUT_LOST
+    finally:
+        output.end()
     gc.freeze()  # or the interpreter would spend milliseconds collecting on its way out
+    for line in done.hint.split("\n") if done.hint else ():
+        _say(line)
     if done.limit:
         _say(f"stopped at the {done.limit} limit; {_flag(done.limit)} sets it")
         return TIMED_OUT if done.status == "timeout" else done.exit_code or 128 + signal.SIGKILL
-    if done.hint:
-        _say(f"{done.hint}. Grant more with --read, --write or --network.")
     return done.exit_code
 
 
@@ -90,8 +115,35 @@ def _variable(text: str) -> tuple[str, str]:
     return name, value if equals else os.environ[name]
 
 
-def _relay(stream: str, data: bytes) -> None:
-    fd, pending = 1 if stream == "stdout" else 2, memoryview(data)
+def _is_one_file(first: int, second: int) -> bool:
+    try:
+        return os.path.sameopenfile(first, second)
+    except OSError:
+        return False
+
+
+class _Output:
+    """Passes the command's streams on. A terminal gets only text and colours."""
+
+    def __init__(self) -> None:
+        self._filters = {}
+        for fd in filter(os.isatty, (1, 2)):
+            from codemode.cli.colours import OnlyColours
+
+            self._filters[fd] = OnlyColours()
+
+    def relay(self, stream: str, data: bytes) -> None:
+        fd = 1 if stream == "stdout" else 2
+        _write(fd, self._filters[fd].filter(data) if fd in self._filters else data)
+
+    def end(self) -> None:
+        for fd, colours in self._filters.items():
+            with suppress(OSError):
+                _write(fd, colours.end())
+
+
+def _write(fd: int, data: bytes) -> None:
+    pending = memoryview(data)
     while pending:
         try:
             pending = pending[os.write(fd, pending) :]
@@ -100,4 +152,5 @@ def _relay(stream: str, data: bytes) -> None:
 
 
 def _say(message: str) -> None:
-    print(f"codemode: {message}", file=sys.stderr)
+    with suppress(OSError):  # The disk may be full, and the status must still be given.
+        _write(2, f"codemode: {printable(message)}\n".encode(errors="backslashreplace"))

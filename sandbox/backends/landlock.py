@@ -42,16 +42,22 @@ class Landlock(Backend):
     caveats = (
         "paths outside the policy can be stat'ed, though not read",
         "scratch space is a $TMPDIR that the supervisor measures; /tmp, /dev/shm and /proc are closed",
-        "a writable folder that holds .git is refused unless .git is granted too",
+        "a writable folder is refused if it holds anything hidden or protected, such as .git",
     )
 
     abi: int = field(default_factory=_kernel_abi)
 
     def check(self, layout: Layout) -> None:
+        if hidden := [path for path in layout.having("hide") if within(path, layout.writable)]:
+            raise SandboxUnavailable(
+                f"Landlock cannot hide {hidden[0]!r} in a writable folder: move it out, or make only the "
+                "folders beside it writable"
+            )
         if protected := layout.protected:
             raise SandboxUnavailable(
-                f"Landlock cannot keep {protected[0]!r} read-only in a writable folder. To let the command "
-                f"change the repository and its hooks, grant it: write={protected!r}, or --write"
+                f"Landlock cannot keep {protected[0]!r} read-only in a writable folder. Make only the "
+                "folders beside it writable. Or let the command change what is protected, though the host "
+                f"may then run what it writes there: write={protected!r}, or --write for each"
             )
         if layout.shows("/dev") or layout.shows("/proc"):
             raise SandboxUnavailable(

@@ -69,8 +69,11 @@ class NamespaceBackend(Backend):
     def mounts(self, job: Job) -> list[Step]:
         """Parents come before children. A `remount` makes a mount read-only once it has been filled."""
         layout, scratch = job.layout, job.tmpfs()
-        covers = [path for path in ("/dev", "/proc") if layout.shows(path)] + layout.having("hide")
+        covers = [path for path in ("/dev", "/proc") if layout.shows(path)]
+        covers += [path for path in layout.having("hide") if path not in layout.hidden_files]
         steps = [Step("tmpfs", path) for path in covers]
+        # Such a mount allows no devices, so the file cannot be opened. An empty file would mislead.
+        steps += [Step("read", path, "/dev/null") for path in layout.having("hide") if path not in covers]
         steps += [
             Step(access, path, path)
             for path, access in layout.paths.items()

@@ -14,7 +14,7 @@ _RULES = {
     "read": "(allow file-read* file-map-executable (subpath {0}))\n(deny file-write* (subpath {0}))",
     "write": "(allow file-read* file-map-executable file-write* (subpath {0}))\n"
     "(deny file-write-unlink (literal {0}))",  # or it could be renamed, with what is protected inside
-    "hide": "(deny file-read* file-map-executable (subpath {0}))",
+    "hide": "(deny file-read* file-map-executable file-write* (subpath {0}))",
     "list": "(allow file-read-data (literal {0}))",
     "pass": "(allow file-read-metadata (literal {0}))",
 }

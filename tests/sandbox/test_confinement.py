@@ -35,7 +35,7 @@ def succeeding(py, backend, attempts, *arguments, **options):
 def test_a_file_is_readable_only_once_granted(variant, sh, secret):
     denied = sh(variant, 'cat "$1"', secret)
     assert (denied.exit_code, denied.stdout) == (1, b"")
-    assert "allows reading system folders, the working directory" in denied.hint
+    assert f"--read {secret}" in denied.hint
     assert sh(variant, 'cat "$1"', secret, policy=READ_ONLY.grant(read=[secret])).stdout == b"hunter2"
 
 

@@ -1,0 +1,115 @@
+"""Glob patterns, and the search of a folder's tree for them."""
+
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Hashable, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from sandbox.seen import stamp
+
+_WILDCARDS = {"**/": "(?:[^/]+/)*", "**": "[^/]*", "*": "[^/]*", "?": "[^/]"}
+_FLAGS = re.DOTALL | (re.IGNORECASE if sys.platform == "darwin" else 0)
+# A quick search passes over these, which programs fill with thousands of entries and delete whole.
+_INSTALLED = frozenset({".git", "site-packages", "__pycache__"})
+_NOT_FILES = frozenset({"/proc", "/sys", "/dev"})
+
+
+def is_pattern(text: str) -> bool:
+    return any(char in text for char in "*?[")
+
+
+def _expression(pattern: str) -> str:
+    parts = re.split(r"((?<![^/])\*\*/|\*\*?|\?|\[!?\]?[^]/]*\])", pattern)
+    for index, part in enumerate(parts):
+        if index % 2 == 0:
+            parts[index] = re.escape(part)
+        elif part in _WILDCARDS:
+            parts[index] = _WILDCARDS[part]
+        else:
+            import fnmatch
+
+            parts[index] = "(?!/)" + fnmatch.translate(part)[:-2]  # less its anchor
+    return "".join(parts)
+
+
+class Patterns(NamedTuple):
+    names: re.Pattern[str]
+    """Fully matches the last part of a path that may match."""
+    paths: re.Pattern[str]
+
+
+@lru_cache(maxsize=64)
+def compiled(patterns: tuple[str, ...]) -> Patterns:
+    """A relative pattern matches the end of a path. A folder stands for all that it holds."""
+    trimmed = [re.sub(r"(?<=.)(/\*\*|/)+$", "", pattern) for pattern in patterns]
+    names = "|".join(_expression(each.rpartition("/")[2]) for each in trimmed)
+    paths = "|".join(("" if each.startswith("/") else ".*/") + _expression(each) for each in trimmed)
+    return Patterns(re.compile(names, _FLAGS), re.compile(paths, _FLAGS))
+
+
+class Found(NamedTuple):
+    paths: list[str]
+    unlisted: list[str]
+    """Folders that could not be listed, but that a sandbox could enter or open up."""
+
+
+class _Folder(NamedTuple):
+    stamp: Hashable
+    subfolders: list[str]
+    found: list[str]
+    size: int
+
+
+@lru_cache(maxsize=64)
+def _memory(*_key: Hashable) -> list[dict[str, _Folder]]:
+    """The place for the folders that one search saw last time."""
+    return [{}]
+
+
+def search(roots: Iterable[str], patterns: Patterns, quick: bool = False, most: int | None = None) -> Found:
+    """The paths under `roots` that match. It follows no link, and lists only the folders that have changed.
+
+    A `quick` search leaves out installed packages. With `most`, it ends after about that many entries.
+    """
+    result = Found([], [])
+    for root in dict.fromkeys(roots):
+        memory = _memory(root, patterns, quick, most)
+        before, after, pending, size = memory[0], {}, deque([root]), 0
+        while pending and (most is None or size < most):
+            now = stamp(path := pending.popleft())
+            if (folder := before.get(path)) is None or folder.stamp != now:
+                try:
+                    folder = _list(path, now, patterns, quick, most)
+                except PermissionError:
+                    if now and (os.access(path, os.X_OK) or os.lstat(path).st_uid == os.geteuid()):
+                        result.unlisted.append(path)
+                    continue
+                except OSError:  # It is a file, or has just gone.
+                    continue
+            after[path] = folder
+            pending += folder.subfolders
+            result.paths.extend(folder.found)
+            size += folder.size + 10
+        memory[0] = after
+    return result
+
+
+def _list(path: str, now: Hashable, patterns: Patterns, quick: bool, most: int | None) -> _Folder:
+    subfolders, found, size = [], [], 0
+    with os.scandir(path) as scan:
+        for size, entry in enumerate(scan):
+            if size == most:
+                break
+            if patterns.names.fullmatch(entry.name) and patterns.paths.fullmatch(entry.path):
+                found.append(entry.path)
+            if entry.is_dir(follow_symlinks=False) and entry.path not in _NOT_FILES:
+                subfolders.append(entry.path)
+    if quick and re.search(r"/node_modules/(@[^/]*/)?[^@/][^/]*$", path):
+        # A package is looked into only to see whether someone keeps a repository in its place.
+        return _Folder(now, [], [each for each in found if each.endswith("/.git")], size)
+    if quick:
+        subfolders = [each for each in subfolders if os.path.basename(each) not in _INSTALLED]
+    return _Folder(now, sorted(subfolders), found, size)

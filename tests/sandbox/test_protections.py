@@ -1,0 +1,170 @@
+"""`hide`, `protect`, and what a writable folder protects by default."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+import sandbox
+from sandbox import Policy, PolicyError
+from sandbox.patterns import compiled
+
+WORKSPACE = Policy.load("workspace")
+WRITABLE = 'for file; do (echo changed > "$file") 2> /dev/null && echo "$file"; done; true'
+READABLE = 'for file; do cat "$file" > /dev/null 2>&1 && echo "$file"; done; true'
+
+
+def make(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("# old\n")
+    return names
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True)
+
+
+def said(done):
+    return done.stdout.decode().split()
+
+
+def test_what_the_host_runs_unasked_is_read_only_at_any_depth(namespaced, sh, project):
+    closed = make(
+        project, ".envrc", ".mcp.json", ".claude/settings.json", ".vscode/tasks.json",
+        "sub/.git/hooks/pre-commit", "a/b/c/d/.git/config", "a/b/.envrc",
+        "node_modules/@mine/linked/.git/config", ".config/fish/config.fish",
+    )  # fmt: skip
+    free = make(project, "sub/code.py", "a/b/file", "node_modules/pkg/.vscode/tasks.json", ".config/other")
+    assert said(sh(namespaced, WRITABLE, *closed, *free, policy=WORKSPACE)) == list(free)
+    script = "mv sub moved1; mv a/b moved2; mv .envrc moved3; ln .envrc moved4 && echo x > moved4; rm -rf a"
+    sh(namespaced, script, policy=WORKSPACE)
+    assert {(project / name).read_text() for name in closed} == {"# old\n"}
+    granted = WORKSPACE.grant(write=[project / ".vscode"])
+    assert said(sh(namespaced, WRITABLE, *closed, policy=granted)) == [".vscode/tasks.json"]
+
+
+def test_hooks_are_protected_wherever_git_finds_them(namespaced, sh, project, tmp_path, monkeypatch):
+    closed = make(
+        project, "my hooks/pre-commit", "scripts/check", "included/pre-push", "global/pre-push", "extra"
+    )
+    git(project, "init")
+    git(project, "config", "core.hooksPath", "my hooks")
+    git(project, "config", "include.path", "../extra")
+    (project / "extra").write_bytes(b'\xef\xbb\xbf[Core]\r\n\tHooksPath = "included" ; why\r\n')
+    (project / "my hooks/pre-push").symlink_to("../scripts/check")
+    (tmp_path / "gitconfig").write_text("[core] hooksPath = global\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    assert said(sh(namespaced, WRITABLE, *closed, "scripts/other", policy=WORKSPACE)) == ["scripts/other"]
+    from_below = sh(namespaced, WRITABLE, "check", "other", cwd=project / "scripts", policy=WORKSPACE)
+    assert said(from_below) == ["other"]
+
+
+def test_what_appears_is_reported_and_then_protected(namespaced, sh, project):
+    make(project, "deep/er/file")
+    (project / ".envrc").symlink_to("deep/er/file")
+    time.sleep(0.03)  # so that the folders are remembered
+    assert sh(namespaced, "touch plain", policy=WORKSPACE).hint is None
+    done = sh(namespaced, "touch deep/er/.mcp.json; ln -sf plain .envrc", policy=WORKSPACE)
+    assert f"'{project}/deep/er/.mcp.json'" in done.hint
+    assert f"'{project}/.envrc'" in done.hint
+    assert said(sh(namespaced, WRITABLE, "deep/er/.mcp.json", "plain", "new", policy=WORKSPACE)) == ["new"]
+
+
+def test_a_read_grant_inside_a_writable_folder_is_read_only(namespaced, sh, project):
+    names = make(project, "notes", "docs/a", "free")
+    policy = WORKSPACE.grant(read=[project, project / "notes", project / "docs"])
+    assert said(sh(namespaced, WRITABLE, *names, policy=policy)) == ["free"]
+
+
+def test_hidden_paths_cannot_be_read(backend, sh, project):
+    closed = make(project, ".env", "a/b/.env", "node_modules/x/lib/key.pem", "vault/key", "logs/1.log", "one")
+    free = make(project, "a/.envoy", "vault/open/file", "a/one", "a/logs/1.log")
+    hide = [".env", "*.pem", "vault/", f"{project}/logs/*.log", project / "one"]
+    policy = Policy.load("read-only").grant(hide=hide, read=project / "vault/open")
+    assert said(sh(backend, READABLE, *closed, *free, policy=policy)) == list(free)
+    assert said(sh(backend, READABLE, *closed)) == list(closed)
+
+
+def test_hidden_and_protected_paths_cannot_be_changed_or_moved(namespaced, sh, project):
+    names = make(project, "a/.env", "b/vault/key", "c/uv.lock", "c/free")
+    policy = WORKSPACE.grant(hide=[".env", "vault"], protect="*.lock")
+    assert said(sh(namespaced, WRITABLE, *names, "b/vault/new", policy=policy)) == ["c/free"]
+    script = (
+        "for path in a a/.env b b/vault c c/uv.lock; do mv $path $path.moved || ln $path $path.moved; done"
+    )
+    assert said(sh(namespaced, f"{script}; {READABLE}", *names, policy=policy)) == ["c/uv.lock", "c/free"]
+    assert not list(project.rglob("*.moved"))
+
+
+@pytest.mark.parametrize("grant", [{"hide": "file"}, {"protect": "file"}, {"read": "file"}])
+def test_landlock_refuses_what_it_cannot_hold(landlock, sh, project, monkeypatch, grant):
+    monkeypatch.chdir(project)
+    make(project, "file")
+    with pytest.raises(sandbox.SandboxUnavailable, match=f"Landlock cannot .*{project}/file"):
+        sh(landlock, "true", policy=WORKSPACE.grant(**grant))
+    assert sh(landlock, "true", policy=WORKSPACE).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("grant", "message"),
+    [
+        ({"protect": "missing"}, "only what exists can be protected"),
+        ({"hide": "./missing"}, "does not exist"),
+        ({"protect": "link"}, "symbolic link that the command could replace"),
+        ({"hide": "link"}, "symbolic link that the command could replace"),
+        ({"hide": "."}, "covers the working directory"),
+        ({"hide": "a/../file"}, "could match nothing"),
+    ],
+)
+def test_an_entry_that_cannot_hold_is_refused(sh, project, monkeypatch, grant, message):
+    monkeypatch.chdir(project)
+    make(project, "file")
+    (project / "link").symlink_to("file")
+    with pytest.raises(PolicyError, match=message):
+        sh("auto", "true", policy=WORKSPACE.grant(**grant))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matching", "other"),
+    [
+        ("*.pem", "/a/.b.pem", "/a.pem/b"),
+        ("**/id_?sa", "/a/id_rsa", "/a/id_sa"),
+        ("a/**/[xy]", "/p/a/b/c/x", "/p/ba/x"),
+        ("keys/**", "/p/keys", "/p/keys2"),
+        ("/p/*/[!a]", "/p/q/b", "/p/q/r/b"),
+        ("a+(b)", "/new\nline/a+(b)", "/aab"),
+    ],
+)
+def test_patterns(pattern, matching, other):
+    patterns = compiled((pattern,))
+    assert patterns.paths.fullmatch(matching)
+    assert patterns.names.fullmatch(os.path.basename(matching))
+    assert not patterns.paths.fullmatch(other)
+
+
+def test_a_profile_adds_to_its_parents_entries(tmp_path):
+    (tmp_path / "base.toml").write_text('hide = [".env"]')
+    (tmp_path / "mine.toml").write_text(
+        'extends = "base.toml"\nhide = ["./*.key"]\nprotect = ["./base.toml"]'
+    )
+    policy = Policy.load(tmp_path / "mine.toml")
+    assert (policy.hide, policy.protect) == ((".env", f"{tmp_path}/*.key"), (f"{tmp_path}/base.toml",))
+
+
+def test_git_finds_its_history_from_a_subfolder(backend, sh, project, tmp_path, monkeypatch):
+    make(project, "sub/deep/file", "top")
+    git(project, "init")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "first")
+    git(project, "worktree", "add", tmp_path / "linked")
+    make(project, ".env")
+    script = "git log --format=%s; cat ../../.env; touch ../../.git/x && echo wrote"
+    for top in (project, tmp_path / "linked"):
+        assert said(sh(backend, script, cwd=top / "sub/deep", policy=WORKSPACE)) == ["first"]
+    if backend.name != "landlock":
+        assert f"--read {project}" in sh(backend, "git status", cwd=project / "sub").hint
+    monkeypatch.setenv("HOME", str(project))
+    assert said(sh(backend, script, cwd=project / "sub/deep")) == []
