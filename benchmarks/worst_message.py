@@ -42,6 +42,11 @@ VALUES = {
     "one map": "dict.fromkeys(range(499_000), 0)",
     "deep lists": "[eval('[' * 150 + ']' * 150)] * 6600",
 }
+# A call with more values is refused unread. A tool gets these decoded, so each value costs an object.
+LARGEST_ARGUMENTS = {
+    "most dicts": "[{}] * 499_000",
+    "most keys": "{f'{n:028}': 0 for n in range(499_000)}",
+}
 USES = {"value": "{}", "argument": "tools.take(data={})", "text()": "text({})", "store()": "store('key', {})"}
 OUTPUTS = {
     "two lines": "b'a\\nb\\n' * 4_000_000",
@@ -66,6 +71,8 @@ def cases(words: list[str]) -> dict[str, tuple[str, str]]:
         for use, template in USES.items()
         for name, value in VALUES.items()
     }
+    for name, value in LARGEST_ARGUMENTS.items():
+        found[f"argument: {name}"] = USES["argument"].format(value), f"len(encode(pack({value})))"
     for name, data in OUTPUTS.items():
         found[f"output: {name}"] = f"import sys\n_ = sys.stdout.buffer.write({data})", f"len({data})"
     found["twenty images"] = IMAGES, str(200 * MIB)

@@ -143,3 +143,15 @@ def test_threads_and_processes_can_share_a_log(log, tmp_path):
             runs += sum(result.ok for result in threads.map(cm.run_sync, [script] * 2))
     assert len(records(log, "call")) == 50 * runs
     assert len({record["pid"] for record in records(log, "run_started")}) == 3
+
+
+def test_large_arguments_are_recorded_whole_on_one_line_of_ascii(tmp_path):
+    def take(rows):
+        pass
+
+    row = {"text": '\u00e9\U0001f600\x7f\t"', "raw": b"\0", "n": 1.5}
+    with CodeMode([take], audit_log=tmp_path / "log") as cm:
+        result = cm.run_sync("tools.take(rows=[row] * 9000)", inputs={"row": row})
+    records = [json.loads(line) for line in (tmp_path / "log").read_text("ascii").splitlines()]
+    [call] = [record for record in records if record["event"] == "call"]
+    assert (call["arguments"], call["decision"]) == (result.calls[0].to_dict()["arguments"], "allowed")

@@ -222,3 +222,17 @@ def test_a_grant_that_has_gone_is_a_policy_error_or_no_matter(tmp_path, policy):
                 assert cm.run_sync("1").value == 1
             except PolicyError as error:
                 assert str(tmp_path / "granted") in str(error)
+
+
+def test_a_call_with_too_many_values_is_refused_before_its_tool(cm):
+    def count(ids: list[int] | str):
+        return len(ids)
+
+    def run(script):
+        return cm.run_sync(script, tools=[count])
+
+    assert run("tools.count(ids=[0] * 499_999)").value == 499_999
+    assert run("tools.count(',[{' * 500_000)").value == 1_500_000  # What a string holds does not count.
+    for script in ("tools.count(ids=[0] * 500_000)", "tools.count(['x'] * 950_000)"):
+        error = run(script).error
+        assert (error.type, "more than 500,000 values" in error.message) == ("TypeError", True)

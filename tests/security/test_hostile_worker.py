@@ -118,7 +118,7 @@ os.abort()"""
 
 def test_calls_whose_arguments_swell_when_decoded_take_turns(mode):
     script = """
-for n in range(1, 13): send(call(n, b'hang', b'{"v":[%b0]}' % (b'[],' * 500_000)))
+for n in range(1, 13): send(call(n, b'hang', b'{"v":[%b0]}' % (b'[],' * 499_000)))
 time.sleep(0.5)
 os.abort()"""
     result, growth = beside_honest_runs(mode, script)

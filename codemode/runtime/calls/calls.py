@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from codemode.runtime.calls.replay import Replay
 from codemode.runtime.calls.replies import Replies, message_of
-from codemode.runtime.calls.scheduler import CANCELLED, Job, Step
+from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, Job, Step
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
 from codemode.runtime.workers.protocol import ProtocolError, ToolCall, unpack
-from codemode.tools import encoding
+from codemode.tools import encoding, pieces
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused
 from codemode.tools.outcomes import may_have_acted
@@ -48,13 +48,15 @@ class Calls:
         call = Call(len(self.ledger) + 1, tool.name if tool else message.tool, b"{}")
         self.ledger.append(call)
         self._unread[call] = message
-        return Job(message.id, call, self._perform(message, call, tool), message.most_values())
+        values = message.most_values()
+        return Job(message.id, call, self._perform(message, call, tool, values), values)
 
-    def _perform(self, message: ToolCall, call: Call, tool: Tool | None) -> Steps:
+    def _perform(self, message: ToolCall, call: Call, tool: Tool | None, most_values: int) -> Steps:
         del self._unread[call]
-        encoded = bytes(message.kwargs)
+        is_too_large = most_values > MAX_VALUES and _count_values(message) > MAX_VALUES
+        encoded = b"{}" if is_too_large else bytes(message.kwargs)
         arguments = unpack(encoded, dict)
-        positional = unpack(bytes(message.args), list) if message.args else None
+        positional = unpack(bytes(message.args), list) if message.args and not is_too_large else None
         call.encoded_arguments = encoded
         for observer in self._observers:
             observer.call_asked(call)
@@ -66,6 +68,9 @@ class Calls:
             tool = tool or self._catalogue.find(message.tool)
             if gate.deny and self._catalogue.hides(tool):
                 raise Refused(f"the host does not allow calls to {tool.name}")
+            if is_too_large:
+                problem = f"got more than {MAX_VALUES:,} values in one call; send less, or send it in parts"
+                raise tool.parameters.refusal(problem)
             if positional:
                 arguments = tool.parameters.bind(positional, arguments)
                 call.encoded_arguments = encoding.encode(arguments)
@@ -176,6 +181,10 @@ def _consult(role: Literal["hook", "approver"], hook: Callable[..., Any], *args:
     if error is not None:
         raise Refused(message_of(error))
     return answer
+
+
+def _count_values(message: ToolCall) -> int:
+    return sum(pieces.count_values(bytes(raw)) - 1 for raw in (message.kwargs, message.args))
 
 
 def _same(awaitable: Any) -> Any:

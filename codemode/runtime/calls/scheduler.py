@@ -19,7 +19,8 @@ from codemode.runtime.workers.worker import Worker
 from codemode.tools.tool import Place
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further step starts
-_MAX_VALUES = 1_000_000  # in the arguments of calls under way: decoded, each takes some 70 bytes
+MAX_VALUES = 500_000
+"""In one call's arguments. No call starts while those under way hold as many: each is an object."""
 CANCELLED = RuntimeError("the script cancelled it before it started")
 """What a step raises in place of starting."""
 
@@ -101,7 +102,7 @@ class Scheduler:
             return None
         if self._unblocked:
             return self._unblocked
-        return self._new if self._entrance.free and self._values < _MAX_VALUES else None
+        return self._new if self._entrance.free and self._values < MAX_VALUES else None
 
     def work(self) -> None:
         """Raises what must end the run: a Ctrl-C in a tool, or the failure of an observer."""

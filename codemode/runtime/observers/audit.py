@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import stat
 import weakref
@@ -15,9 +16,12 @@ import sandbox
 from codemode.runtime.limits import MAX_SCRIPT_BYTES
 from codemode.runtime.observers import Handler, Observer, Subject, status_of
 from codemode.runtime.result import Call, Result
+from codemode.tools import pieces
 
 FORMAT_VERSION = 1
 _OWNER_ONLY = 0o600
+_NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
+_BLANKS = str.maketrans("\t\r", "  ")  # A worker may put these between values.
 _DECISIONS = {"denied": "denied", "replayed": "replayed", "error": "invalid"}
 
 
@@ -42,7 +46,7 @@ class AuditLog:
         )
         return _Entries(self, subject, session)
 
-    def append(self, line: bytes) -> None:
+    def append(self, line: pieces.Bytes) -> None:
         try:
             fd = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, _OWNER_ONLY)
             try:
@@ -56,7 +60,7 @@ class AuditLog:
             ) from error
 
 
-def _append(fd: int, line: bytes) -> None:
+def _append(fd: int, line: pieces.Bytes) -> None:
     mode = os.fstat(fd).st_mode
     if stat.S_ISREG(mode) and stat.S_IMODE(mode) != _OWNER_ONLY:
         os.fchmod(fd, _OWNER_ONLY)
@@ -113,10 +117,23 @@ class _Entries(Observer):
         )
 
     def _write_call(self, call: Call, decision: str | None) -> None:
+        if len(call.encoded_arguments) > pieces.LARGE:
+            outline = self._record("call", call=call.id, tool=call.tool, decision=decision)
+            line = bytearray(json.dumps(outline)[:-1].encode() + b', "arguments": ')
+            for text in pieces.decode(call.outline()["arguments"]):
+                line += (
+                    _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text).translate(_BLANKS).encode()
+                )
+            line += b"}\n"
+            self._log.append(line)
+            return
         arguments = call.to_dict()["arguments"]
         self._write("call", call=call.id, tool=call.tool, arguments=arguments, decision=decision)
 
-    def _write(self, event: str, **fields: Any) -> None:
+    def _record(self, event: str, **fields: Any) -> dict[str, Any]:
         time = datetime.now(UTC).isoformat(timespec="microseconds")
-        record = {"version": FORMAT_VERSION, "time": time, "event": event, "run": self._run, **fields}
+        return {"version": FORMAT_VERSION, "time": time, "event": event, "run": self._run, **fields}
+
+    def _write(self, event: str, **fields: Any) -> None:
+        record = self._record(event, **fields)
         self._log.append(f"{json.dumps(record)}\n".encode())  # all ASCII, so it is safe to show in a terminal
