@@ -11,7 +11,7 @@ from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, Job, Step
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
-from codemode.runtime.workers.protocol import ProtocolError, ToolCall, unpack
+from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, unpack
 from codemode.tools import encoding, pieces
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused
@@ -55,6 +55,7 @@ class Calls:
         del self._unread[call]
         is_too_large = most_values > MAX_VALUES and _count_values(message) > MAX_VALUES
         encoded = b"{}" if is_too_large else bytes(message.kwargs)
+        message.kwargs = ABSENT  # One copy of what may be 16 MiB is enough.
         arguments = unpack(encoded, dict)
         positional = unpack(bytes(message.args), list) if message.args and not is_too_large else None
         call.encoded_arguments = encoded

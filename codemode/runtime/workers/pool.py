@@ -46,7 +46,7 @@ class Spares:
 
     def top_up(self) -> None:
         """For runs that come faster than `restock` does."""
-        self._stock(len(self._workers) + self._source.batch, in_a_hurry=True)
+        self._stock(len(self._workers) + 1, in_a_hurry=True)
 
     def restock(self, is_busy: bool) -> None:
         """Also reads the greetings of those that have started, which saves their runs from doing so."""

@@ -20,8 +20,6 @@ class Source(Protocol):
 
     spares: int
     """How many workers are worth keeping ready."""
-    batch: int
-    """How many are worth ordering at once."""
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
 
@@ -35,7 +33,7 @@ class Source(Protocol):
 class Forks:
     """Orders workers from a fork server, and replaces the server when it has died."""
 
-    spares = batch = 4
+    spares = 4
 
     def __init__(self, start: Callable[[], sandbox.ForkServer]) -> None:
         self._start = start
@@ -90,7 +88,7 @@ class Forks:
 class WholeSandboxes:
     """Starts each worker on a thread, since preparing a sandbox takes some milliseconds."""
 
-    spares, batch = 2, 1
+    spares = 2
 
     def __init__(
         self, start: Callable[..., sandbox.Process], threads: Threads, has_stdin: bool, is_rare: bool
