@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "show which sandboxes and interpreters work here",
     "verify": "prove the sandbox's guarantees on this machine",
     "mcp": "serve the tool to an MCP client over stdio",
+    "login": "log in to an MCP server that uses OAuth",
     "serve": "serve runs over HTTP",
     "batch": "run a JSON-lines file of scripts",
 }

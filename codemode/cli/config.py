@@ -14,9 +14,9 @@ from codemode import Limits
 from codemode.cli import jsonc
 from codemode.runtime.languages import Language
 from codemode.tools.arguments import suggestion
-from codemode.tools.mcp_config import parse_servers
+from codemode.tools.mcp_config import is_enabled, load_policy, parse_servers
 from codemode.tools.settings import misspelling_of, restriction_in
-from sandbox import lookalike_hint
+from sandbox import PolicyError, lookalike_hint
 
 MAX_BYTES = 16 * 2**20
 _SERVER_TABLES = ("mcp_servers", "mcpServers", "servers")
@@ -95,6 +95,10 @@ def _remedy(key: str, value: Any) -> str | None:
         return f"did you mean {close!r}?"
     if kind := restriction_in(key, value):
         return _INSTEAD[kind]
+    if key == "permissions" and isinstance(value, dict):  # as Claude Code writes them
+        for kind in "deny", "ask":
+            if any(str(rule).startswith("mcp__") for rule in value.get(kind) or ()):
+                return f"its rules on MCP tools would not hold, so write them as 'server.tool' in {kind!r}"
     if isinstance(value, str) and (key.lower() == "profile" or suggestion(key, ["policy"], likeness=0.7)):
         return "did you mean 'policy'?"
     if isinstance(value, dict) and suggestion(key, ["limits"]) and value.keys() & _LIMITS:
@@ -153,10 +157,17 @@ def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
 
     # In TOML, a line added at the end of the file lands in the last server's table.
     for name, entry in table.items():
-        for key in _KEYS.keys() & (entry if isinstance(entry, dict) else ()):
+        if not isinstance(entry, dict):
+            continue
+        for key in (_KEYS.keys() - {"policy"}) & entry.keys():
             raise ValueError(
                 f"MCP server {name!r}: {key!r} has no effect here; move it to the top of the file"
             )
+        if "policy" in entry and is_enabled(entry):
+            try:
+                entry["policy"] = load_policy(entry["policy"], folder)
+            except (PolicyError, ValueError) as error:
+                raise ValueError(f"MCP server {name!r}: {error}") from None
 
     servers = {}
     for name, server in parse_servers(table).items():
@@ -170,5 +181,7 @@ def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
             ):
                 continue
             entry = {**entry, "cwd": str(cwd), "env": {**entry.get("env", {}), _ANCESTORS: lineage}}
+        else:
+            entry = {**entry, "configFile": str(file)}
         servers[name] = entry
     return servers

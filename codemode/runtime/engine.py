@@ -78,6 +78,8 @@ class Engine:
         preloads = self._preloads_for(script, session, options)
         try:
             pool = self._opened() or self.open(preloads)
+            if servers := self.inventory.awaited_by(script):
+                servers.result()
             request = self._prepare(pool, script, preloads, session, **options)
             if not (self.observers or tracing.is_on()):
                 return request if isinstance(request, Result) else drivers.run_blocking(request, pool)
@@ -93,6 +95,8 @@ class Engine:
         preloads = self._preloads_for(script, session, options)
         try:
             pool = self._opened() or await self.open_async(preloads)
+            if servers := self.inventory.awaited_by(script):
+                await sandbox.resolved(servers)
             request = self._prepare(pool, script, preloads, session, **options)
             if not (self.observers or tracing.is_on()):
                 return request if isinstance(request, Result) else await drivers.run_awaited(request, pool)

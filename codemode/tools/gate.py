@@ -60,21 +60,25 @@ class Gate:
             return _matches(tool.name, self.ask)
         return bool(self.approvers) and not tool.read_only
 
-    def check_patterns(self, tools: Iterable[Tool]) -> None:
+    def check_patterns(
+        self, tools: Iterable[Tool], may_wait: Callable[[str], bool] = lambda _: False
+    ) -> None:
         """A pattern that matches none of a CodeMode's own tools most likely leaves one unguarded by a slip.
 
-        Once all have matched, none is a slip, so an MCP server's later lists may lack some.
+        One that has matched is no slip, so an MCP server's later lists may lack its tool. One that
+        `may_wait`, for a server that is down, is checked again next time.
         """
         names = [tool.name for tool in tools]
-        for option, pattern in self._unproven:
-            if not any(_matches(name, [pattern]) for name in names):
+        unproven = [rule for rule in self._unproven if not any(_matches(name, [rule[1]]) for name in names)]
+        for option, pattern in unproven:
+            if not may_wait(pattern):
                 close = suggestion(pattern, names)
                 remedy = f"Did you mean {close!r}?" if close else "Correct it or remove it."
                 raise ValueError(
                     f"the {option} pattern {pattern!r} matches no tool. {remedy} "
                     "To name a tool that only some runs add, give its Tool in place of a pattern"
                 )
-        self._unproven = []
+        self._unproven = unproven
 
     def check_for_slips(self, tools: Iterable[Tool]) -> None:
         """For the tools of one user, who may rightly have none that a pattern matches.

@@ -1,7 +1,10 @@
 """Gathers a CodeMode's own tools, its MCP servers' and a run's into a catalogue."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +13,9 @@ from codemode.tools.gate import Gate
 from codemode.tools.tool import Tool, ToolLike, as_tool
 
 if TYPE_CHECKING:
-    from codemode.tools.mcp_servers import McpServers
+    from concurrent.futures import Future
+
+    from codemode.tools.mcp_servers import McpServers, Offer
 
 _log = logging.getLogger("codemode")
 _Latest = tuple[tuple[object, ...], Catalogue] | None
@@ -40,7 +45,7 @@ class Inventory:
         self.servers: McpServers | None = None
         self._gate = gate
         self._own = tuple(map(as_tool, tools))
-        self._of_servers: tuple[Tool, ...] | None = None
+        self._offer: Offer | None = None
         self._catalogue = self._list(self._own)
         self.latest: _Latest = None
         self._is_closed = False
@@ -55,10 +60,13 @@ class Inventory:
         """The tools as they are now. With MCP servers, this connects to them first."""
         if self.servers and not self._is_closed:
             self.servers.open()
-            if (tools := self.servers.tools) is not self._of_servers:
-                self._gate.check_patterns((*self._own, *tools))
-                self._catalogue, self._of_servers = self._list((*self._own, *tools)), tools
+            if (offer := self.servers.offer) is not self._offer:
+                self._catalogue, self._offer = self._gather(offer), offer
         return self._catalogue
+
+    def awaited_by(self, script: str) -> "Future[None] | None":
+        """What `script` should wait for before it takes its catalogue: servers that it names, if down."""
+        return self.servers.awaited_by(script) if self.servers else None
 
     def catalogue_with(self, tools: Iterable[ToolLike]) -> Catalogue:
         """Callers tend to add the same tools to run after run, so the latest catalogue is kept."""
@@ -68,7 +76,7 @@ class Inventory:
         keeper = tools if isinstance(tools, UserTools) else self
         key, latest = (base, *added), keeper.latest
         if not latest or len(latest[0]) != len(key) or not all(map(_is_same, latest[0], key)):
-            catalogue = self._list((*base.everything, *map(as_tool, added)))
+            catalogue = self._list((*base.everything, *map(as_tool, added)), base.absent, base.instructions)
             self._gate.check_for_slips(catalogue.everything)
             latest = keeper.latest = key, catalogue
         return latest[1]
@@ -80,18 +88,70 @@ class Inventory:
             self.catalogue_with(own)
         return own
 
-    def _list(self, tools: tuple[Tool, ...]) -> Catalogue:
+    def _gather(self, offer: "Offer") -> Catalogue:
+        faults, withheld = dict(offer.left_out), self._withheld(offer)
+        tools = {tool.name: tool for tool in self._own}
+        for tool in (tool for name, own in offer.tools.items() if name not in withheld for tool in own):
+            if tool.name in tools:
+                _log.warning("a server's tool %r is left out, because another tool has its name", tool.name)
+            elif fault := tool.parameters.fault():
+                faults[tool.name] = f"its input schema is broken: {fault}"
+            else:
+                tools[tool.name] = tool
+        absent = withheld | {
+            name: f"The tool {name!r} is left out, because {fault}"
+            for name, fault in faults.items()
+            if not any(fnmatchcase(name, pattern) for pattern in self._gate.deny)
+        }
+        for name, why in absent.items():
+            if why != self._catalogue.absent.get(name):
+                _log.warning("%s", why)
+        return Catalogue(tools.values(), self._gate.denies, {**offer.down, **absent}, offer.instructions)
+
+    def _withheld(self, offer: "Offer") -> dict[str, str]:
+        """A pattern that matches nothing fails the opening. Later, it costs the servers it was for."""
+
+        def may_wait(pattern: str, server: str | None = None) -> bool:
+            return (
+                (server is not None and not _may_match(pattern, server))
+                or any(_may_match(pattern, name) for name in offer.down)
+                or any(fnmatchcase(name, pattern) for name in offer.left_out)
+            )
+
+        tools = (*self._own, *(tool for own in offer.tools.values() for tool in own))
+        if self._offer is None:
+            self._gate.check_patterns(tools, may_wait)
+        withheld = {}
+        for name in offer.tools:
+            try:
+                self._gate.check_patterns(tools, partial(may_wait, server=name))
+            except ValueError as error:
+                withheld[name] = f"MCP server {name!r} is left out, because {error}"
+        return withheld
+
+    def _list(
+        self,
+        tools: tuple[Tool, ...],
+        absent: Mapping[str, str] | None = None,
+        instructions: Mapping[str, str] | None = None,
+    ) -> Catalogue:
         for tool in tools:
             if fault := tool.parameters.fault():
                 _log.warning(
                     "tool %r cannot be called, because its input schema is broken: %s", tool.name, fault
                 )
-        return Catalogue(tools, self._gate.denies)
+        return Catalogue(tools, self._gate.denies, absent, instructions)
 
     def close(self) -> None:
         self._is_closed = True
         if self.servers:
             self.servers.close()
+
+
+def _may_match(pattern: str, server: str) -> bool:
+    """Whether `pattern` could match some tool of `server`, to judge by what comes before any wildcard."""
+    start, *wild = re.split(r"[*?\[]", pattern, maxsplit=1)
+    return start.startswith(f"{server}.") or bool(wild and f"{server}.".startswith(start))
 
 
 def _is_same(one: object, other: object) -> bool:

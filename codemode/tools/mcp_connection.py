@@ -1,30 +1,37 @@
 """One lasting connection to one MCP server. Everything here runs on a single trio thread."""
 
 import logging
-import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import httpx2
 import trio
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp import Client, MCPError, types
+from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
+import sandbox
+from codemode.tools import mcp_resources
 from codemode.tools.mcp_config import Server
+from codemode.tools.mcp_listing import Listed, for_the_sdk, read_tool
+from codemode.tools.mcp_oauth import how_to_log_in, stored_login
 from codemode.tools.mcp_outcomes import failure, status_line
+from codemode.tools.mcp_stdio import Program
+from codemode.tools.mcp_tasks import call_as_task
+from codemode.tools.progress import Reporter
 
 logger = logging.getLogger(__name__)
 
 _RELISTEN_DELAY = 2.0
-_MAX_PAGES = 10_000
-_MAX_EVENT = 256 * 2**20  # as much as a script may be sent; the SDK would stop at 1 MiB
+_MAX_MESSAGE = 256 * 2**20  # as much as a script may be sent; the SDK would stop events at 1 MiB
+_OLDER_TRANSPORT_STATUSES = (400, 404, 405)
 
 
 @dataclass
@@ -52,16 +59,26 @@ class Connection:
         self, name: str, server: Server, nursery: trio.Nursery, on_change: Callable[["Connection"], None]
     ) -> None:
         self.name = name
-        self.listing: list[types.Tool] = []
+        self.listing: list[Listed] = []
         self.offered: list[str] = []  # the names of all its tools, the disabled among them
+        self.instructions = ""
         self._server = server
-        self._last_status = 0
         self._nursery = nursery
         self._on_change = on_change
         self._link = _Link()
         self._connecting = trio.Lock()
         self._listing = trio.Lock()
-        self._mode = "auto"
+        self._mode, self._is_sse = "auto", server.type == "sse"
+        self._tasks: set[str] = set()  # the tools that run only as tasks
+        # These are of the latest attempt to connect.
+        self._opening = trio.CancelScope()
+        self._program: Program | None = None
+        self._auth: httpx2.Auth | None = None
+        self._last_status = self._responses = 0
+
+    def work_done(self) -> float:
+        """A figure that changes for as long as the server is at work on starting."""
+        return self._program.cpu_time() if self._program else self._responses
 
     async def connected(self) -> _Link:
         """The live link, made now if there is none. Raises a ConnectionError that names the server."""
@@ -71,71 +88,119 @@ class Connection:
                     self._link = await self._connect()
         return self._link
 
-    async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        """Raises OutcomeUnknown for any failure but a definite refusal."""
-        result = await self._send(tool, arguments, may_resend=True)
+    async def call(self, tool: Listed, arguments: dict[str, Any], report: Reporter | None) -> Any:
+        """A CallToolResult, or for resources the value. Raises OutcomeUnknown but for a definite refusal."""
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            assert report
+            report(progress, total, message)
+
+        def request(client: Client) -> Awaitable[Any]:
+            if tool is mcp_resources.LIST:
+                return mcp_resources.list_all(client)
+            if tool is mcp_resources.READ:
+                return mcp_resources.read(client, arguments["uri"])
+            return client.call_tool(tool.name, arguments, progress_callback=on_progress if report else None)
+
+        result = await self._send(request, may_resend=True)
         if self._listing.locked():  # the call changed the list, and the next script should see that
             async with self._listing:
                 pass
         return result
 
-    async def _send(self, tool: str, arguments: dict[str, Any], may_resend: bool) -> types.CallToolResult:
+    async def _send(self, ask: Callable[[Client], Awaitable[Any]], may_resend: bool) -> Any:
         link = await self.connected()
         assert link.client is not None
         token = _request.set(request := _Request())
         try:
             with request.scope:
-                return await link.client.call_tool(tool, arguments)
+                return await ask(link.client)
             link.ended.set()
             raise RuntimeError("the server did not take the request")
         except Exception as error:
             if is_lost := isinstance(error, SessionNotFoundError):
                 link.ended.set()
             if not (is_lost and may_resend):
-                raise failure(self.name, error, request.statuses) from None
+                needs_login = request.statuses[-1:] == [401] or isinstance(error, AuthorizationRequiredError)
+                if needs_login and not self._auth:
+                    link.ended.set()  # The next link will have the login, if there is one by then.
+                remedy = how_to_log_in(self.name, self._server) if needs_login else ""
+                raise failure(self.name, error, request.statuses, remedy) from None
         finally:
             _request.reset(token)
         # The server was restarted and turned the request away unread, so it is safe to send again.
-        return await self._send(tool, arguments, may_resend=False)
+        return await self._send(ask, may_resend=False)
 
     async def _on_response(self, response: httpx2.Response) -> None:
-        self._last_status = response.status_code
-        request = _request.get()
-        if request and response.request.method == "POST" and not response.has_redirect_location:
+        self._last_status, self._responses = response.status_code, self._responses + 1
+        if response.request.method != "POST" or response.has_redirect_location:
+            return
+        if request := _request.get():
             request.statuses.append(response.status_code)
-            # On the older transport the SDK now stops sending, and would leave the call waiting for ever.
-            if response.is_error and self._server.type == "sse":
-                request.scope.cancel()
+        # On the older transport the SDK now stops sending, and would leave the request waiting for ever.
+        if response.is_error and self._is_sse:
+            is_retried = self._auth and Challenge.from_response(response, self._server.url)
+            if not is_retried:
+                (request.scope if request else self._opening).cancel()
 
     async def _connect(self) -> _Link:
-        link, self._last_status = _Link(), 0
         try:
             with trio.fail_after(self._server.startup_timeout):
-                try:
-                    await self._nursery.start(self._hold, link, self._mode)
-                except Exception as error:
-                    # Some older servers exit when asked for a method that they do not know.
-                    if self._mode == "legacy" or not isinstance(_cause(error), ConnectionClosedError):
-                        raise
-                    link = _Link()
-                    await self._nursery.start(self._hold, link, "legacy")
-                    self._mode = "legacy"
+                return await self._negotiate()
         except Exception as error:
             raise ConnectionRefusedError(f"MCP server {self.name!r} {self._explain(_cause(error))}") from None
-        return link
+
+    async def _negotiate(self) -> _Link:
+        """Tries the newest way to speak to it, and then an older one if its failure calls for that."""
+        try:
+            return await self._open_link()
+        except Exception as error:
+            before, status = (self._mode, self._is_sse), self._last_status
+            if self._server.url and not self._server.type and status in _OLDER_TRANSPORT_STATUSES:
+                self._is_sse = True
+            elif isinstance(_cause(error), ConnectionClosedError):
+                self._mode = (
+                    "legacy"  # Some older servers exit when asked for a method that they do not know.
+                )
+            if (self._mode, self._is_sse) == before:
+                raise
+        try:
+            return await self._open_link()
+        except BaseException:
+            self._mode, self._is_sse = before
+            self._last_status = self._last_status if self._last_status >= 400 else status
+            raise
+
+    async def _open_link(self) -> _Link:
+        link, self._last_status = _Link(), 0
+        with trio.CancelScope() as self._opening:
+            await self._nursery.start(self._hold, link, self._mode)
+            return link
+        raise RuntimeError("the server did not take the request")
 
     def _explain(self, error: BaseException) -> str:
-        command = self._server.command
+        server, status = self._server, self._last_status
         if isinstance(error, trio.TooSlowError):
-            return f"did not answer within {self._server.startup_timeout:g} s; raise its `startupTimeout`"
-        if command and isinstance(error, OSError):
+            return f"did not answer within {server.startup_timeout:g} s; raise its `startupTimeout`"
+        if isinstance(error, sandbox.PolicyError | sandbox.SandboxUnavailable):
+            return f"could not be confined, so it was not started: {error}"
+        if server.command and isinstance(error, OSError):
             return f"could not be started: {error}. Check its `command` and `cwd`"
-        if command and isinstance(error, ConnectionClosedError):
-            return f"exited as it started. See what {command!r} wrote to standard error"
-        if self._last_status >= 400:
-            return f"answered {status_line(self._last_status)}. Check its `url` and `headers`"
+        if self._program and isinstance(error, ConnectionClosedError):
+            ending = f", {self._program.ending}" if self._program.ending else ""
+            confined = ", and whether its `policy` grants all that it needs" if server.policy else ""
+            return f"exited as it started{ending}. See what it wrote to standard error{confined}"
+        if isinstance(error, OAuthError) and not isinstance(error, AuthorizationRequiredError):
+            return f"could not be authorised: {error}"
+        if status == 401 or isinstance(error, AuthorizationRequiredError):
+            said = f"answered {status_line(status)}" if status >= 400 else "has a login that has expired"
+            return f"{said}. {how_to_log_in(self.name, server)}"
+        if status >= 300:
+            return f"answered {status_line(status)}. Check its `url` and `headers`"
+        if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
+            return f"answered with an error: {error.message:.500}"
         reason = error.__cause__ or error
-        return f"could not be reached: {reason or type(reason).__name__}"
+        return f"could not be reached: {str(reason) or type(reason).__name__:.500}"
 
     async def _hold(self, link: _Link, mode: str, task_status: trio.TaskStatus[None]) -> None:
         client: Client = Client(
@@ -144,6 +209,7 @@ class Connection:
             cache=None,
             # A result that strays from its schema is of more use than an error after the tool has acted.
             validate_tool_results=False,
+            middleware=[self._intercept],
             message_handler=lambda message: self._on_message(client, message),
         )
         try:
@@ -151,6 +217,7 @@ class Connection:
                 offered = client.server_capabilities.tools
                 if offered and offered.list_changed and client.protocol_version in MODERN_PROTOCOL_VERSIONS:
                     await nursery.start(self._listen, client)
+                self.instructions = client.instructions or ""
                 await self._list(client)
                 link.client = client
                 task_status.started()
@@ -163,51 +230,62 @@ class Connection:
         finally:
             link.ended.set()
 
+    async def _intercept(self, message: Any, call_next: Any) -> dict[str, Any]:
+        if message.method == "tools/call" and message.params.get("name") in self._tasks:
+            return await call_as_task(message, call_next)
+        reply: dict[str, Any] = await call_next(message)
+        return for_the_sdk(reply) if message.method == "tools/list" else reply
+
     @asynccontextmanager
     async def _transport(self, ended: trio.Event) -> AsyncIterator[Any]:
         server = self._server
         http_client = partial(httpx2.AsyncClient, event_hooks={"response": [self._on_response]})
+        self._auth = await stored_login(server) if server.url else None
         async with AsyncExitStack() as stack:
             if server.command:
-                fields = {key: getattr(server, key) for key in ("command", "args", "env", "cwd")}
-                # Not `sys.stderr`, which in a notebook is no file.
-                transport = stdio_client(StdioServerParameters(**fields), sys.__stderr__ or sys.stderr)
-            elif server.type == "sse":
+                self._program = Program(server, _MAX_MESSAGE)
+                transport = self._program.streams()
+            elif self._is_sse:
                 transport = sse_client(
                     server.url,
                     server.headers,
+                    timeout=30,
                     httpx_client_factory=http_client,
-                    max_sse_event_size=_MAX_EVENT,
+                    auth=self._auth,
+                    max_sse_event_size=_MAX_MESSAGE,
                 )
             else:
                 # A run's own timeout bounds its calls.
-                http = http_client(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
+                http = http_client(
+                    headers=server.headers, auth=self._auth, timeout=httpx2.Timeout(30, read=None)
+                )
                 await stack.enter_async_context(http)
                 transport = streamable_http_client(
                     server.url,
                     http_client=http,
                     keep_open_on_network_error=True,
-                    max_sse_event_size=_MAX_EVENT,
+                    max_sse_event_size=_MAX_MESSAGE,
                 )
             incoming, outgoing = await stack.enter_async_context(transport)
             yield _Watched(incoming, ended), outgoing
 
     async def _list(self, client: Client) -> None:
         async with self._listing:
-            tools: dict[str, types.Tool] = {}
-            cursor = None
-            for _ in range(_MAX_PAGES):
-                try:
-                    page = await client.list_tools(cursor=cursor)
-                except MCPError as error:
-                    if error.code == types.METHOD_NOT_FOUND and client.server_capabilities.tools is None:
-                        break  # it has only prompts or resources
+            tools: dict[str, Listed] = {}
+            try:
+                async for page in mcp_resources.pages(client.list_tools):
+                    tools.update((one.name, one) for one in (read_tool(tool.meta) for tool in page.tools))
+            except MCPError as error:
+                # It may have only prompts or resources.
+                if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
                     raise
-                tools.update((tool.name, tool) for tool in page.tools)
-                if not (cursor := page.next_cursor):
-                    break
-            else:
-                raise RuntimeError(f"its list of tools has more than {_MAX_PAGES:,} pages")
+            if client.server_capabilities.resources is not None:
+                for ours in mcp_resources.LIST, mcp_resources.READ:
+                    tools.setdefault(ours.name, ours)
+            self._tasks = {name for name, tool in tools.items() if tool.needs_task}
+            if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                fault = "it runs only as a task, which codemode supports only on revision 2025-11-25"
+                tools |= {name: replace(tools[name], fault=fault) for name in self._tasks}
             self.offered = list(tools)
             listing = [tool for tool in tools.values() if tool.name not in self._server.disabled_tools]
             if listing != self.listing:

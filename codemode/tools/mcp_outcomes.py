@@ -6,6 +6,7 @@ an error's code is read together with the HTTP statuses that the call met.
 
 import httpx2
 from mcp import MCPError, types
+from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError
 
 from codemode.tools.tool import OutcomeUnknown
@@ -20,7 +21,7 @@ class _Failed(RuntimeError, OutcomeUnknown):
     """To a script it is a RuntimeError, like any other failure on a connection that is still up."""
 
 
-def failure(server: str, error: Exception, statuses: list[int]) -> Exception:
+def failure(server: str, error: Exception, statuses: list[int], remedy: str = "") -> Exception:
     """What the script is told of a call that gave no result. `statuses` answered its HTTP requests."""
     code = error.code if isinstance(error, MCPError) else None
     reason = f"{error.message if isinstance(error, MCPError) else error!s:.2000}"
@@ -28,8 +29,10 @@ def failure(server: str, error: Exception, statuses: list[int]) -> Exception:
         reason = f"{status_line(statuses[-1])}: {reason}"
         is_refusal = all(300 <= status < 500 and status not in _TIMEOUT_STATUSES for status in statuses)
         is_refusal = is_refusal and code != types.REQUEST_TIMEOUT
-    else:
-        is_refusal = code in _REFUSING_CODES
+    else:  # With no token to be had, the request is not sent at all.
+        is_refusal = code in _REFUSING_CODES or (isinstance(error, OAuthError) and not statuses)
+    if remedy:
+        reason = f"{reason.rstrip('.')}. {remedy}"
     if is_refusal:
         return (ValueError if code == types.INVALID_PARAMS else RuntimeError)(reason)
     if not statuses and isinstance(error.__cause__, _NEVER_SENT):

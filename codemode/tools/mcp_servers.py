@@ -1,26 +1,54 @@
 """MCP servers as tools. The connections live on a private trio thread, so any event loop can call them."""
 
 import json
+import logging
 import os
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 
+from codemode.tools import progress
+from codemode.tools.catalogue import as_attributes
 from codemode.tools.extras import require
 from codemode.tools.mcp_config import Server, check_disabled_tools, parse_servers
+from codemode.tools.mcp_listing import Listed
 from codemode.tools.mcp_results import value_of, value_schema
 from codemode.tools.tool import OutcomeUnknown, Tool
 from sandbox.futures import resolved
 
 if TYPE_CHECKING:
-    from mcp import types
-
     from codemode.tools.mcp_connection import Connection
+
+_log = logging.getLogger("codemode")
+
+# All in seconds.
+_GRACE = 1.0  # that opening waits for the other servers, after the latest to be ready
+_GLANCE = 0.25  # in which a server that is still at work must show it
+_MAX_WAIT = 10.0  # for a server that is not required: in opening, and before a script that names it
+_FIRST_RETRY, _LAST_RETRY = 1.0, 300.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What the servers offer at one moment."""
+
+    tools: Mapping[str, tuple[Tool, ...]] = field(default_factory=dict)
+    """By server, for those that have come up. A tool is named `server.tool`."""
+    down: Mapping[str, str] = field(default_factory=dict)
+    """The other servers, each with a sentence on why."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The tools that cannot be offered, each with its fault."""
+    instructions: Mapping[str, str] = field(default_factory=dict)
+
+
+_NOTHING = Offer()
 
 
 class McpServers:
@@ -33,13 +61,13 @@ class McpServers:
             require("mcp", extra="mcp")
 
     @property
-    def tools(self) -> tuple[Tool, ...]:
-        """Every server's tools, named `server.tool`. The same object until a list changes."""
+    def offer(self) -> Offer:
+        """The same object until something changes."""
         hub = self._hubs.get(os.getpid())
-        return hub.tools if hub else ()
+        return hub.offer if hub else _NOTHING
 
     def open(self) -> None:
-        """Connects to all the servers, or to none: a ConnectionError names each that failed."""
+        """Starts the servers side by side. A ConnectionError names each `required` one that failed."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._servers and os.getpid() not in self._hubs:
                 hub = _Hub(self._servers)
@@ -50,17 +78,52 @@ class McpServers:
                     raise
                 self._hubs[os.getpid()] = hub
 
+    def awaited_by(self, script: str) -> Future[None] | None:
+        """Tries now the servers that are down and that `script` seems to name. Gives the wait for them."""
+        if not (down := self.offer.down):
+            return None
+        spellings = {name: f"{re.escape(name)}|{re.escape(as_attributes(name))}" for name in down}
+        named = [name for name in down if re.search(rf"(tools\.|[\"'`])({spellings[name]})[.\"'`)]", script)]
+        return self._hubs[os.getpid()].hurry(named) if named else None
+
     def close(self) -> None:
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if hub := self._hubs.pop(os.getpid(), None):
                 hub.close()
 
 
+class _Member:
+    """A server, until it first comes up. From then on its calls reconnect it as they need."""
+
+    def __init__(self, connection: "Connection", server: Server) -> None:
+        self.connection, self.server = connection, server
+        self.why_down: str | None = f"MCP server {connection.name!r} is still starting"
+        self.error: Exception | None = None
+        self.tried = trio.Event()
+        """Set once the attempt that is under way, or else the next, is over."""
+        self.wanted = trio.Event()
+        self.is_trying = True
+
+    async def try_now(self) -> None:
+        if self.is_trying:  # This attempt may have begun before the fault was mended.
+            await self.tried.wait()
+        if isinstance(self.error, ConnectionError):
+            self.wanted.set()
+            await self.tried.wait()
+
+    @property
+    def is_starting(self) -> bool:
+        return self.why_down is not None and self.error is None
+
+
 class _Hub:
     def __init__(self, servers: dict[str, Server]) -> None:
-        self.tools: tuple[Tool, ...] = ()
+        self.offer = _NOTHING
         self.ready: Future[None] = Future()
-        self._tools_by_server: dict[str, list[Tool]] = {name: [] for name in servers}
+        self._members: dict[str, _Member] = {}
+        self._tools: dict[str, tuple[Tool, ...]] = {}
+        self._latest_up: float | None = None
+        self._news = trio.Event()
         self._running = threading.Event()
         self._thread = threading.Thread(
             target=trio.run, args=(self._main, servers), name="codemode-mcp", daemon=True
@@ -76,93 +139,166 @@ class _Hub:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def hurry(self, names: list[str]) -> Future[None]:
+        async def wait() -> None:
+            with trio.move_on_after(_MAX_WAIT):
+                async with trio.open_nursery() as nursery:
+                    for name in names:
+                        nursery.start_soon(self._members[name].try_now)
+
+        closed = RuntimeError("this CodeMode is closed; make a new one")
+        return self._submit(wait, trio.CancelScope(), closed, closed)
+
     async def _main(self, servers: dict[str, Server]) -> None:
         self._token = trio.lowlevel.current_trio_token()
         async with trio.open_nursery() as self._nursery:
             self._running.set()
             try:
-                await self._connect_all(servers)
+                await self._open(servers)
             except Exception as error:
                 self.ready.set_exception(error)
             else:
                 self.ready.set_result(None)
                 await trio.sleep_forever()
 
-    async def _connect_all(self, servers: dict[str, Server]) -> None:
+    async def _open(self, servers: dict[str, Server]) -> None:
         from codemode.tools.mcp_connection import Connection
 
-        failures = []
+        for name, server in servers.items():
+            self._members[name] = _Member(Connection(name, server, self._nursery, self._on_listing), server)
+            self._nursery.start_soon(self._bring_up, self._members[name])
+        self._publish()
+        members, deadline = self._members.values(), trio.current_time() + _MAX_WAIT
+        while any(member.server.required and member.is_starting for member in members):
+            await self._news.wait()
+        if failed := [member.why_down for member in members if member.server.required and member.why_down]:
+            raise ConnectionError("\n".join(sorted(failed)))
+        with trio.move_on_at(deadline):
+            await self._wait_for_the_rest()
+        for member in members:
+            if isinstance(member.error, ValueError):
+                raise member.error
+            if member.is_starting:
+                _log.warning("%s; its tools will be added when it is ready", member.why_down)
 
-        async def connect(connection: Connection) -> None:
+    async def _wait_for_the_rest(self) -> None:
+        """Once some server is up, the others are waited for only while they show signs of work."""
+        while starting := [member.connection for member in self._members.values() if member.is_starting]:
+            news = self._news
+            with trio.move_on_at(float("inf") if self._latest_up is None else self._latest_up + _GRACE):
+                await news.wait()
+            if not news.is_set():
+                before = [connection.work_done() for connection in starting]
+                with trio.move_on_after(_GLANCE):
+                    await news.wait()
+                if not news.is_set() and before == [connection.work_done() for connection in starting]:
+                    return
+
+    async def _bring_up(self, member: _Member) -> None:
+        connection, delay = member.connection, _FIRST_RETRY
+        while True:
             try:
                 await connection.connected()
-            except ConnectionError as error:
-                failures.append(str(error))
+                check_disabled_tools(connection.name, member.server, connection.offered)
+            except (ConnectionError, ValueError) as error:
+                # Opening raises these two kinds, so they need no line in the log.
+                is_raised = not self.ready.done() and (
+                    member.server.required or isinstance(error, ValueError)
+                )
+                if str(error) != member.why_down and not is_raised:
+                    _log.warning("%s", error)
+                member.why_down, member.error = str(error), error
+            else:
+                member.why_down, member.error, self._latest_up = None, None, trio.current_time()
+            self._publish()
+            member.tried.set()
+            if not isinstance(member.error, ConnectionError):
+                return
+            member.tried, member.wanted = trio.Event(), trio.Event()
+            member.is_trying = False
+            with trio.move_on_after(delay):
+                await member.wanted.wait()
+            member.is_trying = True
+            delay = min(delay * 2, _LAST_RETRY)
 
-        connections = [
-            Connection(name, server, self._nursery, self._publish) for name, server in servers.items()
-        ]
-        async with trio.open_nursery() as connecting:
-            for connection in connections:
-                connecting.start_soon(connect, connection)
-        if failures:
-            raise ConnectionError("\n".join(sorted(failures)))
-        for connection in connections:
-            check_disabled_tools(connection.name, servers[connection.name], connection.offered)
-
-    def _publish(self, connection: "Connection") -> None:
-        self._tools_by_server[connection.name] = [
+    def _on_listing(self, connection: "Connection") -> None:
+        self._tools[connection.name] = tuple(
             Tool(
                 name=f"{connection.name}.{listed.name}",
-                description=listed.description or listed.title or "",
+                description=listed.description,
                 input_schema=listed.input_schema,
                 handler=partial(self._call, connection, listed),
                 output_schema=value_schema(listed.output_schema),
-                read_only=_is_read_only(listed),
+                read_only=listed.read_only,
             )
             for listed in connection.listing
-        ]
-        self.tools = tuple(tool for tools in self._tools_by_server.values() for tool in tools)
+            if not listed.fault
+        )
+        self._publish()
 
-    async def _call(self, connection: "Connection", listed: "types.Tool", arguments: dict[str, Any]) -> Any:
+    def _publish(self) -> None:
+        up = {name: member.connection for name, member in self._members.items() if not member.why_down}
+        offer = Offer(
+            {name: self._tools.get(name, ()) for name in up},
+            {name: member.why_down for name, member in self._members.items() if member.why_down},
+            {f"{name}.{one.name}": one.fault for name in up for one in up[name].listing if one.fault},
+            {name: connection.instructions for name, connection in up.items() if connection.instructions},
+        )
+        if offer != self.offer:
+            self.offer = offer
+        self._news.set()
+        self._news = trio.Event()
+
+    async def _call(self, connection: "Connection", listed: Listed, arguments: dict[str, Any]) -> Any:
         """Runs on the caller's loop. Cancelling it cancels the request."""
+        from mcp.types import CallToolResult
+
         try:
             # The SDK would send NaN as null, and drop the connection over a lone surrogate.
             json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
         except (TypeError, ValueError) as error:
             raise TypeError(f"an MCP tool takes JSON data only: {error}") from None
-        outcome: Future[types.CallToolResult] = Future()
-        scope = trio.CancelScope()
-        closed = ConnectionRefusedError(f"the connection to MCP server {connection.name!r} is closed")
-
-        async def request() -> None:
-            try:
-                with scope:
-                    outcome.set_result(await connection.call(listed.name, arguments))
-            except Exception as error:
-                outcome.set_exception(error)
-            finally:
-                if not outcome.done():
-                    outcome.set_exception(OutcomeUnknown(*closed.args))
-
-        def start() -> None:
-            try:
-                self._nursery.start_soon(request)
-            except RuntimeError:
-                outcome.set_exception(closed)
-
-        try:
-            self._token.run_sync_soon(start)
-        except trio.RunFinishedError:
-            raise closed from None
+        scope, closed = trio.CancelScope(), f"the connection to MCP server {connection.name!r} is closed"
+        call = partial(connection.call, listed, arguments, progress.reporter.get())
+        outcome = self._submit(call, scope, ConnectionRefusedError(closed), OutcomeUnknown(closed))
         try:
             result = await resolved(outcome)
         finally:
             if not outcome.done():
                 with suppress(trio.RunFinishedError):
                     self._token.run_sync_soon(scope.cancel)
-        return value_of(result, listed.output_schema, _is_read_only(listed))
+        if isinstance(result, CallToolResult):
+            return value_of(result, listed.output_schema, listed.read_only)
+        return result
 
+    def _submit(
+        self,
+        work: Callable[[], Awaitable[Any]],
+        scope: trio.CancelScope,
+        if_unstarted: Exception,
+        if_cut: Exception,
+    ) -> Future[Any]:
+        """Runs `work` on the hub's thread, from any other."""
+        outcome: Future[Any] = Future()
 
-def _is_read_only(listed: "types.Tool") -> bool:
-    return bool(listed.annotations and listed.annotations.read_only_hint)
+        async def run() -> None:
+            try:
+                with scope:
+                    outcome.set_result(await work())
+            except Exception as error:
+                outcome.set_exception(error)
+            finally:
+                if not outcome.done():
+                    outcome.set_exception(if_cut)
+
+        def start() -> None:
+            try:
+                self._nursery.start_soon(run)
+            except RuntimeError:
+                outcome.set_exception(if_unstarted)
+
+        try:
+            self._token.run_sync_soon(start)
+        except trio.RunFinishedError:
+            outcome.set_exception(if_unstarted)
+        return outcome

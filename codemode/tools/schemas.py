@@ -28,6 +28,7 @@ _MAY_REFUSE_NULL = ("const", "$ref", "allOf", "anyOf", "oneOf", "not")
 _FOR_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties")
 # To explain a refusal, jsonschema-rs copies the value, and within `anyOf` makes an error for every item.
 _MOST_VALUES_EXPLAINED = 1000
+_OLDER_DRAFTS = ("https://json-schema.org/draft/2019-09/schema", "http://json-schema.org/draft-07/schema#")
 _ROOT = "urn:codemode:input-schema"
 
 
@@ -36,9 +37,9 @@ class SchemaParameters(Parameters):
         self._fault: str | None = None
         self._root: Schema = {}
         try:
-            self._root = _with_nulls(schema)
+            self._root = _normalised(schema)
             self._is_nested = any(_mentions_keys(inner) for _, inner in _members(self._root))
-            self._validator = jsonschema_rs.validator_for(self._root, retriever=_refuse_reference)
+            self._root, self._validator = _compiled(self._root)
         except (ValueError, RecursionError, jsonschema_rs.ReferencingError) as error:
             self._fault = str(error).partition("\n")[0]
         self._outline = outline = _Outline([self._root], self._root, {})
@@ -166,18 +167,32 @@ def _refuse_reference(uri: str) -> Any:
     raise ValueError("references outside the schema are never fetched")
 
 
-def _with_nulls(schema: Any) -> Any:
-    """A copy in which OpenAPI's `nullable`, which JSON Schema lacks, is spelt out."""
+def _compiled(schema: Schema) -> tuple[Schema, Any]:
+    """By the draft that it names, or else by the newest in which it is valid. Gives it with that draft."""
+    errors = []
+    for candidate in schema, *({**schema, "$schema": draft} for draft in _OLDER_DRAFTS):
+        try:
+            return candidate, jsonschema_rs.validator_for(candidate, retriever=_refuse_reference)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _normalised(schema: Any) -> Any:
+    """A copy in which OpenAPI's `nullable` and its flags for exclusive bounds are spelt out."""
     if isinstance(schema, list):
-        return [_with_nulls(one) for one in schema]
+        return [_normalised(one) for one in schema]
     if not isinstance(schema, dict):
         return schema
     copy: Schema = {}
     for keyword, value in schema.items():
         if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            copy[keyword] = {name: _with_nulls(one) for name, one in value.items()}
+            copy[keyword] = {name: _normalised(one) for name, one in value.items()}
         else:
-            copy[keyword] = value if keyword in _DATA else _with_nulls(value)
+            copy[keyword] = value if keyword in _DATA else _normalised(value)
+    for flag, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
+        if isinstance(copy.get(flag), bool) and copy.pop(flag) and bound in copy:
+            copy[flag] = copy.pop(bound)
     if schema.get("nullable") is True:
         for keyword, null in ("type", "null"), ("enum", None):
             if keyword in copy and null not in (allowed := _listed(copy, keyword)):

@@ -138,9 +138,11 @@ async def test_a_tool_may_print_and_a_changed_list_reaches_the_client(tmp_path):
         assert "tools.old.grown" in (await client.list_tools()).tools[0].description
 
 
-def test_a_server_that_fails_to_start_stops_the_command_and_is_named(tmp_path):
+def test_a_required_server_that_fails_to_start_stops_the_command_and_is_named(tmp_path):
     config = tmp_path / "config.json"
-    config.write_text(json.dumps({"mcpServers": {"fine": OLD_PEER, "broken": {"command": "false"}}}))
+    config.write_text(
+        json.dumps({"mcpServers": {"fine": OLD_PEER, "broken": {"command": "false", "required": True}}})
+    )
     command = [sys.executable, *codemode("--config", config).args]
     done = subprocess.run(command, input="", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")

@@ -37,6 +37,8 @@ class Mock(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.headers["X-Key"] == "wrong":
             return self.reply(401, "text/plain", "")
+        if self.path.endswith("/sse"):
+            return self.reply(405, "text/plain", "")
         if "id" not in request:
             return self.reply(202, JSON, "")
         results = {"initialize": {"result": HELLO}, "tools/list": {"result": {"tools": TOOLS}}}
@@ -70,8 +72,8 @@ class Mock(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
+def serving(handler=Mock):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.url, server.calls, server.streams = f"http://127.0.0.1:{server.server_port}/mcp", 0, []
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
@@ -163,7 +165,7 @@ def test_a_large_event_is_read_and_a_status_is_known_on_either_transport(transpo
 
 
 def test_an_event_too_large_to_read_is_unknown(monkeypatch):
-    monkeypatch.setattr("codemode.tools.mcp_connection._MAX_EVENT", 1000)
+    monkeypatch.setattr("codemode.tools.mcp_connection._MAX_MESSAGE", 1000)
     with connected() as (server, cm):
         first, second = fail_then_resume(server, cm, (200, EVENTS, said("x" * 2000)))
     assert (first.status, second.status, server.calls) == ("unknown", "denied", 1)
@@ -180,7 +182,7 @@ def test_a_call_to_a_server_that_has_gone_was_not_sent():
 def test_a_bad_token_is_named_by_its_status():
     with (
         pytest.raises(ConnectionError, match="'mock' answered HTTP 401"),
-        connected(headers={"X-Key": "wrong"}),
+        connected(headers={"X-Key": "wrong"}, required=True),
     ):
         pass
 

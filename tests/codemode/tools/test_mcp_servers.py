@@ -40,7 +40,7 @@ def servers():
 
 
 def tool(servers, name):
-    return next(tool for tool in servers.tools if tool.name == f"peer.{name}")
+    return next(tool for tool in servers.offer.tools["peer"] if tool.name == f"peer.{name}")
 
 
 async def call(servers, tool_name, /, **arguments):
@@ -59,9 +59,9 @@ def text(content):
 
 def test_every_page_of_the_list_is_read(servers):
     names = "reply wrapped pid environment grow die hang hanging refuse"
-    assert [tool.name for tool in servers.tools] == [f"peer.{name}" for name in names.split()]
-    assert [tool.name for tool in servers.tools if tool.read_only] == ["peer.pid"]
-    assert servers.tools is servers.tools
+    assert [tool.name for tool in servers.offer.tools["peer"]] == [f"peer.{name}" for name in names.split()]
+    assert [tool.name for tool in servers.offer.tools["peer"] if tool.read_only] == ["peer.pid"]
+    assert servers.offer is servers.offer
 
 
 def test_seven_calls_from_either_event_loop_reach_one_server_process(servers):
@@ -186,15 +186,15 @@ def test_a_call_that_was_cut_off_is_of_unknown_outcome_and_resuming_does_not_rep
 @pytest.mark.parametrize("peer", [PEER, OLD_PEER], ids=["newest", "oldest"])
 async def test_a_changed_list_is_taken_up_on_any_revision_and_closing_ends_the_server(peer):
     async def grown():
-        return servers.tools[-1].name == "peer.grown"
+        return servers.offer.tools["peer"][-1].name == "peer.grown"
 
     others = psutil.Process().children()
     with opened(peer=peer) as servers:
-        before = servers.tools
+        before = servers.offer.tools["peer"]
         processes = [child for child in psutil.Process().children() if child not in others]
         assert await call(servers, "grow") == "grew"
         await until(grown)
-        assert servers.tools is not before
+        assert servers.offer.tools["peer"] is not before
     assert processes and not any(process.is_running() for process in processes)
     with pytest.raises(ConnectionError, match="closed"):
         await before[0].handler({})
@@ -225,18 +225,17 @@ async def test_an_http_server_gets_its_headers_and_may_be_restarted(flags, monke
                 servers.close()
 
 
-def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered():
+def test_each_required_server_that_fails_to_start_is_named_and_nothing_opens():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        servers = McpServers(
-            {
-                "fine": OLD_PEER,
-                "absent": {"command": str(HERE / "no-such-program")},
-                "quitter": {"command": "false"},
-                "mute": {"command": "sh", "args": ["-c", "cat >/dev/null"], "startupTimeout": 0.2},
-                "away": {"url": f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"},
-            }
-        )
+        entries = {
+            "fine": OLD_PEER,
+            "absent": {"command": str(HERE / "no-such-program")},
+            "quitter": {"command": "false"},
+            "mute": {"command": "sh", "args": ["-c", "cat >/dev/null"], "startupTimeout": 0.2},
+            "away": {"url": f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"},
+        }
+        servers = McpServers({name: {**entry, "required": True} for name, entry in entries.items()})
         with pytest.raises(ConnectionError) as caught:
             servers.open()
     assert [line.split()[2:5] for line in str(caught.value).splitlines()] == [
@@ -245,7 +244,7 @@ def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered
         ["'mute'", "did", "not"],
         ["'quitter'", "exited", "as"],
     ]
-    assert servers.tools == ()
+    assert not servers.offer.tools
 
 
 @pytest.mark.parametrize(
@@ -266,6 +265,20 @@ def test_each_server_that_fails_to_start_is_named_and_no_shorter_list_is_offered
         ({"command": "a", "allowList": ["b"]}, "`disabledTools`"),
         ({"command": "a", "tools": ["b"]}, "`disabledTools`"),
         ({"command": "a", "sandboxEnabled": True}, "unconfined"),
+        ({"command": "a", "args": ["${input:key}"]}, "only an editor"),
+        ({"command": "a", "env_vars": ["KEY"]}, "`env_vars` is not supported"),
+        ({"command": "a", "tools": {"b": {"approval_mode": "prompt"}}}, "`ask`"),
+        ({"command": "a", "policy": "no-such-profile"}, "no-such-profile"),
+        ({"command": "a", "policy": {"raed": ["/"]}}, "policy.raed"),
+        ({"command": "a", "polcy": "data"}, "did you mean 'policy'"),
+        ({"url": "http://127.0.0.1", "policy": "data"}, "cannot hold for a `url`"),
+        ({"url": "http://127.0.0.1", "headers": {"A": "Bearer ${input:key}"}}, "only an editor"),
+        ({"url": "http://127.0.0.1", "headersHelper": "a"}, "`headersHelper` is not supported"),
+        ({"url": "http://127.0.0.1", "http_headers": {"A": "b"}}, "`http_headers` is not supported"),
+        ({"url": "http://127.0.0.1", "bearer_token_env_var": "A"}, "`bearer_token_env_var` is not"),
+        ({"url": "http://127.0.0.1", "authProviderType": "a"}, "`authProviderType` is not supported"),
+        ({"url": "http://127.0.0.1", "oauth": {"tokenUrl": "a"}}, "tokenUrl"),
+        ({"url": "http://127.0.0.1", "oauth": {"clientId": "a", "clientSecret": "b"}}, "`issuer`"),
         ("npx server", "object"),
     ],
 )
@@ -287,14 +300,17 @@ def test_entries_are_read_as_clients_write_them():
             "args": ["${NO_SUCH_VARIABLE:-x}", 80],
             "autoApprove": [],
             "timeout": 9,
+            "startup_timeout_sec": 7,
+            "sandboxEnabled": False,
         },
     }
     [(name, server)] = parse_servers({"mcpServers": entries}).items()
     assert (name, server.command, server.args) == ("on", "/bin/a", ["x", "80"])
+    assert server.startup_timeout == 7
 
 
 def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert McpServers({}).tools == ()
+    assert McpServers({}).offer.tools == {}
     with pytest.raises(ImportError, match=r"pip install '\.\[mcp\]'"):
         McpServers({"peer": PEER})

@@ -1,0 +1,61 @@
+"""A server's resources, as two more of its tools, so that a read passes the gate and enters the ledger."""
+
+import base64
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from mcp import Client, MCPError, types
+
+from codemode.tools.mcp_listing import Listed
+
+_MAX_PAGES = 10_000
+_TEXT = {"type": "string"}
+_KEYS = ("uri", "uriTemplate", "name", "description", "mimeType")
+
+LIST = Listed(
+    "list_resources",
+    "Lists the server's resources, and the templates for the URIs of others.",
+    {"type": "object", "properties": {}},
+    {"type": "array", "items": {"properties": dict.fromkeys(_KEYS, _TEXT), "required": ["name"]}},
+    read_only=True,
+)
+READ = Listed(
+    "read_resource",
+    "Reads a resource or the `uri` of a `resource_link`, as text or bytes (a list, if it has several parts).",
+    {"type": "object", "properties": {"uri": _TEXT}, "required": ["uri"]},
+    read_only=True,
+)
+
+
+async def pages(client_method: Callable[..., Awaitable[Any]]) -> AsyncIterator[Any]:
+    """Each page of a list. Only a missing cursor ends it, or one that leads back to an earlier page."""
+    cursors: list[str | None] = [None]
+    for cursor in cursors:
+        yield (page := await client_method(cursor=cursor))
+        if len(cursors) == _MAX_PAGES:
+            raise RuntimeError(f"its list has more than {_MAX_PAGES:,} pages")
+        if page.next_cursor not in cursors:
+            cursors.append(page.next_cursor)
+
+
+async def list_all(client: Client) -> list[dict[str, Any]]:
+    found = []
+    for method, key in (
+        (client.list_resources, "resources"),
+        (client.list_resource_templates, "resource_templates"),
+    ):
+        try:
+            found += [one async for page in pages(method) for one in getattr(page, key)]
+        except MCPError as error:
+            if error.code != types.METHOD_NOT_FOUND:
+                raise
+    return [one.model_dump(mode="json", by_alias=True, exclude_none=True) for one in found]
+
+
+async def read(client: Client, uri: str) -> Any:
+    parts = [_content(one) for one in (await client.read_resource(uri)).contents]
+    return parts if len(parts) > 1 else next(iter(parts), None)
+
+
+def _content(part: types.TextResourceContents | types.BlobResourceContents) -> str | bytes:
+    return part.text if isinstance(part, types.TextResourceContents) else base64.b64decode(part.blob)

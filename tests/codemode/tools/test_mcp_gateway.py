@@ -1,0 +1,152 @@
+"""Servers that are down, late, odd or large, none of which may cost the others anything."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from codemode import CodeMode
+from tests.codemode.tools.test_mcp_outcomes import EVENTS, JSON, connected, said, serving
+
+ANYTHING = {"type": "object"}
+FIFTY_MIB = 50 * 2**20
+
+
+def peer(*tools, **env):
+    listed = [{"name": one, "inputSchema": ANYTHING} if isinstance(one, str) else one for one in tools]
+    script = Path(__file__).with_name("mcp_plain_peer.py")
+    return {"command": sys.executable, "args": ["-S", str(script), json.dumps(listed)], "env": env}
+
+
+def names(cm):
+    return [tool.name for tool in cm.catalogue]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_servers_that_fail_cost_only_their_own_tools_and_everyone_is_told_why(caplog):
+    with serving() as http:
+        servers = {
+            "fine": peer("echo"),
+            "missing": {"command": "/no/such/program"},
+            "quitter": peer("echo", NEEDS="/no/such/file"),
+            "hanging": {"command": "sleep", "args": ["600"], "startupTimeout": 600},
+            "locked": {"url": http.url, "headers": {"X-Key": "wrong"}},
+        }
+        with CodeMode(mcp_servers=servers, deny=["locked.write"]) as cm:
+            assert cm.run_sync("await tools.fine.echo(a=1)").value == '{"a": 1}'
+            eventually(lambda: sum("still starting" in why for why in cm.catalogue.absent.values()) == 1)
+            for words in (
+                "could not be started",
+                "with status 3",
+                "still starting",
+                "HTTP 401",
+                "login locked",
+            ):
+                assert words in cm.tool().description and words in caplog.text
+            assert "HTTP 401" in cm.run_sync("await tools.locked.read()").text
+            assert "Be brief." in cm.run_sync("describe_tool('fine')").value
+
+
+def test_a_failed_server_is_tried_again_and_a_deny_pattern_holds_when_it_comes_up(tmp_path):
+    servers = {"fine": peer("echo"), "late": peer("read", "wipe", NEEDS=tmp_path / "up")}
+    with CodeMode(mcp_servers=servers, deny=["late.wipe"]) as cm:
+        tool = cm.tool()
+        assert "tools.late.read" not in tool.description
+        (tmp_path / "up").touch()
+        eventually(lambda: "late.read" in names(cm))
+        assert "tools.late.read" in tool.description and "Not available" not in tool.description
+        assert [cm.run_sync(f"tools.late.{name}()").calls[0].status for name in ("read", "wipe")] == [
+            "ok",
+            "denied",
+        ]
+
+
+def test_a_script_waits_for_a_server_that_it_names(tmp_path, drive):
+    servers = {"fine": peer("echo"), "late-one": peer("read", NEEDS=tmp_path / "up")}
+    with CodeMode(mcp_servers=servers) as cm:
+        assert "with status 3" in drive(cm, "await tools.late_one.read()").text
+        (tmp_path / "up").touch()
+        assert drive(cm, "await tools.late_one.read()").value == "{}"
+
+
+@pytest.mark.parametrize(
+    ("options", "entry"), [({"deny": ["late.wpie"]}, {}), ({}, {"disabledTools": ["wpie"]})]
+)
+def test_a_late_server_is_withheld_if_a_slip_would_leave_its_tool_unguarded(tmp_path, options, entry):
+    servers = {"fine": peer("echo"), "late": peer("wipe", NEEDS=tmp_path / "up") | entry}
+    with CodeMode(mcp_servers=servers, **options) as cm:
+        (tmp_path / "up").touch()
+        eventually(lambda: "wpie" in cm.catalogue.absent["late"])
+        result = cm.run_sync("await tools.late.wipe()")
+        assert (names(cm), result.ok, result.calls) == (["fine.echo"], False, [])
+        assert cm.run_sync("await tools.fine.echo()").ok
+
+
+def test_a_slip_in_a_pattern_for_a_server_that_is_up_still_fails_the_opening():
+    servers = {"fine": peer("wipe"), "missing": {"command": "/no/such/program"}}
+    with (
+        pytest.raises(ValueError, match="matches no tool"),
+        CodeMode(mcp_servers=servers, deny=["fine.wpie"]),
+    ):
+        pass
+
+
+def test_an_odd_tool_works_if_its_meaning_is_plain_and_else_is_left_out_by_name():
+    def taking(schema):
+        return {"type": "object", "properties": {"v": schema}}
+
+    schemas = {
+        "bare": {"$schema": "http://json-schema.org/draft-07/schema#"},
+        "none": None,
+        "untyped": {"properties": {"v": True}, "required": None},
+        "bound": taking({"type": "number", "minimum": 0, "exclusiveMinimum": True}),
+        "pair": taking({"type": "array", "items": [{"type": "string"}, {"type": "integer"}]}),
+        "text": {"type": "string"},
+        "broken": taking({"type": "no such type"}),
+        "new\nline": ANYTHING,
+    }
+    tools = [{"name": name, "inputSchema": schema} for name, schema in schemas.items()]
+    tools += [
+        7,
+        {"name": "messy", "description": 5, "outputSchema": "?", "annotations": {"readOnlyHint": "no"}},
+    ]
+    with CodeMode(mcp_servers={"odd": peer(*tools)}, ask=["odd.text"]) as cm:
+        assert names(cm) == [f"odd.{name}" for name in ("bare", "none", "untyped", "bound", "pair", "messy")]
+        assert not cm.catalogue.find("odd.messy").read_only
+        for call in "bare()", "none()", "untyped(v=1)", "bound(v=1)", "pair(v=['a', 1])", "messy()":
+            assert cm.run_sync(f"await tools.odd.{call}").ok
+        for call in "bound(v=0)", "pair(v=[1, 'a'])":
+            assert cm.run_sync(f"await tools.odd.{call}").error.type == "TypeError"
+        for name in "text", "broken":
+            assert f"'odd.{name}' is left out" in cm.tool().description
+            assert "input schema" in cm.run_sync(f"await tools.odd.{name}()").text
+
+
+def test_fifty_mib_pass_over_stdio_and_a_message_past_the_limit_fails_only_its_call(monkeypatch):
+    with CodeMode(mcp_servers={"big": peer("get")}) as cm:
+        assert cm.run_sync(f"(await tools.big.get(size={FIFTY_MIB})).count('x')").value == FIFTY_MIB
+    monkeypatch.setattr("codemode.tools.mcp_connection._MAX_MESSAGE", 100_000)
+    with CodeMode(mcp_servers={"big": peer("get")}) as cm:
+        assert cm.run_sync("await tools.big.get(size=5_000_000)").calls[0].status == "unknown"
+        assert cm.run_sync("await tools.big.get(size=5)").value == "xxxxx"
+
+
+@pytest.mark.parametrize(("transport", "kind"), [("http", JSON), ("http", EVENTS), ("sse", EVENTS)])
+def test_fifty_mib_pass_over_http(transport, kind):
+    with connected(type=transport) as (server, cm):
+        server.answer = 200, kind, said("x" * FIFTY_MIB)
+        assert cm.run_sync("(await tools.mock.read()).count('x')").value == FIFTY_MIB
+
+
+def test_a_url_with_no_type_falls_back_to_the_older_transport():
+    with serving() as server, CodeMode(mcp_servers={"old": {"url": f"{server.url}/sse"}}) as cm:
+        server.answer = 200, EVENTS, said("done")
+        assert cm.run_sync("await tools.old.read()").value == "done" and server.streams
