@@ -1,6 +1,6 @@
 """Gives each fork its own random numbers, from the generators that preloaded packages made.
 
-A generator does not say whether it was seeded on purpose, so the zygote watches as they are imported.
+A generator does not say whether it was seeded on purpose, so the server watches as they are imported.
 """
 
 from __future__ import annotations

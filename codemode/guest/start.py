@@ -1,4 +1,4 @@
-"""Readies the interpreter for scripts, then becomes a zygote or a single worker."""
+"""Readies the interpreter for scripts, then becomes a fork server or a single worker."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ console.log(JSON.stringify({
   parser: require("zlib").deflateSync(acorn).toString("base64"),
 }));
 """
-# The watchdog enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
+# The supervisor enforces each run's memory limit. So V8's own is out of the way, and garbage is kept small.
 _HEAP = ("--max-old-space-size=1048576", "--max-semi-space-size=8", "--heap-growing-percent=20")
 # V8's own threads would take a core from a short run's calls. So it optimises later than usual, and
 # collects young garbage on one thread. The options differ between versions, and an unknown one is fatal.
