@@ -90,9 +90,9 @@ class CodeMode(Runner):
     def isolation(self) -> Isolation:
         return self._engine.isolation
 
-    def session(self) -> Session:
-        """Runs whose variables last from one to the next."""
-        return Session(self._engine)
+    def session(self, *, tools: Iterable[ToolLike] = ()) -> Session:
+        """Runs whose variables last from one to the next. `tools` are added for these runs alone."""
+        return Session(self._engine, tools)
 
     def tool(
         self, *, tools: Iterable[ToolLike] = (), mode: "Mode" = "only", budget: int | None = None

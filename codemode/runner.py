@@ -1,12 +1,13 @@
 """`run` and `run_sync`, which a `CodeMode` and its sessions share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Unpack
 
 from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionState
+from codemode.tools.tool import ToolLike
 
 
 class Finished:
@@ -17,16 +18,19 @@ class Finished:
 
 
 class Runner(ABC):
-    def __init__(self, engine: Engine, session: SessionState | None) -> None:
-        self._engine, self._state = engine, session
+    def __init__(self, engine: Engine, session: SessionState | None, tools: Iterable[ToolLike] = ()) -> None:
+        self._engine, self._state, self._tools = engine, session, engine.inventory.for_user(tools)
 
     async def run(self, script: str, **options: Unpack[RunOptions]) -> Result:
         """Runs `script`. Whatever it does wrong is in the Result, and cancelling this kills it."""
-        return await self._engine.run(script, self._state, options)
+        return await self._engine.run(script, self._state, self._with_tools(options))
 
     def run_sync(self, script: str, **options: Unpack[RunOptions]) -> Result:
         """Like `run`, but blocks. Async tools run on an event loop of our own."""
-        return self._engine.run_sync(script, self._state, options)
+        return self._engine.run_sync(script, self._state, self._with_tools(options))
+
+    def _with_tools(self, options: RunOptions) -> RunOptions:
+        return {**options, "tools": self._tools.plus(options.get("tools") or ())} if self._tools else options
 
     @abstractmethod
     def close(self) -> Finished: ...

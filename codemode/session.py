@@ -12,6 +12,7 @@ from codemode.runtime.engine import Engine
 from codemode.runtime.files.content import PIECE, Content, checked, parts_of, pieces_of, require_scratch
 from codemode.runtime.files.folder import Upload, WorkingFolder, no_such_file
 from codemode.runtime.session_state import SessionState
+from codemode.tools.tool import ToolLike
 
 if TYPE_CHECKING:
     from codemode.tools.description import Mode
@@ -22,14 +23,18 @@ class Session(Runner):
 
     _state: SessionState
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, SessionState())
+    def __init__(self, engine: Engine, tools: Iterable[ToolLike] = ()) -> None:
+        super().__init__(engine, SessionState(), tools)
         self._history = History()
         weakref.finalize(self._history, self._state.reset)  # Its model tools hold the history too.
 
-    def tool(self, *, mode: "Mode" = "only", budget: int | None = None) -> ModelTool:
-        """As `CodeMode.tool`, but its scripts share this session's variables, store and resume ids."""
-        return ModelTool(self._engine, mode, self._state, self._history, budget=budget)
+    def tool(
+        self, *, tools: Iterable[ToolLike] = (), mode: "Mode" = "only", budget: int | None = None
+    ) -> ModelTool:
+        """As `CodeMode.tool`, but its scripts share this session's tools, variables, store and resume ids."""
+        return ModelTool(
+            self._engine, mode, self._state, self._history, budget=budget, tools=self._tools.plus(tools)
+        )
 
     @property
     def is_lost(self) -> bool:
