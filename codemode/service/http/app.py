@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import anyio.lowlevel
-import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,11 +14,12 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from codemode import CodeMode, Limits, Result, Session
+from codemode import CodeMode, Result, Session
 from codemode.service.http import openapi
 from codemode.service.http.admission import Admission
 from codemode.service.http.bounds import Bounds, checked_token
 from codemode.service.http.client_tools import ClientTools
+from codemode.service.http.files import Files
 from codemode.service.http.guard import Guard
 from codemode.service.http.lifetimes import cancelled_on_departure
 from codemode.service.http.mcp_endpoint import McpEndpoint
@@ -31,7 +31,6 @@ from codemode.service.http.messages import (
     Strict,
     ToolCallRequest,
     ToolRequest,
-    WantedLimits,
     blaming_the_client,
     read,
     reply,
@@ -65,6 +64,7 @@ class App:
             Route("/v1/sessions", self._open_session, methods=["POST"]),
             Route("/v1/sessions/{id}", self._close_session, methods=["DELETE"]),
             Route("/v1/sessions/{id}/reset", self._reset_session, methods=["POST"]),
+            *Files(self._sessions, self.admission, cm.policy).routes(),
             Route("/mcp", self._mcp),
             Route("/healthz", self._health),
             Route("/metrics", self._report_metrics),
@@ -95,13 +95,14 @@ class App:
 
     async def _run(self, request: Request) -> ASGIApp:
         order = read(request, RunRequest)
-        limits = _lowered(self._cm.limits, order.limits) if order.limits else None
-        if order.inputs:
-            with blaming_the_client():
+        with blaming_the_client():
+            given = order.run_options(self._cm.limits)
+            if order.inputs:
                 encoding.encode_inputs(order.inputs)
+                given["inputs"] = order.inputs
 
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
-            return runner.run(order.script, inputs=order.inputs, limits=limits, **options)
+            return runner.run(order.script, **given, **options)
 
         return cancelled_on_departure(partial(self._fulfil, order, perform))
 
@@ -174,16 +175,6 @@ class App:
 
     async def _describe_api(self, request: Request) -> Response:
         return reply({**openapi.document(), "servers": [{"url": request.scope.get("root_path") or "/"}]})
-
-
-def _lowered(limits: Limits, wanted: WantedLimits) -> Limits:
-    for name, value in msgspec.structs.asdict(wanted).items():
-        try:
-            limits = limits if value is None else limits.lowered(**{name: value})
-        except ValueError:
-            problem = f"the {name} limit cannot be {value!s:.50}; give a positive number, or leave it out"
-            raise HTTPException(400, problem) from None
-    return limits
 
 
 async def _send_result(result: Result, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,14 +3,17 @@
 import binascii
 import hmac
 import logging
+import re
 from base64 import b64decode
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from codemode.runtime.files.content import BadInput, NoRoom
 from codemode.runtime.observers import tracing
 from codemode.service.http.bounds import Bounds
 from codemode.service.http.messages import overloaded, refusal_reply
@@ -20,11 +23,15 @@ from sandbox import PolicyError, SandboxUnavailable
 OPEN_PATHS = ("/healthz", "/openapi.json")
 LINGER_SECONDS = 2
 _FULL_BODIES_AT_ONCE = 16
+_FILE_PATH = re.compile("/v1/sessions/[^/]+/files/")
 _log = logging.getLogger("codemode")
 
 
 class Guard:
-    """Calls `app` with the whole body in `scope["body"]`, and turns what it raises into a reply."""
+    """Calls `app` with the whole body in `scope["body"]`, and turns what it raises into a reply.
+
+    The body of an upload is left for `app` to receive, and only the wait for each part of it is bounded.
+    """
 
     def __init__(self, app: ASGIApp, token: str, bounds: Bounds, metrics: Metrics) -> None:
         self._app, self._token, self._bounds, self._metrics = app, token.encode(), bounds, metrics
@@ -34,13 +41,17 @@ class Guard:
         body, exchange = bytearray(), Exchange(scope, receive, send)
         scope = {**scope, "app": self, "body": body}  # With an "app", starlette's router raises its refusals.
         try:
-            if scope["path"].removeprefix(scope.get("root_path", "")) not in OPEN_PATHS:
+            path, receive = scope["path"].removeprefix(scope.get("root_path", "")), exchange.receive
+            if path not in OPEN_PATHS:
                 self._check_token(exchange.headers.get(b"authorization", b""))
-                await self._read(exchange, body)
+                if scope["method"] == "PUT" and _FILE_PATH.match(path):
+                    receive = partial(self._receive_in_time, exchange)
+                else:
+                    await self._read(exchange, body)
             elif exchange.has_unread_body:
-                raise too_large(0)
+                raise _too_large(0)
             with tracing.joining(scope["headers"]) if tracing.is_on() else nullcontext():
-                await self._app(scope, exchange.receive, exchange.send)
+                await self._app(scope, receive, exchange.send)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -57,15 +68,20 @@ class Guard:
             problem = "send the server's token, as the header 'Authorization: Bearer TOKEN'"
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
 
+    async def _receive_in_time(self, exchange: "Exchange") -> Message:
+        with anyio.move_on_after(self._bounds.read_timeout):
+            return await exchange.receive()
+        raise HTTPException(408, f"no more of the file arrived within {self._bounds.read_timeout:g} s")
+
     async def _read(self, exchange: "Exchange", body: bytearray) -> None:
         most, seconds = self._bounds.max_body, self._bounds.read_timeout
         if exchange.length > most:
-            raise too_large(most)
+            raise _too_large(most)
         with anyio.move_on_after(seconds):
             while True:
                 part = await exchange.read()
                 if len(body) + len(part) > most:
-                    raise too_large(most)
+                    raise _too_large(most)
                 if len(part) > self._room:
                     raise overloaded("the server holds too many large requests")
                 self._room -= len(part)
@@ -136,6 +152,8 @@ def _token_in(authorization: bytes) -> bytes:
 def as_refusal(error: Exception) -> HTTPException:
     if isinstance(error, HTTPException):
         return error
+    if isinstance(error, BadInput):
+        return HTTPException(413 if isinstance(error, NoRoom) else 400, f"{error!s:.1000}")
     # The cause may name the host's paths, so it goes to the operator and not to the client.
     is_the_machine = isinstance(error, OSError | PolicyError | SandboxUnavailable)
     _log.error("a request failed: %s", error, exc_info=None if is_the_machine else error)
@@ -144,5 +162,5 @@ def as_refusal(error: Exception) -> HTTPException:
     return HTTPException(500, "the server failed; its log says why")
 
 
-def too_large(most: int) -> HTTPException:
+def _too_large(most: int) -> HTTPException:
     return HTTPException(413, f"a body here is at most {most:,} bytes")

@@ -3,8 +3,7 @@
 import codecs
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -12,26 +11,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from codemode import Limits
+from codemode.runtime.json_options import JsonOptions
 
 T = TypeVar("T")
 JSON_LINES = "application/x-ndjson"
+BYTES = "application/octet-stream"
 MAX_CLIENT_TOOLS = 1000
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     pass
-
-
-if TYPE_CHECKING:
-    WantedLimits = Strict
-else:
-    WantedLimits = msgspec.defstruct(
-        "WantedLimits",
-        [(field.name, field.type, None) for field in fields(Limits)],
-        bases=(Strict,),
-        namespace={"__doc__": "Each applies where it is stricter than the server's. In seconds and bytes."},
-    )
 
 
 class ClientTool(Strict):
@@ -47,20 +36,29 @@ class ClientTool(Strict):
 ClientTools = Annotated[tuple[ClientTool, ...], Meta(max_length=MAX_CLIENT_TOOLS)]
 
 
-class Order(Strict, kw_only=True):
-    session: Annotated[str | None, Meta(description="The id of the session to run in.")] = None
-    tools: Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")] = ()
-    stream: Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")] = False
+_Session = Annotated[str | None, Meta(description="The id of the session to run in.")]
+_Tools = Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")]
+_Stream = Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")]
 
 
-class RunRequest(Order):
+class RunRequest(JsonOptions, kw_only=True):
+    """Each of `limits` applies where it is stricter than the server's, and is in seconds or bytes."""
+
     script: Annotated[str, Meta(examples=["1 + 1"])]
     inputs: Annotated[dict[str, Any] | None, Meta(description="Each becomes a global variable.")] = None
-    limits: WantedLimits | None = None
+    session: _Session = None
+    tools: _Tools = ()
+    stream: _Stream = False
 
 
-class ToolCallRequest(Order):
+class ToolCallRequest(Strict, kw_only=True):
     arguments: Annotated[dict[str, Any] | str, Meta(description="As the model gave them.")]
+    session: _Session = None
+    tools: _Tools = ()
+    stream: _Stream = False
+
+
+Order = RunRequest | ToolCallRequest
 
 
 class ToolRequest(Strict):

@@ -1,5 +1,6 @@
 """The OpenAPI document. Requests are described by the very types that read them."""
 
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from codemode.runtime.result import CallStatus, Failure, Isolation, Status
 from codemode.service.http.guard import OPEN_PATHS
-from codemode.service.http.messages import JSON_LINES, Answer, RunRequest, ToolCallRequest, ToolRequest
+from codemode.service.http.messages import BYTES, JSON_LINES, Answer, RunRequest, ToolCallRequest, ToolRequest
 from sandbox import Usage
 
 _JSON = "application/json"
@@ -65,6 +66,12 @@ class OpenedSession(Struct):
     idle_timeout: float
 
 
+class FileList(Struct):
+    """The size in bytes of each regular file, by its name."""
+
+    files: dict[str, int]
+
+
 class OutputLine(Struct, tag="output"):
     stream: Literal["stdout", "stderr"]
     text: str
@@ -101,6 +108,7 @@ class ErrorLine(Refusal, tag="error"):
 Line = OutputLine | CallStartedLine | CallEndedLine | ToolCallLine | HeartbeatLine | ResultLine | ErrorLine
 _RAN = {_JSON: Result, JSON_LINES: Line}
 _OBJECT = {_JSON: dict[str, Any]}
+_FILE = "/v1/sessions/{id}/files/{name}"
 _OPERATIONS: list[tuple[str, str, str, str, type | None, int, dict[str, Any]]] = [
     ("post", "/v1/run", "run", "Run a script", RunRequest, 200, _RAN),
     ("post", "/v1/calls/{id}", "answer", "Answer a call to one of your tools", Answer, 204, {}),
@@ -110,10 +118,13 @@ _OPERATIONS: list[tuple[str, str, str, str, type | None, int, dict[str, Any]]] =
     ("post", "/v1/sessions", "openSession", "Open a session", None, 201, {_JSON: OpenedSession}),
     ("delete", "/v1/sessions/{id}", "closeSession", "Close a session", None, 204, {}),
     ("post", "/v1/sessions/{id}/reset", "resetSession", "Forget a session's variables", None, 204, {}),
+    ("get", "/v1/sessions/{id}/files", "listFiles", "List a session's files", None, 200, {_JSON: FileList}),
+    ("put", _FILE, "putFile", "Store a file in a session", bytes, 204, {}),
+    ("get", _FILE, "getFile", "Fetch a file from a session", None, 200, {BYTES: bytes}),
+    ("delete", _FILE, "removeFile", "Remove a file from a session", None, 204, {}),
     ("get", "/healthz", "health", "Whether the server takes runs", None, 200, _OBJECT),
     ("get", "/metrics", "metrics", "Prometheus metrics", None, 200, {"text/plain": str}),
 ]
-_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 
 
 @cache
@@ -121,6 +132,8 @@ def document() -> dict[str, Any]:
     schemas: dict[str, Any] = {}
 
     def content(kinds: dict[str, Any]) -> dict[str, Any]:
+        if BYTES in kinds:  # msgspec would describe base64.
+            return {"content": {BYTES: {"schema": {"type": "string", "format": "binary"}}}}
         found, components = msgspec.json.schema_components(
             kinds.values(), ref_template="#/components/schemas/{name}"
         )
@@ -132,10 +145,12 @@ def document() -> dict[str, Any]:
     for method, path, name, summary, body, status, kinds in _OPERATIONS:
         done = {"description": "Done", **(content(kinds) if kinds else {})}
         operation: dict[str, Any] = {"operationId": name, "summary": summary}
-        if "{id}" in path:
-            operation["parameters"] = [_ID]
+        if names := re.findall(r"{(\w+)}", path):
+            operation["parameters"] = [
+                {"name": one, "in": "path", "required": True, "schema": {"type": "string"}} for one in names
+            ]
         if body:
-            operation["requestBody"] = content({_JSON: body})
+            operation["requestBody"] = content({BYTES if body is bytes else _JSON: body})
         if path in OPEN_PATHS:
             operation["security"] = []
         operation["responses"] = {str(status): done, "4XX": refused, "503": refused}

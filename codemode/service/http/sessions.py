@@ -55,7 +55,7 @@ class Sessions:
         try:
             yield entry.session
         except SessionLost:
-            problem = "this session's worker has ended, so its variables are gone"
+            problem = "this session's worker has ended, so its variables and files are gone"
             raise HTTPException(409, f"{problem}. POST to /v1/sessions/ID/reset to start afresh") from None
         except RuntimeError:
             self._find(id)  # it may have been closed while this run waited its turn

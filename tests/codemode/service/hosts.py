@@ -35,6 +35,6 @@ if __name__ == "__main__":
         sys.argv[1]
     ]
     bounds = Bounds(max_body=100_000, read_timeout=1, session_timeout=2)
-    with CodeMode([double]) as cm, socket.create_server(("127.0.0.1", 0)) as listener:
+    with CodeMode([double], policy="data") as cm, socket.create_server(("127.0.0.1", 0)) as listener:
         print(f"http://127.0.0.1:{listener.getsockname()[1]}{path}", file=sys.stderr, flush=True)
         serve(create_app(cm, token=os.environ["CODEMODE_TOKEN"], bounds=bounds), listener)

@@ -48,6 +48,10 @@ class Server(httpx.Client):
         samples = (sample for family in families for sample in family.samples)
         return sum(sample.value for sample in samples if (sample.name, sample.labels) == (name, labels))
 
+    def peak_memory(self):
+        with open(f"/proc/{self.process.pid}/status") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", urlsplit(self.url).port), timeout=20)
 

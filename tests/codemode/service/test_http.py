@@ -322,15 +322,11 @@ def test_a_large_result_is_whole_in_a_reply_and_in_a_stream(server):
 
 
 def test_a_value_of_many_small_parts_costs_the_server_at_most_eight_times_its_size():
-    def peak():
-        with open(f"/proc/{server.process.pid}/status") as status:
-            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-
     with serving() as server:
         server.run("1")
-        before = peak()
+        before = server.peak_memory()
         assert server.run("[{}] * 999_000").json()["value"] == [{}] * 999_000
-        assert peak() - before <= 8 * len("{},") * 999_000
+        assert server.peak_memory() - before <= 8 * len("{},") * 999_000
 
 
 def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path):

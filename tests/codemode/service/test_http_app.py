@@ -46,6 +46,12 @@ def test_a_session_keeps_its_variables_until_it_expires(host):
     assert host.run("x", session=id).status_code == 404
 
 
+def test_a_file_larger_than_a_body_goes_in_and_out_of_a_session(host):
+    path, content = f"/v1/sessions/{host.session()}/files/in/a", bytes(range(256)) * 10_000
+    assert host.put(path, content=content).status_code == 204
+    assert host.get(path).content == content
+
+
 @pytest.mark.parametrize("mode", ["legacy", "auto"])
 async def test_mcp_is_served(host, mode):
     async with (
