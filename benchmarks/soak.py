@@ -1,21 +1,29 @@
 """Many runs at once, one in ten misbehaving. Fails on a wrong result, a leak, or memory that keeps growing.
 
 python benchmarks/soak.py [--runs 100000] [--at-once 64] [--loop trio|asyncio] [--backend NAME]
+python benchmarks/soak.py --policy data --runs 20000
 """
 
 import argparse
 import gc
+import os
 import sys
+import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 
 import anyio
 import psutil
 
+import sandbox
 from codemode import CodeMode, Limits
+from sandbox.init import linux
 
 MIB = 2**20
 MOST_GROWTH = 16 * MIB
+SCRATCH = 8 * MIB
 HONEST = [
     "print(n); a = await tools.twice(n=n); a + await tools.same(n=n)",
     "print(n); tools.twice(n=n) + n",
@@ -35,6 +43,46 @@ MISBEHAVING = {
     "hangs in a tool": ("tools.hang()", {"timeout": 0.2}, "timeout"),
     "is cancelled": ("tools.hang()", {}, None),
 }
+# With scratch space and processes there are more ways. Each daemon ends by itself, should nothing kill it.
+WITH_FILES = """
+import os, subprocess
+assert not os.listdir()
+open("mine", "w").write(str(n))
+subprocess.run(["cat", "mine"]) if n % 7 == 0 else print(n, end="")
+print(); n * 3"""
+DAEMON = """
+import os, time
+if not os.fork():
+    os.setsid()
+    if not os.fork():
+        os.closerange(0, 1024)
+        time.sleep(120)
+    os._exit(0)
+os.wait()
+"""
+LITTER = """
+import os
+os.makedirs("/".join("d" * 40)); os.mkfifo("pipe"); os.symlink("/", "link")
+for k in range(200): open(f"d/{k}", "w").close()
+os.chmod("d/d", 0)
+"""
+ROOMY_MISBEHAVING = {
+    "leaves a daemon": (DAEMON, {}, "ok"),
+    "leaves a daemon and aborts": (f"{DAEMON}os.abort()", {}, "crashed"),
+    "leaves a daemon and sleeps": (f"{DAEMON}time.sleep(600)", {"timeout": 0.2}, "timeout"),
+    "litters": (LITTER, {}, "ok"),
+    "litters and aborts": (f"{LITTER}os.abort()", {}, "crashed"),
+    "fills scratch space": (
+        "import time\nfor k in range(12): open(f'../{k}', 'wb').write(bytes(2**20))\ntime.sleep(600)",
+        {},
+        "limit",
+    ),
+    "floods processes": (
+        "import os, time\nfor _ in range(24): os.fork() or (time.sleep(120), os._exit(0))\ntime.sleep(600)",
+        {"processes": 8},
+        "limit",
+    ),
+}
 
 
 async def twice(n: int) -> int:
@@ -49,15 +97,16 @@ async def hang() -> None:
     await anyio.sleep_forever()
 
 
-async def run_one(mode, n):
+async def run_one(mode, n, honest, misbehaving):
     """The kind of run that this number gets, and what was wrong with its result."""
     if n % 10:
-        result = await mode.run(HONEST[n % len(HONEST)], inputs={"n": n})
+        result = await mode.run(script := honest[n % len(honest)], inputs={"n": n})
         is_right = (result.status, result.value, result.stdout) == ("ok", 3 * n, f"{n}\n")
+        is_right &= result.files == ({"mine": b"%d" % n} if script is WITH_FILES else {})
         kind = "honest"
     else:
-        kind = list(MISBEHAVING)[n // 10 % len(MISBEHAVING)]
-        script, limits, status = MISBEHAVING[kind]
+        kind = list(misbehaving)[n // 10 % len(misbehaving)]
+        script, limits, status = misbehaving[kind]
         with anyio.move_on_after(None if status else n % 97 / 1000) as scope:
             result = await mode.run(f"print(n)\n{script}", inputs={"n": n}, limits=Limits(**limits))
         if scope.cancelled_caught:
@@ -69,21 +118,42 @@ async def run_one(mode, n):
     return kind, None if is_right else f"run {n} ({kind}): {result.status}, {result.text[:300]!r}"
 
 
+def mounts():
+    return len(psutil.disk_partitions(all=True))
+
+
+def helpers_memory(host):
+    """The memory of the helpers that outlast runs, such as fork servers and the supervisor."""
+    total = 0
+    for process in host.children(recursive=True):
+        with suppress(psutil.Error):
+            total += process.memory_info().rss * (time.time() - process.create_time() > 10)
+    return total
+
+
 async def soak(args):
+    policy = sandbox.Policy.load(args.policy)
+    honest, misbehaving = HONEST, MISBEHAVING
+    if policy.scratch and policy.processes:
+        policy = replace(policy, scratch=SCRATCH)
+        honest, misbehaving = [*HONEST, WITH_FILES], MISBEHAVING | ROOMY_MISBEHAVING
     host, numbers, kinds, wrong, memory = psutil.Process(), iter(range(1, args.runs + 1)), Counter(), [], []
 
     async def keep_running():
         for n in numbers:
-            kind, fault = await run_one(mode, n)
+            kind, fault = await run_one(mode, n, honest, misbehaving)
             kinds[kind] += 1
             wrong.extend(filter(None, [fault]))
             if n % max(1, args.runs // 20) == 0:
                 memory.append(host.memory_info().rss)
-                print(f"{n:>9,} runs  {memory[-1] / MIB:6.1f} MiB  {host.num_fds()} descriptors", flush=True)
+                held = f"{memory[-1] / MIB:6.1f} MiB  {host.num_fds()} descriptors"
+                print(f"{n:>9,} runs  {held}  helpers: {helpers_memory(host) / MIB:.0f} MiB", flush=True)
 
-    descriptors, started = host.num_fds(), time.monotonic()
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)  # A daemon that got away then stays among our children.
+    tempfile.tempdir = tempfile.mkdtemp()  # Where a backend has no mounts, scratch space lies in this.
+    descriptors, mounted, started = host.num_fds(), mounts(), time.monotonic()
     async with (
-        CodeMode([twice, same, hang], workers=args.at_once, backend=args.backend) as mode,
+        CodeMode([twice, same, hang], workers=args.at_once, backend=args.backend, policy=policy) as mode,
         anyio.create_task_group() as tasks,
     ):
         for _ in range(args.at_once):
@@ -95,9 +165,12 @@ async def soak(args):
     processes, descriptors = len(host.children(recursive=True)), host.num_fds() - descriptors
     print(f"{args.runs:,} runs in {seconds:.0f} s: {', '.join(f'{n:,} {k}' for k, n in kinds.most_common())}")
     print(*wrong[:20], f"wrong results: {len(wrong)}", sep="\n")
-    print(f"left behind: {processes} processes, {descriptors} descriptors")
+    mounted, files = mounts() - mounted, len(os.listdir(tempfile.tempdir))
+    print(f"left behind: {processes} processes, {mounted} mounts, {descriptors} descriptors, {files} files")
+    if not files:
+        os.rmdir(tempfile.tempdir)
     print(f"memory after warm-up: {warm[0] / MIB:.1f} MiB, and at most {growth / MIB:.1f} MiB more")
-    return bool(wrong or processes or descriptors or growth > MOST_GROWTH)
+    return bool(wrong or processes or mounted or descriptors or files or growth > MOST_GROWTH)
 
 
 if __name__ == "__main__":
@@ -106,5 +179,6 @@ if __name__ == "__main__":
     parser.add_argument("--at-once", type=int, default=64)
     parser.add_argument("--loop", choices=["trio", "asyncio"], default="trio")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument("--policy", default="strict")
     args = parser.parse_args()
     sys.exit(anyio.run(soak, args, backend=args.loop))

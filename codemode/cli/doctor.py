@@ -29,8 +29,16 @@ def main(args: argparse.Namespace) -> int:
     backends = sandbox.detect(args.policy)
     chosen = next((backend.name for backend in backends if backend.usable), None)
     interpreters = [_python(), _node()]
+    policy = sandbox.Policy.load(args.policy)
+    no_forks = {
+        each.name: sandbox.why_no_forks(sandbox.select(each.name, policy), policy) if each.usable else None
+        for each in backends
+    }
     if args.json:
-        found = {"backends": [*map(asdict, backends)], "interpreters": [*map(asdict, interpreters)]}
+        found = {
+            "backends": [asdict(each) | {"why_no_forks": no_forks[each.name]} for each in backends],
+            "interpreters": [*map(asdict, interpreters)],
+        }
         print(json.dumps({"auto": chosen, **found}, indent=2))
     else:
         print("Backends")
@@ -39,6 +47,8 @@ def main(args: argparse.Namespace) -> int:
             _row(backend.name, backend.usable, backend.reason or summary)
             for caveat in backend.caveats:
                 print(f"{'':26}note: {caveat}")
+            if reason := no_forks[backend.name]:
+                print(f"{'':26}note: each Python run starts a whole sandbox, which is slower: {reason}")
         print("Interpreters")
         for each in interpreters:
             _row(each.name, each.usable, each.reason or f"{each.version} at {each.path}; {each.isolation}")

@@ -4,16 +4,21 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import sandbox
-from codemode.runtime.engine import Engine
+from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.limits import Limits
+from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest
 
 SECONDS = 30
 """The longest that any program runs."""
+OnFiles = Callable[[Mapping[str, bytes]], object]
 
 
 class Ran(NamedTuple):
@@ -44,9 +49,13 @@ class Bare:
     scratch: str
     descriptors: tuple[int, ...]
 
-    def run(self, source: str, limits: dict[str, Any], **options: Any) -> Ran:
+    def run(
+        self, source: str, limits: dict[str, Any], on_files: OnFiles | None = None, **options: Any
+    ) -> Ran:
+        folder = tempfile.mkdtemp(dir=self.scratch) if on_files else None
         done = subprocess.run(
             _command(self.language, source),
+            cwd=folder,
             env={**os.environ, "TMPDIR": self.scratch, "HOME": self.scratch},
             pass_fds=self.descriptors,
             stdin=subprocess.DEVNULL,
@@ -54,7 +63,15 @@ class Bare:
             encoding="latin-1",
             timeout=2 * SECONDS,
         )
+        if on_files and folder:
+            on_files(_collect_carelessly(folder))
         return Ran(done.stdout, f"exit code {done.returncode}", done.stderr)
+
+
+def _collect_carelessly(folder: str) -> dict[str, bytes]:
+    """Follows links and opens pipes, as a host must not."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else b"" for path in paths}
 
 
 @dataclass(frozen=True)
@@ -111,10 +128,23 @@ class Script:
     def close(self) -> None:
         self._engine.close()
 
-    def run(self, source: str, limits: dict[str, Any], tools: Any = (), **options: Any) -> Ran:
-        on_event = options.get("on_output")
-        result = self._engine.run_sync(
-            source, None, {"tools": tools, "limits": Limits(**limits), "on_event": on_event}
-        )
+    def run(
+        self,
+        source: str,
+        limits: dict[str, Any],
+        tools: Any = (),
+        on_files: OnFiles | None = None,
+        **options: Any,
+    ) -> Ran:
+        """With `on_files` it runs in a session, so that its threads go on while the host collects."""
+        session = SessionState() if on_files else None
+        given: RunOptions = {"tools": tools, "limits": Limits(**limits), "on_event": options.get("on_output")}
+        try:
+            result = self._engine.run_sync(source, session, given)
+        finally:
+            if session:
+                session.reset()
+        if on_files:
+            on_files(result.files)
         complaint = result.error.message if result.error else result.stderr
         return Ran(result.stdout, result.limit or result.status, complaint)

@@ -42,7 +42,10 @@ def in_docker(*arguments, refusing=""):
 
 def pytest_arguments(*files):
     plugins = ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
-    return ["-m", "pytest", "-qx", *plugins, *(str(HERE / f"test_{name}.py") for name in files)]
+    paths = [
+        HERE.with_name("security" if name == "forks" else "sandbox") / f"test_{name}.py" for name in files
+    ]
+    return ["-m", "pytest", "-qx", *plugins, *map(str, paths)]
 
 
 def test_under_dockers_filter_auto_picks_landlock_and_explains_the_others(landlock):
@@ -67,7 +70,15 @@ def test_with_no_backend_nothing_runs_and_each_remedy_is_given(tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="this run is an ordinary user's already")
-def test_the_suite_passes_for_an_ordinary_user():
+@pytest.mark.parametrize(
+    ("files", "chosen"),
+    [
+        (("confinement", "limits", "command", "workspace"), "not landlock-1"),
+        (("forks",), "(sees and data and not landlock-) or (inside_tmp and bwrap)"),
+    ],
+    ids=["commands", "forks"],
+)
+def test_the_suite_passes_for_an_ordinary_user(files, chosen):
     as_nobody = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
     # Ours may lie in root's home, where only the system's build of the same version can stand in for it.
     for python in filter(
@@ -87,8 +98,7 @@ def test_the_suite_passes_for_an_ordinary_user():
             "CI": os.getenv("CI", ""),
         }
         env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": home}
-        arguments = pytest_arguments("confinement", "limits", "command", "workspace")
-        command = [python, *arguments, f"--basetemp={home}/tests", "-k", "not landlock-1"]
+        command = [python, *pytest_arguments(*files), f"--basetemp={home}/tests", "-k", chosen]
         done = subprocess.run(command, env=env, cwd=HERE, capture_output=True, text=True, **as_nobody)
     assert done.returncode == 0, done.stdout + done.stderr
 

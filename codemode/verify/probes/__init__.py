@@ -1,9 +1,19 @@
 """The table of probes. Each is harmless and bounded with no sandbox, and aims only at its own canary."""
 
-from codemode.verify.probes import files, inheritance, limits, network, privileges, processes, siblings
+from codemode.verify.probes import (
+    files,
+    inheritance,
+    limits,
+    network,
+    outputs,
+    privileges,
+    processes,
+    siblings,
+)
 
 PROBES = (
     *files.PROBES,
+    *outputs.PROBES,
     *network.PROBES,
     *inheritance.PROBES,
     *processes.PROBES,
