@@ -46,6 +46,8 @@ class Exit:
     usage: Usage
     error: str | None = None
     """Why it is "unstarted". The launcher may have said more on stderr."""
+    starved: float = 0.0
+    """After a timeout on Linux, the longest that any of its threads had waited for a core, in all."""
 
 
 class Process:
@@ -228,7 +230,7 @@ class Process:
     def _finish(self, code: int | str, cpu_time: float, peak_memory: int, ended: float) -> None:
         self._leave_table()
         usage = Usage(ended - self._began, max(0.0, cpu_time - self._cpu_time_before), peak_memory)
-        self.exited.set_result(_exit(code, self.limit, usage))
+        self.exited.set_result(_exit(code, self.limit, usage, self._row[table.STARVED]))
 
     def _leave_table(self) -> None:
         shared, self._row = self._row, list(self._row)
@@ -299,12 +301,13 @@ def hold(folder: str, within: int | None = None) -> int:
     return fd
 
 
-def _exit(code: int | str, limit: StopReason | None, usage: Usage) -> Exit:
+def _exit(code: int | str, limit: StopReason | None, usage: Usage, starved: float) -> Exit:
     if isinstance(code, str):
         return Exit("unstarted", 127, None, None, usage, code)
     exit_code, signal = (128 - code, -code) if code < 0 else (code, None)
     if limit:
-        return Exit("timeout" if limit == "timeout" else "limit", exit_code, signal, limit, usage)
+        status: Literal["timeout", "limit"] = "timeout" if limit == "timeout" else "limit"
+        return Exit(status, exit_code, signal, limit, usage, starved=starved)
     return Exit("signaled" if signal else "exited", exit_code, signal, None, usage)
 
 

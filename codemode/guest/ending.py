@@ -22,6 +22,12 @@ _BUFFERS = (TextIOWrapper, BufferedWriter, BufferedRandom)
 _WEAK = (ReferenceType, ProxyType, CallableProxyType)
 _PLAIN_DATA = frozenset((dict, list, tuple, set))
 _POLL_SECONDS = 0.001
+# joblib's pool is a descendant of the standard one, and its thread likewise lasts until the exit.
+_PROCESS_POOLS = (
+    "concurrent.futures.process",
+    "joblib.externals.loky.process_executor",
+    "loky.process_executor",
+)
 
 
 def join_threads(is_last: bool) -> None:
@@ -38,10 +44,10 @@ def _wait_for_work(threading: Any) -> None:
     known = None
     while True:
         thread_pools = modules.get("concurrent.futures.thread")
-        process_pools = modules.get("concurrent.futures.process")
+        process_pools = [modules[name] for name in _PROCESS_POOLS if name in modules]
         workers = set(thread_pools._threads_queues) if thread_pools else set()
-        pooled = workers | (set(process_pools._threads_wakeups) if process_pools else set())
-        kinds = [pools._WorkItem for pools in (thread_pools, process_pools) if pools and pooled]
+        pooled = workers.union(*(pools._threads_wakeups for pools in process_pools))
+        kinds = [pools._WorkItem for pools in (thread_pools, *process_pools) if pools and pooled]
         items = {item for item in gc.get_referrers(*kinds) if type(item) in kinds} if kinds else set()
         futures = [item.future for item in items if hasattr(item, "future") and not item.future.done()]
         frames = sys._current_frames()

@@ -24,9 +24,14 @@ class _FreshFinder(FileFinder):
 class WorkingFolder:
     """Make it after the fork, since each fork has scratch space of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, missing_names: list[str]) -> None:
         self.path = f"{os.environ['TMPDIR']}/{WORK}"
         self._is_entered = False
+        if missing_names:  # Debian, for one, has no `python`.
+            os.mkdir(programs := f"{os.environ['TMPDIR']}/.bin")
+            for name in missing_names:
+                os.symlink(sys.executable, f"{programs}/{name}")
+            os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
 
     def enter(self) -> None:
         """Only the first call moves, so a session stays wherever its scripts go."""

@@ -87,8 +87,23 @@ def _adapt_libraries(settings: dict[str, Any]) -> None:
         # The newer default, forkserver, binds a unix socket.
         context: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
         context._default_context = multiprocessing.get_context("fork")
+    if settings["processes"]:
+        AfterImport("subprocess", _let_children_find_packages)
+    if settings["search_path"]:
+        AfterImport("matplotlib", _show_figures_as_images)
     if not settings["writable"]:
         AfterImport("sqlite3", _sort_in_memory)
+
+
+def _let_children_find_packages(subprocess: Any) -> None:
+    """multiprocessing and joblib pass our flags on, and with -I and -S a child would have no packages."""
+    flags = subprocess._args_from_interpreter_flags
+    subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag not in ("-I", "-S")]
+
+
+def _show_figures_as_images(matplotlib: Any) -> None:
+    if os.environ.get("MPLBACKEND") == "agg":  # or else the script has chosen
+        matplotlib.rcParams["backend"] = "module://_guest.matplotlib_backend"
 
 
 def _sort_in_memory(sqlite3: Any) -> None:

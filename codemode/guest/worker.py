@@ -48,6 +48,7 @@ class Worker:
         self._may_write = self._has_files = settings["writable"]
         self._has_c_code = bool(settings["search_path"])
         self._lists_tools = self._has_stdin = False
+        self._missing_names = settings["missing_names"]
         self._folder: WorkingFolder | None = None
         self._sources: dict[str, str] = {}
         self._filename = ""
@@ -105,7 +106,7 @@ class Worker:
     def _take_extras(self, request: Message) -> None:
         """Sees to the folder and standard input. For a plain program, it never returns."""
         if "TMPDIR" in environ and not self._folder:
-            self._folder = WorkingFolder()
+            self._folder = WorkingFolder(self._missing_names)
         if self._folder and request.get("folder"):
             self._folder.enter()
         if request.get("stdin"):

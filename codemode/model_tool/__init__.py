@@ -11,6 +11,7 @@ from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.session_state import SessionLost, SessionState
+from codemode.runtime.workers.environment import time_zone
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.tool import ToolLike, name_of
 
@@ -161,6 +162,8 @@ class ModelTool(ProviderShapes):
             version=_version(engine),
             packages=engine.packages,
             isolation=_isolation(engine.policy, engine.backend),
+            has_files=bool(engine.policy.scratch) and engine.policy.working_directory == "none",
+            time_zone=time_zone(),
             timeout=engine.limits.timeout,
             persistent=self._session is not None,
             has_mcp_tools=engine.inventory.servers is not None,
@@ -208,9 +211,10 @@ class ModelTool(ProviderShapes):
         if self._session is None or self._history is None:
             return result
         notes = result.notes
+        lost = "variables and files" if self._engine.policy.scratch else "variables"
         if turn.was_reset:
             notes.append(
-                "The session was reset before this script: earlier variables are gone, the store is kept."
+                f"The session was reset before this script: earlier {lost} are gone, the store is kept."
             )
         if self._session.lost:
             notes.append("This ended the sandbox, so the session will be reset and its variables are gone.")

@@ -163,6 +163,8 @@ class Result:
     """The regular files that the run made or changed in its working folder, by their paths from there."""
     files_left_out: dict[str, str] = field(default_factory=dict, repr=False)
     """What else it made or changed there, and why each did not come back."""
+    keeps_files: bool = field(default=False, repr=False)
+    """Whether its session lived on, and so still had the files."""
     exit_code: int | None = None
     """Of a plain program that ended by itself. As in a shell, it is 128 + n after signal n."""
 

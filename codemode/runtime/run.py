@@ -399,6 +399,7 @@ class Run:
     def _update_session(self, result: Result) -> None:
         session, done = self._request.session, self._done
         assert session
+        result.keeps_files = bool(self._worker.folder and self._usage and not self._stop_reason)
         if session.lost and self._worker.folder and self._worker.folder.has_files:
             result.notes.append("The session's files are gone: later scripts will not find them.")
         if self._helpers and not result.error:

@@ -51,6 +51,7 @@ class Transfer:
             "folder": bool(folder) and (policy.working_directory == "none" or has_files),
             "stdin": request.stdin is not None,
             "plain": request.plain,
+            "modules": bool(folder) or request.stdin is not None,
         }
 
     def hand_over_stdin(self, worker: Worker) -> None:

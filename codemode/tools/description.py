@@ -35,6 +35,9 @@ class Setting:
     packages: tuple[str, ...] = ()
     isolation: str = ""
     """What the sandbox allows, as whole sentences."""
+    has_files: bool = False
+    """Whether it starts in a folder of scratch space."""
+    time_zone: str = ""
     timeout: float | None = None
     persistent: bool = False
     has_mcp_tools: bool = False
@@ -82,6 +85,7 @@ _JAVASCRIPT = _Wording(
     library="This is Node{}, with timers, URL and the like, but no `require`, `import` or `fetch`",
     comment="//",
 )
+_NODE_WITH_FILES = "This is Node{}. `require` and `import` give only its own modules, and there is no `fetch`"
 
 
 def count_tokens(text: str) -> int:
@@ -199,19 +203,34 @@ def _guide(setting: Setting) -> list[str]:
         f"Top-level `await` and `return` work. You see what the script returns, what it passes to "
         f"`{words.output}` or `text`, and pictures passed to `image`. Long output is cut.",
         results,
+        _files(setting),
         _interpreter(setting),
         f"{setting.isolation}{timeout}".strip(),
         f'`{words.search}("what you need")` and `{words.describe}("tool or server")` give whole '
         "declarations; `ALL_TOOLS` lists all tools.",
         *state,
+        f"Local time is {one_line(setting.time_zone):.60}." if setting.time_zone else "",
         f'A first line `{words.comment} @options: {{"timeout_ms": 5000, "max_output_tokens": 2000}}` lowers '
         "the limits.",
     ]
     return list(filter(None, lines))
 
 
+def _files(setting: Setting) -> str:
+    if not setting.has_files:
+        return ""
+    lasting = "They last through the session" if setting.persistent else "The next script will not find them"
+    return (
+        "The user's files are in the working directory, and files that a script makes or changes there reach "
+        f"the user. {lasting}. Keep temporary files in $TMPDIR."
+    )
+
+
 def _interpreter(setting: Setting) -> str:
-    text = _words(setting).library.format(f" {'.'.join(map(str, setting.version))}".rstrip())
+    library = (
+        _NODE_WITH_FILES if setting.has_files and setting.language != "python" else _words(setting).library
+    )
+    text = library.format(f" {'.'.join(map(str, setting.version))}".rstrip())
     if setting.packages:
         text += f" and these packages: {', '.join(sorted(setting.packages))}"
     if setting.language != "python" and setting.version:

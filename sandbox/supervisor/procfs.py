@@ -35,6 +35,12 @@ def threads(pid: int) -> list[str]:
         return []
 
 
+def waits(pids: list[int]) -> dict[str, float]:
+    """The seconds that each thread has spent waiting for a core, by its id."""
+    stats = {task: read(f"{pid}/task/{task}/schedstat").split() for pid in pids for task in threads(pid)}
+    return {task: int(stat[1]) / 1e9 for task, stat in stats.items() if stat}
+
+
 def children(pid: int) -> list[int]:
     """The children of `pid`, oldest first."""
     if _LISTS_CHILDREN:

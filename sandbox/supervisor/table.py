@@ -36,6 +36,7 @@ GENERATIONS = 9  # 1 if PID is a fork's init, whose descendants are the ones to 
 REASON = 10  # an index into REASONS; the host may be the first to set it
 PEAK = 11
 DEPARTED_CPU_TIME = 12
+STARVED = 13  # after a timeout, the seconds for which it wanted a core and had none
 
 # The values of STATE. Between runs a process is RESTING, and is looked at less often.
 UNWATCHED, RESTING, RUNNING = 0, 1, 2

@@ -32,7 +32,8 @@ class Tree:
     def __init__(self, id: int, row: table.Row, has_network: bool) -> None:
         self.id, self.row, self.has_network = id, row, has_network
         self.is_killed = False
-        self._kill_at = table.NO_LIMIT
+        self._kill_at = self._deadline = table.NO_LIMIT
+        self._waits_before: dict[str, float] | None = None
 
     def kill(self) -> None:
         raise NotImplementedError
@@ -55,6 +56,7 @@ class Tree:
         row[table.PEAK] = max(row[table.PEAK], table.peak_of(row, sample))
         row[table.DEPARTED_CPU_TIME] = meter.departed_cpu_time
         reason = table.breach(row, sample, now) or ("scratch" if self.scratch.is_full(meter.pids) else None)
+        self._measure_starvation(meter.pids, reason == "timeout")
         table.record(row, reason)
         if now > self._kill_at or (reason and not (row[table.WARNING] and reason in ("timeout", "cpu_time"))):
             self.kill()
@@ -62,6 +64,16 @@ class Tree:
             self._kill_at = now + (_CROWDED_WARNING_SECONDS if procfs.is_crowded() else _WARNING_SECONDS)
             self.send_signal(int(row[table.WARNING]))
         return row[table.STATE] == table.RUNNING or sample.cpu_time > cpu_time_before
+
+    def _measure_starvation(self, pids: list[int], has_timed_out: bool) -> None:
+        """The count starts at a run's second tick, which spares short runs the cost."""
+        if self._deadline != self.row[table.DEADLINE]:
+            self._deadline, self._waits_before = self.row[table.DEADLINE], None
+        elif (before := self._waits_before) is None:
+            self._waits_before = procfs.waits(pids)
+        elif has_timed_out and not self.row[table.REASON]:
+            waits = (seconds - before.get(task, 0) for task, seconds in procfs.waits(pids).items())
+            self.row[table.STARVED] = max(waits, default=0)
 
     def settle(self, cpu_time: float, peak: int, now: float) -> tuple[float, int]:
         """Holds the kernel's final figures against the limits, and gives them with what the samples add."""

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 import sandbox
 from codemode import CodeMode, Limits, SessionLost
+from tests.conftest import require
 
 
 @pytest.fixture(scope="module")
@@ -162,3 +164,24 @@ def test_runs_leave_no_descriptor_of_their_files():
             for plain in (False, True):
                 assert mode.run_sync("open('b', 'w')", files={"d/a": b"1"}, stdin="1", plain=plain).files
     assert psutil.Process().num_fds() <= before
+
+
+def test_javascript_uses_files_through_nodes_own_modules():
+    require(shutil.which("node"), "Node")
+    script = """
+fs.writeFileSync("sync", await read("in/a"));
+import fs from "fs";
+import { readFile as read } from "node:fs/promises";
+require("fs").createWriteStream("streamed").end((await import("path")).basename("x/y"));
+"""
+    with CodeMode(policy="data", language="javascript") as mode, mode.session() as session:
+        for runner in (mode, session):
+            result = runner.run_sync(script + "return 1", files={"in/a": b"\xff"})
+            assert result.files == {"sync": b"\xff", "streamed": b"y"}, result.text
+        assert session.run_sync("fs.readdirSync('.')").value == ["in", "streamed", "sync"]
+        assert "only Node's own" in mode.run_sync("require('lodash')").text
+
+
+def test_the_model_is_told_of_files_only_where_there_are_some(data, cm):
+    assert "reach the user" in data.tool().description
+    assert "reach the user" not in cm.tool().description

@@ -128,3 +128,13 @@ def test_node_reads_a_large_stdin_or_none_of_it(node):
     assert node.run_sync(read, stdin=bytes(3_000_000), plain=True).stdout == "3000000\n"
     assert node.run_sync(read, plain=True).stdout == "0\n"
     assert node.run_sync("", stdin=bytes(3_000_000), plain=True).exit_code == 0
+
+
+def test_each_run_of_a_javascript_session_has_its_own_stdin(node):
+    read = "let all = ''; for await (const piece of process.stdin) all += piece; return all"
+    with node.session() as session:
+        assert session.run_sync(read, stdin="a").value == "a"
+        assert session.run_sync("1", stdin=bytes(1_000_000)).value == 1
+        assert session.run_sync(read).value == ""
+        assert session.run_sync(read, stdin="b" * 200_000).value == "b" * 200_000
+        assert session.run_sync("require('fs').readFileSync('/dev/stdin', 'utf8')", stdin="c").value == "c"

@@ -4,17 +4,16 @@
 const { Script } = require("node:vm");
 const { Edits } = require("./edits");
 const { ScriptError } = require("./failures");
+const { importModule, refusalOf } = require("./modules");
 const { traceRacers } = require("./racers");
 const { boundNames, isFunction } = require("./syntax");
 const { keepVariables } = require("./variables");
-
-const NO_MODULES = "there are no modules here. Use `tools` to reach anything outside the sandbox";
 
 /** The function takes `__run`, which has the hooks that the edits call. */
 function compile(tree, filename, inSession) {
   const edits = new Edits();
   const statements = tree.statements.flatMap((statement) => unexported(statement, tree, edits));
-  refuseImports(tree, edits);
+  const imports = hoistImports(tree, edits, inSession);
   refuseRoundedIntegers(tree);
   // What is thrown may have no stack to tell its line by.
   for (const { start, argument } of tree.all("ThrowStatement")) {
@@ -30,7 +29,7 @@ function compile(tree, filename, inSession) {
   const strict = statements.some(({ directive }) => directive === "use strict") ? '"use strict";' : "";
   const prologue = inSession ? keepVariables(statements, tree, edits) : "";
   const epilogue = giveValue(statements, edits);
-  const code = `(async (__run) => {${strict}${prologue}${edits.applyTo(tree.source)}\n;${epilogue}})`;
+  const code = `(async (__run) => {${strict}${imports}${prologue}${edits.applyTo(tree.source)}\n;${epilogue}})`;
   return new Script(code, { filename }).runInThisContext();
 }
 
@@ -46,13 +45,26 @@ function unexported(statement, tree, edits) {
   return statement.declaration ? [statement.declaration] : [];
 }
 
-function refuseImports(tree, edits) {
-  for (const { source, start } of tree.all("ImportDeclaration")) {
-    throw new ScriptError("SyntaxError", `cannot import ${source.raw}: ${NO_MODULES}`, tree.lineAt(start));
+/** Gives the code that binds what the script imports, which is to come before its own. */
+function hoistImports(tree, edits, inSession) {
+  let code = "";
+  for (const { source, specifiers, start, end } of tree.all("ImportDeclaration")) {
+    const refuse = (why) => {
+      throw new ScriptError("SyntaxError", `cannot import ${source.raw}: ${why}`, tree.lineAt(start));
+    };
+    if (refusalOf(source.value)) refuse(refusalOf(source.value));
+    edits.replace(start, end, ";");
+    for (const { type, imported, local } of specifiers) {
+      const key = type === "ImportDefaultSpecifier" ? "default" : (imported?.name ?? imported?.value);
+      if (key && !(key in importModule(source.value))) refuse(`it exports nothing named '${key}'`);
+      const value = `__run.importNow(${source.raw})${key ? `.${key}` : ""}`;
+      code += `${inSession ? `__run.declare("const", "${local.name}"),` : "const"} ${local.name} = ${value};`;
+    }
   }
   for (const { start } of tree.all("ImportExpression")) {
     edits.replace(start, start + "import".length, "__run.import");
   }
+  return code;
 }
 
 function refuseRoundedIntegers(tree) {
@@ -80,4 +92,4 @@ function giveValue(statements, edits) {
   return `__run.assigned = {${boundNames(target)}}`;
 }
 
-module.exports = { NO_MODULES, compile };
+module.exports = { compile };

@@ -2,7 +2,7 @@
 "use strict";
 
 const { ToolError } = require("./calls");
-const { NO_MODULES } = require("./compiler");
+const { requireModule } = require("./modules");
 const { encode } = require("./values");
 const { define } = require("./variables");
 
@@ -33,9 +33,7 @@ function installHelpers(bridge, caller, tools, print) {
   }
   define("tools", tools);
   define("ToolError", ToolError);
-  define("require", (name) => {
-    throw new Error(`cannot require '${name}': ${NO_MODULES}`);
-  });
+  define("require", (name) => requireModule(name));
   define("fetch", async () => {
     throw new Error("there is no fetch here. Use `tools` to reach anything outside the sandbox");
   });

@@ -2,8 +2,11 @@
 "use strict";
 
 const fs = require("node:fs");
+const process = require("node:process");
 const { promisify } = require("node:util");
 
+const { createReadStream, read } = fs;
+const close = (_, done) => done(); // Descriptor 0 stays open for the next run.
 const STREAMS = new Map(
   ["stdin", "stdout", "stderr"].flatMap((name, fd) =>
     [`/dev/${name}`, `/dev/fd/${fd}`, `/proc/self/fd/${fd}`].map((path) => [path, fd]),
@@ -36,4 +39,15 @@ function answerToNames() {
   divert(fs, ["openSync"], () => (fd) => fd);
 }
 
-module.exports = { answerToNames };
+/** Node's own `process.stdin` ends once, but each run has its own input. Gives what ends a run's. */
+function installStdin() {
+  let stream = null;
+  const get = () => (stream ??= createReadStream(null, { fd: 0, autoClose: false, fs: { read, close } }));
+  Object.defineProperty(process, "stdin", { get, configurable: true, enumerable: true });
+  return () => {
+    stream?.removeAllListeners().on("error", Boolean).destroy();
+    stream = null;
+  };
+}
+
+module.exports = { answerToNames, installStdin };

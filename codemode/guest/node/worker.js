@@ -4,18 +4,19 @@
 const process = require("node:process");
 const { setImmediate } = require("node:timers");
 const { Caller } = require("./calls");
-const { NO_MODULES, compile } = require("./compiler");
+const { compile } = require("./compiler");
 const { ScriptError, describe, lineOf } = require("./failures");
 const { enterFolder } = require("./folder");
 const { installHelpers } = require("./helpers");
 const { installExactIntegers } = require("./integers");
+const { allowModules, importModule } = require("./modules");
 const { notesOn } = require("./notes");
 const { installOutput } = require("./output");
 const { Pending } = require("./pending");
 const { certainUses, rebindsTools } = require("./precheck");
 const { rehearse } = require("./rehearsal");
 const { sketch } = require("./sketch");
-const { answerToNames } = require("./streams");
+const { answerToNames, installStdin } = require("./streams");
 const { Tools } = require("./tools");
 const { read } = require("./typescript");
 const { AwaitCheck } = require("./unawaited");
@@ -62,6 +63,7 @@ class Worker {
     this.caller = new Caller(bridge, this.pending);
     this.tools = new Tools(bridge, this.caller);
     installExactIntegers();
+    this.dropStdin = installStdin();
     const print = installOutput(bridge, this.caller);
     this.forgetAllTools = installHelpers(bridge, this.caller, this.tools.root, print);
   }
@@ -105,6 +107,7 @@ class Worker {
     try {
       if (request.folder) enterFolder();
       if (request.stdin) answerToNames();
+      if (request.modules) allowModules();
       this.#execute(run, ...this.#prepare(request, filename));
     } catch (error) {
       this.#fail(error);
@@ -158,9 +161,8 @@ class Worker {
       hoist,
       races: this.pending.races,
       assigned: {},
-      import: async (name) => {
-        throw new Error(`cannot import '${name}': ${NO_MODULES}`);
-      },
+      import: async (name) => importModule(name),
+      importNow: importModule,
       thrown: (offset, value) => {
         this.#lastThrow = { tree, offset, value };
         return value;
@@ -223,6 +225,7 @@ class Worker {
     const notes = notesOn(this.pending.unfinished(), run.filename, this.#sources.get(run.filename));
     this.#run = null;
     this.bridge.isOpen = false;
+    this.dropStdin();
     this.#listenAlone();
     this.pending.close(hasFailed, () => {
       this.bridge.send(`{"type":"done","id":${run.id},${outcome},"notes":${encode(notes)}}\n`);

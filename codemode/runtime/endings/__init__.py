@@ -33,7 +33,8 @@ def stopped(
         message = "The script filled its scratch space. Write less, or delete files when done with them."
         return "limit", Failure("LimitExceeded", message, line), reason
     if reason in _REMEDIES:
-        message = f"The script went past its {reason} limit of {limits.describe(reason)}. {_REMEDIES[reason]}"
+        remedy = (reason == "timeout" and _starvation(exit)) or _REMEDIES[reason]
+        message = f"The script went past its {reason} limit of {limits.describe(reason)}. {remedy}"
         if reason == "timeout":
             return "timeout", Failure("TimeoutError", message, line), reason
         return "limit", Failure("LimitExceeded", message, line), reason
@@ -48,6 +49,16 @@ def stopped(
     else:
         message = f"The worker exited with status {exit.exit_code} before the script had finished."
     return "crashed", Failure("WorkerCrashed", message, line), None
+
+
+def _starvation(exit: sandbox.Exit | None) -> str | None:
+    """A script whose own threads kept a core busy throughout has only itself to blame."""
+    if not exit or min(exit.starved, exit.usage.wall_time - exit.usage.cpu_time) < exit.usage.wall_time / 5:
+        return None
+    return (
+        f"It was starved: it waited {exit.starved:.2f} s for a free core, and computed for "
+        f"{exit.usage.cpu_time:.2f} s. Run fewer scripts at once, or allow a longer timeout."
+    )
 
 
 def exited(exit: sandbox.Exit) -> Ending:

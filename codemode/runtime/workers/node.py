@@ -10,6 +10,7 @@ import msgspec
 
 import codemode.guest
 import sandbox
+from codemode.runtime.workers.environment import environment
 
 _FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
 _OLDEST = 20  # the first with a permission model
@@ -102,7 +103,7 @@ class NodeGuest:
             raise ValueError("`packages` are Python's, and JavaScript cannot import any: leave them out")
         node = find_node(interpreter, backend)
         self.needs = sandbox.program(node.path) | sandbox.Needs(read=(_FOLDER,))
-        self.env = _ENV | {"CODEMODE_PARSER": node.parser}
+        self.env = environment(policy, node.path) | _ENV | {"CODEMODE_PARSER": node.parser}
         self.layers: tuple[str, ...] = (f"node {node.flag}",)
         self._command = [
             node.path,

@@ -17,6 +17,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from codemode import CodeMode, ModelTool, Result, Session, Tool
+from codemode.service.mcp import resources
 from codemode.service.mcp.reports import Context, streams_at
 from codemode.service.mcp.runs import Runs, Start
 from codemode.tools.catalogue import Catalogue
@@ -55,7 +56,8 @@ def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
         on_list_prompts=_always(types.ListPromptsResult(prompts=[])),
-        on_list_resources=_always(types.ListResourcesResult(resources=[])),
+        on_list_resources=handlers.list_resources,
+        on_read_resource=handlers.read_resource,
         on_list_resource_templates=_always(types.ListResourceTemplatesResult(resource_templates=[])),
         on_completion=_always(
             types.CompleteResult(completion=types.Completion(values=[], total=0, has_more=False))
@@ -108,6 +110,14 @@ class _Handlers:
         client.listed = self._cm.catalogue
         listed: dict[str, Tool | ModelTool] = {client.tool.name: client.tool, **self._direct_tools()}
         return types.ListToolsResult(tools=[_listing(name, tool) for name, tool in listed.items()])
+
+    async def list_resources(self, context: Context, _: object) -> types.ListResourcesResult:
+        return await resources.list_files(self._client(context).session if self._cm.policy.scratch else None)
+
+    async def read_resource(
+        self, context: Context, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        return await resources.read_file(self._client(context).session, str(params.uri))
 
     async def set_log_level(self, context: Context, params: types.SetLevelRequestParams) -> types.EmptyResult:
         if (client := self._client(context)) is not self._anonymous:
@@ -165,7 +175,7 @@ class _Handlers:
 
 
 def _always(empty: types.Result) -> Callable[..., Awaitable[Any]]:
-    """There are no prompts or resources here, nor their arguments to complete, but clients ask."""
+    """There are no prompts or resource templates here, nor their arguments to complete, but clients ask."""
 
     async def answer(*_: object) -> types.Result:
         return empty.model_copy(deep=True)
@@ -185,5 +195,6 @@ def _listing(name: str, tool: Tool | ModelTool) -> types.Tool:
 def _reply(result: Result) -> types.CallToolResult:
     images = [types.ImageContent(data=image.base64, mime_type=image.mime_type) for image in result.images]
     return types.CallToolResult(
-        content=[types.TextContent(text=result.text), *images], is_error=not result.ok
+        content=[types.TextContent(text=result.text), *images, *resources.contents_of(result)],
+        is_error=not result.ok,
     )
