@@ -23,7 +23,8 @@ def contents_of(result: Result) -> list[types.EmbeddedResource | types.ResourceL
     for_user = types.Annotations(audience=["user"])
     for name, data in result.files.items():
         if result.keeps_files and len(data) > room:
-            blocks.append(types.ResourceLink(**dict(_listing(name, len(data))) | {"annotations": for_user}))
+            link = types.ResourceLink(**dict(_listing(name, len(data))))
+            blocks.append(link.model_copy(update={"annotations": for_user}))
         else:
             room -= len(data)
             blocks.append(types.EmbeddedResource(resource=_contents(name, data), annotations=for_user))
