@@ -26,7 +26,6 @@ class Workload(NamedTuple):
     runs: int = 1
     """In each round, back to back."""
     language: str = "python"
-    in_session: bool = False
 
 
 WORKLOADS = {
@@ -37,7 +36,6 @@ WORKLOADS = {
     "50,000 rows": Workload("len(await tools.rows())", 9),
     "Node, 10 calls": Workload(NODE_CALLS.format(10), 9, language="javascript"),
     "Node, 2,000 calls": Workload(NODE_CALLS.format(2000), 9, language="javascript"),
-    "Node, in a session": Workload(NODE_CALLS.format(2000), 9, language="javascript", in_session=True),
     "Node, 50,000 rows": Workload("(await tools.rows()).length", 9, language="javascript"),
 }
 ONE_TIER = {"runtime/workers/preloads.py": "def tier_for(script): return FULL"}
@@ -56,10 +54,6 @@ SHORT_CUTS = {
     "parts": ("50,000 rows", NO_PARTS),
     "node-parts": ("Node, 50,000 rows", NO_PARTS),
     "node-rehearsal": ("Node, 10 calls", {"guest/node/rehearsal.js": "module.exports.rehearse = () => {};"}),
-    "node-spinning": (
-        "Node, in a session",
-        {"guest/node/spinning.js": "Spinner.prototype.start = () => {};"},
-    ),
     "node-tuning": ("Node, 2,000 calls", {"runtime/workers/node.py": "_TUNING = ()"}),
 }
 
@@ -78,11 +72,10 @@ async def serve(folder: str, workload: Workload) -> None:
     from codemode import CodeMode
 
     async with CodeMode([echo, rows], language=workload.language) as cm:
-        runner = cm.session() if workload.in_session else cm
         for _ in sys.stdin:
             began = time.perf_counter()
             for _ in range(workload.runs):
-                assert (await runner.run(workload.script)).ok
+                assert (await cm.run(workload.script)).ok
             print((time.perf_counter() - began) / workload.runs, flush=True)
 
 

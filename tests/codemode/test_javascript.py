@@ -256,7 +256,7 @@ def test_a_stream_of_calls_holds_up_no_timer(run):
     assert run(script + "; 1", tools=QUICK).value == 1
 
 
-def test_polling_for_quick_replies_ends_when_one_is_slow(run):
+def test_waiting_for_a_slow_reply_after_quick_ones_takes_no_cpu(run):
     quick = "for (let i = 0; i < 1000; i++) await tools.quick();"
     waits = "const before = process.cpuUsage(); await tools.nap(0.5); process.cpuUsage(before)"
     assert sum(run(quick + waits, tools=QUICK).value.values()) / 1e6 < 0.25

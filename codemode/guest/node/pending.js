@@ -4,7 +4,6 @@
 const { nextTick } = require("node:process");
 const { clearTimeout, setTimeout } = require("node:timers");
 const { Races } = require("./races");
-const { Spinner } = require("./spinning");
 const { Timers } = require("./timers");
 
 const { Promise, Set } = globalThis;
@@ -16,7 +15,6 @@ class Pending {
   #bridge;
   #calls;
   #timers;
-  #spinner = new Spinner();
   #callsMade = 0;
   /** What the run does not wait for, once its top level has ended. */
   #looseCalls = new Set();
@@ -32,10 +30,7 @@ class Pending {
     this.#calls = bridge.waiting;
     this.#timers = new Timers(bridge);
     this.#timers.install();
-    bridge.onPause = () => {
-      this.#hold();
-      if (this.#calls.size) this.#spinner.start();
-    };
+    bridge.onPause = () => this.#hold();
   }
 
   /** How many calls, timers and immediates have ever been started. */
@@ -43,8 +38,7 @@ class Pending {
     return this.#callsMade + this.#timers.started;
   }
 
-  begin(maySpin) {
-    this.#spinner.isOn = maySpin;
+  begin() {
     this.#isWindingDown = this.#dropsIntervals = false;
     this.#hold();
   }
@@ -63,7 +57,6 @@ class Pending {
 
   #afterAnswers = () => {
     this.#hasNewAnswers = false;
-    this.#spinner.stop();
     this.#hold();
     this.#onAnswers?.();
   };
@@ -133,7 +126,6 @@ class Pending {
    * moment. After a failure, those that the host has not started are cancelled.
    */
   close(hasFailed, then) {
-    this.#spinner.stop();
     this.#timers.endRun();
     this.#looseTimers.clear();
     this.#looseCalls = new Set(hasFailed ? [] : this.#losingCalls());

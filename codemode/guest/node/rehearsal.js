@@ -28,7 +28,7 @@ class StandIn {
 
   run(script) {
     const tools = { tools: ["get"], parameters: { get: ["id", "name", "tags"] } };
-    this.#say({ type: "run", id: 0, script, ...tools, last: true, spin: true, inputs: {} });
+    this.#say({ type: "run", id: 0, script, ...tools, last: true, inputs: {} });
     return new Promise((resolve) => (this.#onDone = resolve));
   }
 

@@ -103,7 +103,7 @@ class Worker {
     this.tools.begin(request.tools);
     this.#lastThrow = null;
     this.forgetAllTools();
-    this.pending.begin(request.spin);
+    this.pending.begin();
     try {
       if (request.folder) enterFolder();
       if (request.stdin) answerToNames();
