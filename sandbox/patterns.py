@@ -92,7 +92,7 @@ def search(roots: Iterable[str], patterns: Patterns, quick: bool = False, most: 
             after[path] = folder
             pending += folder.subfolders
             result.paths.extend(folder.found)
-            size += folder.size + 10
+            size += folder.size + 20  # A folder costs as much to check as that many entries.
         memory[0] = after
     return result
 

@@ -18,6 +18,7 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Question = tuple[Callable[[str], Any], str]
 _MAX_TEXT = 1 << 20
+_LONG_UNCHANGED = 60_000_000_000
 
 
 def stamp(path: str) -> Hashable:
@@ -34,12 +35,34 @@ def stamp(path: str) -> Hashable:
 
 
 def _entry(path: str) -> str | int:
-    """A link's text, any other file's mode, or a negative error number."""
+    """A link's text, any other file's type, or a negative error number."""
     try:
         mode = os.lstat(path).st_mode
-        return os.readlink(path) if stat.S_ISLNK(mode) else mode
+        return os.readlink(path) if stat.S_ISLNK(mode) else stat.S_IFMT(mode)
     except OSError as error:
         return -(error.errno or 0)
+
+
+def _is_executable(path: str) -> bool:
+    return os.access(path, os.X_OK)
+
+
+def _condensed(asked: dict[_Question, object]) -> dict[_Question, object]:
+    """The same in fewer questions: a folder that has long been unchanged vouches for its entries."""
+    by_folder: dict[str, list[_Question]] = {}
+    for question, path in asked:
+        if question is _entry:
+            by_folder.setdefault(path.rpartition("/")[0] or "/", []).append((question, path))
+    fewer = dict(asked)
+    for folder, questions in by_folder.items():
+        if len(questions) == 1 and (stamp, folder) not in asked:
+            continue
+        now = stamp(folder)
+        if isinstance(now, tuple) and now[2] < time.time_ns() - _LONG_UNCHANGED:
+            fewer.setdefault((stamp, folder), now)
+            for each in questions:
+                del fewer[each]
+    return fewer
 
 
 @lru_cache(maxsize=256)
@@ -67,7 +90,7 @@ class Seen:
                 return result
         inner = Seen(answers)
         result = work(inner, *args, **_)
-        memory[:] = [(inner._asked, result)]
+        memory[:] = [(_condensed(inner._asked), result)]
         self._asked.update(inner._asked)
         return result
 
@@ -97,15 +120,15 @@ class Seen:
         except OSError:
             return None
 
-    def mode(self, path: str) -> int:
+    def _type(self, path: str) -> int:
         """Of the file that `path` leads to, or 0."""
         return int(self.ask(_entry, real)) if (real := self.real(path)) else 0
 
     def is_folder(self, path: str) -> bool:
-        return stat.S_ISDIR(self.mode(path))
+        return stat.S_ISDIR(self._type(path))
 
     def is_program(self, path: str) -> bool:
-        return stat.S_ISREG(mode := self.mode(path)) and bool(mode & 0o111)
+        return stat.S_ISREG(self._type(path)) and self.ask(_is_executable, path)
 
     def entries(self, folder: str) -> list[os.DirEntry[str]]:
         """A link's text cannot change without its folder changing, so that may be read directly."""
@@ -132,7 +155,7 @@ class Seen:
 
     def read(self, file: str, size: int = _MAX_TEXT) -> bytes:
         """The start of a regular file. Anything else is empty, since a sandbox may have left a pipe there."""
-        if not stat.S_ISREG(self.mode(file)):
+        if not stat.S_ISREG(self._type(file)):
             return b""
         self.ask(stamp, real := self.follow(file)[0])
         try:

@@ -86,10 +86,6 @@ def _find(
     return found.needs()
 
 
-def _exists(path: str) -> bool:
-    return os.access(path, os.F_OK)
-
-
 class _Toolchains(Installs):
     def __init__(self, seen: Seen, layout: Layout, variables: dict[str, str], home: str) -> None:
         super().__init__(seen, layout)
@@ -209,7 +205,7 @@ class _Toolchains(Installs):
         for folder in ancestors(cwd)[:-1]:
             for name in _VERSION_FILES:
                 file = f"{folder}/{name}"
-                if self.seen.ask(_exists, file) and self.seen.real(file) == file and self.seen.read(file, 1):
+                if self.seen.real(file) == file and self.seen.read(file, 1):
                     self.grant(file)
         for name in (".venv", "venv"):
             if (real := self.seen.real(venv := f"{cwd}/{name}")) and self.add_installation(
