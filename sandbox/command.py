@@ -19,7 +19,6 @@ from sandbox.launcher import checked_arguments, launch, prepare
 from sandbox.limits import Limits
 from sandbox.policy import Policy, StrPath
 from sandbox.process import Exit, Process
-from sandbox.protections import appeared
 
 _HINTED_BYTES = 4096
 
@@ -170,6 +169,8 @@ class _Run:
 
 
 def _hint(policy: Policy, job: Job, exit: Exit, *streams: bytes) -> str | None:
+    from sandbox.protections import appeared
+
     lines, failed = [], exit.exit_code and not exit.limit
     if failed or (job.layout.repository and any(streams)):
         from sandbox import hints  # only here, so that commands start without it

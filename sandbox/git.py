@@ -7,10 +7,9 @@ from sandbox.paths import ancestors, within
 from sandbox.seen import Seen
 
 _MAX_INCLUDES = 32
-_SETTING = re.compile(
-    r'^[ \t]*(?:\[[ \t]*([\w.-]+)(?:[ \t]+"(?:\\.|[^"\\\n])*")?[ \t]*\])?'
-    r'[ \t]*(?:([\w-]+)[ \t]*=((?:"(?:\\.|[^"\\\n])*"|\\.|[^"\\#;\n])*))?',
-    re.MULTILINE | re.DOTALL,
+_SETTING = (
+    r'(?ms)^[ \t]*(?:\[[ \t]*([\w.-]+)(?:[ \t]+"(?:\\.|[^"\\\n])*")?[ \t]*\])?'
+    r'[ \t]*(?:([\w-]+)[ \t]*=((?:"(?:\\.|[^"\\\n])*"|\\.|[^"\\#;\n])*))?'
 )
 
 
@@ -98,7 +97,7 @@ def _is_hook(name: str) -> bool:
 def _settings(seen: Seen, file: str) -> list[tuple[str, str]]:
     """The keys in a file of settings, in lower case and without subsections, with their values."""
     found, section = [], ""
-    for header, key, value in _SETTING.findall(seen.text(file).replace("\r\n", "\n")):
+    for header, key, value in re.findall(_SETTING, seen.text(file).replace("\r\n", "\n")):
         section = header or section
         plain = re.sub(r'\\\n|\\(.)|"', r"\1", value.strip())
         if plain and "\0" not in plain:

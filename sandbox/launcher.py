@@ -3,20 +3,18 @@
 import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from subprocess import DEVNULL, PIPE
 
-from sandbox import toolchains
 from sandbox.backends.base import Backend, Job
-from sandbox.installs import discover, locate
-from sandbox.layout import granted
+from sandbox.layout import Layout, granted
 from sandbox.limits import Limits
 from sandbox.needs import Needs
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 from sandbox.process import Process
-from sandbox.protections import restricted
 from sandbox.seen import Seen
-from sandbox.selection import choose, require_platform
+from sandbox.selection import choose, require_platform, selecting
 from sandbox.supervisor import client
 
 _INHERITED = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "NO_COLOR")
@@ -77,26 +75,35 @@ def prepare(
 
     if inherit_env:
         env = {**{name: value for name in _INHERITED if (value := os.environ.get(name)) is not None}, **env}
-    search_path = env.get("PATH") or os.environ.get("PATH") or os.defpath
-    seen = Seen()
+    # A first use makes a trial run, which hides the time that the search takes.
+    with selecting(backend, policy) if isinstance(backend, str) else nullcontext():
+        arguments[0], layout, variables = _view(arguments[0], policy, cwd, env, needs, inherit_env)
+    job = Job(arguments, Plan.of(policy, fork_server), layout, {**variables, **env}, tuple(pass_fds))
+    return choose(backend, policy, layout), job
+
+
+def _view(
+    name: str, policy: Policy, cwd: str | None, env: Mapping[str, str], needs: Needs, inherit_env: bool
+) -> tuple[str, Layout, dict[str, str]]:
+    """The path of the program called `name`, the files that it is to see, and the variables that it needs."""
+    from sandbox import installs, protections, toolchains  # only here, while the trial run is under way
+
+    seen, search_path = Seen(), env.get("PATH") or os.environ.get("PATH") or os.defpath
     layout = granted(seen, policy, needs, cwd)
-    is_relative = "/" in arguments[0] and not os.path.isabs(arguments[0])
+    is_relative = "/" in name and not os.path.isabs(name)
     here = cwd or (os.getcwd() if is_relative else "/")
-    arguments[0] = locate(arguments[0], search_path, here if is_relative else layout.cwd)
+    path = installs.locate(name, search_path, here if is_relative else layout.cwd)
     if needs == _NO_NEEDS:
         if policy.system:
             settings = toolchains.settings(os.environ if inherit_env else {}, env)
             needs = toolchains.find(seen, policy, layout, search_path, settings)
-        own = discover(seen, arguments[0], search_path, policy, layout, layout.cwd or here)
+        own = installs.discover(seen, path, search_path, policy, layout, layout.cwd or here)
         needs = needs if own == _NO_NEEDS else needs | own
         layout = granted(seen, policy, needs, cwd)
-    layout = restricted(seen, policy, layout)
-    if (
-        layout.repository and policy.processes
-    ):  # Git's search upwards would stop at the working directory's mount.
-        env = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", **env}
-    job = Job(arguments, Plan.of(policy, fork_server), layout, {**dict(needs.env), **env}, tuple(pass_fds))
-    return choose(backend, policy, layout), job
+    variables = dict(needs.env)
+    if layout.repository and policy.processes:
+        variables["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"  # The working directory is a mount of its own.
+    return path, protections.restricted(seen, policy, layout), variables
 
 
 def checked_arguments(command: Sequence[StrPath]) -> list[str]:

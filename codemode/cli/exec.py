@@ -70,6 +70,7 @@ def main(args: argparse.Namespace) -> int:
     if args.scratch is not None:
         policy = replace(policy, scratch=args.scratch)
     given = {name: getattr(args, name) for name in _LIMIT_FLAGS if getattr(args, name) is not None}
+    gc.freeze()  # What has been imported lasts until the exit, so no collection need go through it.
     output = _Output()
     try:
         done = sandbox.run_sync(
