@@ -8,6 +8,7 @@ from typing import Any
 
 from codemode.facade import CodeMode
 from codemode.integrations.journal import built_in_kind
+from codemode.model_tool.content import content_of
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
@@ -70,8 +71,8 @@ class CodeModeSandbox:
         if not result.ok:
             raise ToolError(result.text)
         if result.images:
-            images = (Image(data=one.data, format=one.mime_type.partition("/")[2]) for one in result.images)
-            return [result.text, *images]
+            text, shown = content_of(result)
+            return [text, *(Image(data=one.data, format=one.mime_type.partition("/")[2]) for one in shown)]
         return result.text if result.value is None and result.stdout else encoding.plain(result.value)
 
 

@@ -15,6 +15,7 @@ from codemode.integrations import journal
 from codemode.integrations.journal import Attempt, Diverged, Entry
 from codemode.integrations.specs import Spec, describe, refuse_own_tools
 from codemode.model_tool import ModelTool
+from codemode.model_tool.content import content_of
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
 from codemode.tools.images import Image
@@ -136,8 +137,9 @@ class CodeModeToolset(WrapperToolset[Any]):
             raise ToolFailed(str(error)) from None
         if not result.ok:
             raise ToolFailed(result.text)
-        images = [BinaryContent(image.data, media_type=image.mime_type) for image in result.images]
-        return ToolReturn(result.text, content=[*progress.content, *images] or None)
+        text, shown = content_of(result)
+        images = [BinaryContent(image.data, media_type=image.mime_type) for image in shown]
+        return ToolReturn(text, content=[*progress.content, *images] or None)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from codemode.model_tool.content import content_of
 from codemode.runtime.result import Result
 from codemode.tools.images import Image
 
@@ -35,16 +36,22 @@ class ProviderShapes(ABC):
         return {"type": "function", **self.openai()["function"], "strict": is_strict}
 
     @staticmethod
+    def content(result: Result) -> tuple[str, list[Image]]:
+        """The text and the images of `result` that any API accepts. The text says what is left out."""
+        return content_of(result)
+
+    @staticmethod
     def anthropic_result(tool_use_id: str, result: Result) -> dict[str, Any]:
         """A block for the next user message."""
+        text, shown = content_of(result)
         images = [
             {
                 "type": "image",
                 "source": {"type": "base64", "media_type": image.mime_type, "data": image.base64},
             }
-            for image in result.images
+            for image in shown
         ]
-        content = [{"type": "text", "text": result.text}, *images]
+        content = [{"type": "text", "text": text}, *images]
         return {
             "type": "tool_result",
             "tool_use_id": tool_use_id,
@@ -55,19 +62,21 @@ class ProviderShapes(ABC):
     @staticmethod
     def openai_messages(results: Mapping[str, Result]) -> list[dict[str, Any]]:
         """The replies to one turn's calls, by call id. Images follow, in a user message."""
+        contents = {call_id: content_of(result, is_flagged=False) for call_id, result in results.items()}
         messages: list[dict[str, Any]] = [
-            {"role": "tool", "tool_call_id": call_id, "content": result.text}
-            for call_id, result in results.items()
+            {"role": "tool", "tool_call_id": call_id, "content": text}
+            for call_id, (text, _) in contents.items()
         ]
-        images = [image for result in results.values() for image in result.images]
+        images = [image for _, shown in contents.values() for image in shown]
         parts = [{"type": "image_url", "image_url": {"url": _data_url(image)}} for image in images]
         return [*messages, {"role": "user", "content": parts}] if parts else messages
 
     @staticmethod
     def openai_responses_result(call_id: str, result: Result) -> dict[str, Any]:
         """An item for the next request's `input`."""
-        images = [{"type": "input_image", "image_url": _data_url(image)} for image in result.images]
-        output = [{"type": "input_text", "text": result.text}, *images]
+        text, shown = content_of(result, is_flagged=False)
+        images = [{"type": "input_image", "image_url": _data_url(image)} for image in shown]
+        output = [{"type": "input_text", "text": text}, *images]
         return {"type": "function_call_output", "call_id": call_id, "output": output}
 
 

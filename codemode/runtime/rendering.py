@@ -9,6 +9,7 @@ import msgspec
 
 from codemode.runtime.result import Call, Result
 from codemode.tools import encoding, pieces
+from codemode.tools.elision import without_base64
 from codemode.tools.large_values import Encoded
 from codemode.tools.pieces import Bytes
 from codemode.tools.shortening import shorten
@@ -30,7 +31,7 @@ _OPEN = "failed, but may or may not have taken effect"
 
 
 def render(result: Result) -> str:
-    body, failure = _body_of(result), _failure_of(result)
+    body, failure = without_base64(_body_of(result), result.images), _failure_of(result)
     if result.output_tokens is None:
         parts = [body.decode(errors="replace"), failure, _list_calls(result, math.inf)]
         parts.append(list_files(result))
@@ -38,7 +39,7 @@ def render(result: Result) -> str:
         room = result.output_tokens * BYTES_PER_TOKEN
         calls = _list_calls(result, room // 2)
         files = list_files(result, room // 4)
-        room = max(0, room - len(calls.encode()) - len(files.encode()))
+        room = max(0, room - len(calls.encode()) - len(files.encode()) - len("".join(result.notes).encode()))
         failure = failure and shorten(bytearray(failure.encode()), max(room // 2, room - len(body)), "")
         remedy = " last_output() gives it all to this session's next script." if result.in_session else ""
         room = max(0, room - len(failure.encode()))

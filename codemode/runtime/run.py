@@ -388,6 +388,8 @@ class Run:
             result.unused_calls = self._calls.replay.unused
         elif request.resume:
             result.unused_calls = (*request.resume.calls, *request.resume.unused_calls)
+        if done and done.error:
+            result.notes += endings.lessons_of(done.error, request, result.calls, self._pool.language)
         if self._replies:
             result.images = list(self._replies.images.values())
             if left_out := self._replies.images_left_out:

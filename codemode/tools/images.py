@@ -3,11 +3,13 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from codemode.tools import pieces
 
 MAX_IMAGE_BYTES = 10 * 2**20
+_MOST_PARTS = 1000
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n....IHDR",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -41,6 +43,17 @@ class Image(Mapping[str, str]):
         if len(source) > MAX_IMAGE_BYTES:
             raise ValueError(f"an image is at most {MAX_IMAGE_BYTES // 2**20} MiB; scale it down")
         return cls(source)
+
+    @classmethod
+    def all_in(cls, source: Any) -> Iterator["Image"]:
+        """What `parse` takes, or else the images anywhere in a tool's result."""
+        blocks, parts = [], [source]
+        for part in islice(parts, _MOST_PARTS):  # The list grows as it is read.
+            if isinstance(part, Mapping) and part.get("type") == "image":
+                blocks.append(part)
+            elif isinstance(part, Mapping | list):
+                parts += islice(part.values() if isinstance(part, Mapping) else part, _MOST_PARTS)
+        return map(cls.parse, blocks or [source])
 
     @property
     def base64(self) -> str:

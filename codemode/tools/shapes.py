@@ -1,4 +1,4 @@
-"""Reads a JSON Schema into the few shapes that a declaration can show.
+"""Reads a JSON Schema, or a value, into the few shapes that a declaration can show.
 
 Schemas come from other people's servers, so nothing here raises: what cannot be read becomes `ANY`.
 """
@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, TypeAlias
 
 from codemode.tools.references import target_of
@@ -19,6 +20,8 @@ CONSTRAINTS = (
     *("minLength", "maxLength", "pattern", "format", "minItems", "maxItems", "uniqueItems", "deprecated"),
 )
 NO_DEFAULT: Any = object()
+_KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", bytes: "bytes"}
+_MOST_VALUES, _MOST_KEYS, _MOST_LEVELS = 200, 30, 6
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,37 @@ def signature(input_schema: object, output_schema: object) -> Signature:
     parameters = _Reader(input_schema, aliases).parameters()
     returns = _Reader(output_schema, aliases).shape(output_schema, 0)
     return Signature(parameters, returns, aliases.define_all())
+
+
+def of_values(values: list[Any], depth: int = 0) -> Shape:
+    """The shape that these values share. Only the first of many are looked at."""
+    values = values[:_MOST_VALUES]
+    if not values or depth > _MOST_LEVELS:
+        return ANY
+    options: list[Shape] = []
+    for kind in dict.fromkeys(map(type, values)):
+        alike = [value for value in values if type(value) is kind]
+        if kind is dict:
+            options.append(_of_dicts(alike, depth + 1))
+        elif kind is list:
+            options.append(
+                Array(of_values([item for one in alike for item in one[:_MOST_VALUES]], depth + 1))
+            )
+        else:
+            options.append(Scalar(_KINDS[kind]) if kind in _KINDS else Alias(kind.__name__))
+    return options[0] if len(options) == 1 else Union(tuple(options))
+
+
+def _of_dicts(dicts: list[dict[Any, Any]], depth: int) -> Record:
+    members: dict[Any, list[Any]] = {}
+    for key, value in (item for one in dicts for item in islice(one.items(), _MOST_VALUES)):
+        members.setdefault(key, []).append(value)
+    fields = [
+        Field(str(key), of_values(held, depth), len(held) == len(dicts), NO_DEFAULT, "")
+        for key, held in islice(members.items(), _MOST_KEYS)
+    ]
+    others = [held[0] for held in islice(members.values(), _MOST_KEYS, None)]
+    return Record(tuple(fields), of_values(others, depth) if others else None)
 
 
 class _Aliases:

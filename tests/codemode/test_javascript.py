@@ -143,7 +143,7 @@ FAULTS = {
     "if (true) await tools.gett()": ("TypeError", 1, "Did you mean tools.get?"),
     "if (true) await tools.file.edit_file()": ("TypeError", 1, "no tool named 'file'"),
     "await tools.files.edit_file({ dry_run: true })": ("TypeError", 1, "dryRun"),
-    "JSON.parse(await tools.get())": ("SyntaxError", 1, "already parsed"),
+    "JSON.parse(await tools.get())": ("SyntaxError", 1, "gave {a: number}"),
     "const rows = tools.get();\nrows.map(String)": ("TypeError", 2, "`await`"),
     "return { a: tools.get() }": ("TypeError", None, "`await`"),
     "function f() { await tools.get(); }": ("SyntaxError", 1, "`async`"),

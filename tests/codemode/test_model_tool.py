@@ -11,8 +11,8 @@ from pydantic import TypeAdapter
 import sandbox
 from codemode import CodeMode, Limits, Tool
 from codemode.tools.description import BUDGET, count_tokens
+from tests.codemode.pictures import PNG
 
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
 SENT = []
 
 
@@ -159,10 +159,10 @@ def test_definitions_and_results_fit_the_sdks_own_types(cm, session):
     assert fits(item, FunctionCallOutput)
     assert fits(messages, list[ChatCompletionMessageParam])
     assert [message["role"] for message in messages] == ["tool", "tool", "user"]
-    for reply in (block, item, messages):
-        assert base64.b64encode(PNG).decode() in json.dumps(reply) and "ZeroDivisionError" in json.dumps(
-            reply
-        )
+    shown = tool.anthropic_result("a", tool.call_sync({"script": f"image({PNG!r})"}))
+    assert fits(shown, ToolResultBlockParam) and not shown["is_error"]
+    assert all(base64.b64encode(PNG).decode() in json.dumps(reply) for reply in (shown, item, messages))
+    assert all("ZeroDivisionError" in json.dumps(reply) for reply in (block, item, messages))
 
 
 def test_the_description_tells_the_configuration_and_nothing_else():

@@ -16,6 +16,7 @@ from codemode.integrations.journal import Attempt, Diverged, Entry
 from codemode.integrations.langchain.calls import Calls, UnsuitableTool
 from codemode.integrations.langchain.internals import Runtime, left_a_graph, own_checkpoints
 from codemode.integrations.specs import Spec
+from codemode.model_tool.content import content_of
 from codemode.runtime.result import Result
 from codemode.tools.arguments import Arguments
 
@@ -81,8 +82,9 @@ def _reply(state: Any) -> Any:
 
 
 def _ended(result: Result) -> _State:
-    images = [{"type": "image", "base64": one.base64, "mime_type": one.mime_type} for one in result.images]
-    content = [{"type": "text", "text": result.text}, *images] if images and result.ok else result.text
+    text, shown = content_of(result)
+    images = [{"type": "image", "base64": one.base64, "mime_type": one.mime_type} for one in shown]
+    content = [{"type": "text", "text": text}, *images] if images else text
     return {"journal": [], "waiting": None, "ok": result.ok, "content": content}
 
 

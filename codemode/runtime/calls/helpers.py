@@ -51,8 +51,9 @@ class Helpers:
         return None
 
     def _image(self, source: Any) -> None:
-        if not self._replies.show(Image.parse(source)):
-            raise ValueError(f"a run can show at most {MAX_IMAGES} images")
+        for image in Image.all_in(source):
+            if not self._replies.show(image):
+                raise ValueError(f"a run can show at most {MAX_IMAGES} images")
 
     def _store(self, key: Any, value: Any) -> None:
         encoded = b"" if value is None else encoding.encode(value)

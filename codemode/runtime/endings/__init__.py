@@ -1,12 +1,13 @@
 """Says how a run ended. Limits, timeouts and crashes are the findings of the supervisor and the host."""
 
 import signal
+from collections.abc import Sequence
 
 import sandbox
 from codemode.runtime.endings import node_advice, python_advice
 from codemode.runtime.limits import Limits
 from codemode.runtime.request import Request
-from codemode.runtime.result import Failure, Status
+from codemode.runtime.result import Call, Failure, Status
 from codemode.runtime.workers.protocol import Raised
 from codemode.runtime.workers.worker import StopReason
 
@@ -80,3 +81,12 @@ def raised(error: Raised, request: Request, language: str, policy: sandbox.Polic
     advice = advise(error, request.script, request.catalogue, policy)
     message = "\n".join(filter(None, (error.message[:_MAX_TEXT], advice)))
     return "error", Failure(error.type, message, error.line, error.traceback[-_MAX_TEXT:]), None
+
+
+def lessons_of(error: Raised, request: Request, calls: Sequence[Call], language: str) -> list[str]:
+    """Notes on the tools that a failed script misused, or whose results it misread."""
+    if not (calls or len(request.catalogue)):
+        return []
+    from codemode.runtime.endings.lessons import lessons  # It is slow to import, and most runs succeed.
+
+    return lessons(error, request, calls, language)

@@ -10,10 +10,8 @@ from codemode.tools.catalogue import Catalogue
 _REFUSAL = re.compile(r"Access to this API has been restricted|\b(EACCES|EPERM|EROFS|ENETUNREACH)\b")
 _SLIPS = {
     r"\[object Promise\]": "That is a call with no result yet: put `await` before it.",
-    r'"\[object Object\].* is not valid JSON': (
-        "Tool results are already parsed: use the value as it is, without JSON.parse."
-    ),
-    r"\.(json|text) is not a function": "Tool results are already parsed: use the value as it is.",
+    r'"\[object Object\].* is not valid JSON': "JSON.parse takes text, and was given an object.",
+    r"^(Object|Map)\.groupBy is not a function": "That needs Node 21 or later: group with a loop.",
     r"Cannot mix BigInt|Cannot convert a BigInt": (
         "An integer past 2^53 is a BigInt: compute with others, such as 1n, or round it with Number()."
     ),

@@ -4,7 +4,14 @@ import re
 import sys
 
 import sandbox
-from codemode.runtime.endings.advice import USE_TOOLS, excerpts, for_imported_tool, for_refusal, for_tool_name
+from codemode.runtime.endings.advice import (
+    USE_TOOLS,
+    describe,
+    excerpts,
+    for_imported_tool,
+    for_refusal,
+    for_tool_name,
+)
 from codemode.runtime.workers.protocol import Raised
 from codemode.tools.catalogue import Catalogue
 
@@ -12,13 +19,6 @@ _REFUSAL = re.compile(
     r"\[Errno (1|2|13|30|38|97|101|-2|-3)\]|No usable temporary directory|unable to open database file"
 )
 _SLIPS = {
-    r"the JSON object must be str, bytes or bytearray, not (dict|list|int|float|bool|NoneType)": (
-        "Tool results are already parsed: use the value as it is, without json.loads."
-    ),
-    r"'(dict|list)' object has no attribute '(json|text|content|data|result)'": (
-        "Tool results are already parsed into plain dicts and lists: use the value as it is."
-    ),
-    r"'dict' object has no attribute": "Tool results are plain dicts: write result['key'], not result.key.",
     r"'(Call|coroutine)'|not Call\b|type Call\b": "That is a call with no result yet: put `await` before it.",
     r"can't be (used in 'await' expression|awaited)": "That is a value already: drop the `await`.",
     r"cannot be called from a running event loop|event loop is already running": (
@@ -38,6 +38,11 @@ def advise(error: Raised, script: str, catalogue: Catalogue, policy: sandbox.Pol
         return _for_name(name[1], catalogue)
     if error.type in ("ModuleNotFoundError", "ImportError"):
         return _for_import(message, line, catalogue)
+    if key := re.match(r"'dict' object has no attribute '(\w+)'", message):
+        is_call = re.search(rf"\.{key[1]}\s*\(", line)
+        return None if is_call else f"A dict's keys are no attributes: write result[{key[1]!r}]."
+    if error.type == "FileNotFoundError" and policy.writable:  # It may well have been the script's own file.
+        return f"The sandbox has no such file: {describe(policy)}. {USE_TOOLS}"
     if _REFUSAL.search(message):
         return for_refusal(policy)
     return next((advice for pattern, advice in _SLIPS.items() if re.search(pattern, message)), None)

@@ -22,9 +22,8 @@ from pydantic_ai.models.function import FunctionModel
 
 from codemode import CodeMode
 from codemode.integrations.pydantic_ai import CodeModeCapability, CodeModeToolset
+from tests.codemode.pictures import PNG
 from tests.corpus import shop_tools
-
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
 
 def respond(messages, info):
