@@ -34,15 +34,15 @@ def receive_stdin(bridge: Bridge) -> None:
         socket.detach()
     if not (ancillary and ancillary[0][2]):
         raise OSError(24, "Too many open files to take standard input; close some")
-    _become_stdin(memoryview(ancillary[0][2]).cast("i")[0])
+    become_stdin(memoryview(ancillary[0][2]).cast("i")[0])
     answer_to_names()
 
 
 def drop_stdin() -> None:
-    _become_stdin(os.open(os.devnull, os.O_RDONLY))
+    become_stdin(os.open(os.devnull, os.O_RDONLY))
 
 
-def _become_stdin(fd: int) -> None:
+def become_stdin(fd: int) -> None:
     if fd:
         os.dup2(fd, 0)
         os.close(fd)

@@ -1,0 +1,7 @@
+"""Grades untrusted solutions against tests that they cannot see or disturb."""
+
+from codemode.judge.grade import CaseGrade, Grade, Verdict
+from codemode.judge.judge import Judge
+from codemode.judge.languages import LANGUAGES, LanguageUnavailable
+
+__all__ = ["LANGUAGES", "CaseGrade", "Grade", "Judge", "LanguageUnavailable", "Verdict"]

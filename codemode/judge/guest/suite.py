@@ -1,0 +1,180 @@
+"""Runs the tests to their end, finds those that they only define, and decides the verdict."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from opcode import opmap
+from types import CodeType, CoroutineType, FrameType, FunctionType, GeneratorType
+from typing import Any
+
+from . import errors
+
+SETUP, TESTS = "<setup>", "<tests>"
+NO_TEST = "no test ran: the tests must assert something, or define unittest classes or test functions"
+_RAISE = opmap["RAISE_VARARGS"]
+_CHECKS = ("assert", "raises", "fail", "exit")
+
+
+class Suite:
+    """The `tests` and their `setup`, which run with the globals `names`."""
+
+    def __init__(self, setup: str, tests: str, names: dict[str, Any]) -> None:
+        self._sources, self._names = {SETUP: setup, TESTS: tests}, names
+        self._code: dict[str, CodeType] = {}
+        self._has_checked = False
+
+    def compile(self) -> str | None:
+        """Gives the reason if that fails."""
+        try:
+            for file, source in self._sources.items():
+                self._code[file] = compile(source, file, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError, RecursionError) as error:
+            return f"the tests do not compile: {errors.describe(error)}"
+        return None
+
+    def run(self, entry_point: str | None, bring_solution: Callable[[], object]) -> tuple[str, str]:
+        """The verdict and its message. `bring_solution` is called between the setup and the tests."""
+        try:
+            if any("unittest" in source for source in self._sources.values()):
+                # It would end the process. The classes are run below in any case.
+                __import__("unittest").main = lambda *args, **kwargs: None
+            exec(self._code[SETUP], self._names)
+            bring_solution()
+            sys.setprofile(self._notice_checks)
+            self._run_statements()
+            for test in self._uncalled(entry_point):
+                self._finish(test())
+            sys.setprofile(None)
+            self._run_unittest_classes()
+        except BaseException as error:
+            sys.setprofile(None)
+            return self._blame(error)
+        return ("passed", "") if self._has_checked or self._asserts_a_constant() else ("error", NO_TEST)
+
+    def _notice_checks(self, frame: FrameType, event: str, _: object) -> None:
+        """Watches until code of the tests starts that could fail them."""
+        code = frame.f_code
+        if (
+            event == "call"
+            and code.co_filename in self._sources
+            and (_RAISE in code.co_code[::2] or any(name.startswith(_CHECKS) for name in code.co_names))
+        ):
+            self._has_checked = True
+            sys.setprofile(None)
+
+    def _statements(self) -> list[Any]:
+        return list(__import__("ast").parse(self._sources[TESTS]).body)
+
+    def _asserts_a_constant(self) -> bool:
+        """The compiler drops such a statement."""
+        return any(type(statement).__name__ == "Assert" for statement in self._statements())
+
+    def _run_statements(self) -> None:
+        try:
+            exec(self._code[TESTS], self._names)
+        except SystemExit as exit:  # The last statement may be `sys.exit(main())`.
+            top = exit.__traceback__ and exit.__traceback__.tb_next
+            if exit.code not in (None, 0) or not top or top.tb_lineno < self._statements()[-1].lineno:
+                raise
+
+    def _uncalled(self, entry_point: str | None) -> Iterator[Callable[[], object]]:
+        """Tests in the styles of pytest and of HumanEval, which leave the calling to a harness."""
+        for name, value in list(self._names.items()):
+            if not name.startswith(("test", "Test", "check")) or not self._is_only_defined(name):
+                continue
+            if name == "check" and entry_point:
+                yield lambda check=value: check(self._names[entry_point])  # type: ignore[misc]
+            elif name.startswith("test") and callable(value):
+                yield value
+            elif name.startswith("Test") and isinstance(value, type) and not _is_unittest_class(value):
+                yield from (
+                    lambda kind=value, method=method: _run_method(kind(), method)  # type: ignore[misc]
+                    for method in dir(value)
+                    if method.startswith("test") and isinstance(getattr(value, method), FunctionType)
+                )
+
+    def _is_only_defined(self, name: str) -> bool:
+        pending, stores, uses = [self._code[TESTS]], False, False
+        for code in pending:
+            pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            if name in code.co_names:
+                operations = set(_operations_on(code, code.co_names.index(name)))
+                stores |= _STORE_NAME in operations and any(each.co_name == name for each in pending)
+                uses |= bool(operations - {_STORE_NAME})
+        return stores and not uses
+
+    @staticmethod
+    def _finish(outcome: object) -> None:
+        """Calling an async test, or one that yields, only begins it."""
+        if isinstance(outcome, CoroutineType):
+            __import__("asyncio").run(outcome)
+        elif isinstance(outcome, GeneratorType):
+            raise TypeError(f"the test {outcome.__name__} yields, so it cannot be run")
+
+    def _run_unittest_classes(self) -> None:
+        if not (unittest := sys.modules.get("unittest")):
+            return
+        own = [each for each in self._names.values() if _is_unittest_class(each)]
+        classes = [kind for kind in dict.fromkeys(own) if not kind.__module__.startswith("unittest")]
+        problems: list[BaseException] = []
+        passes: list[object] = []
+
+        class Result(unittest.TestResult):  # type: ignore[misc, name-defined]
+            def addError(self, test: object, details: Any) -> None:
+                problems.append(details[1])
+                self.stop()
+
+            addFailure = addError
+
+            def addSubTest(self, test: object, subtest: object, details: Any) -> None:
+                if details:
+                    self.addError(test, details)
+
+            def addUnexpectedSuccess(self, test: object) -> None:
+                problems.append(AssertionError(f"{test} was expected to fail"))
+
+            def addSuccess(self, test: object) -> None:
+                passes.append(test)
+
+        unittest.TestSuite(map(unittest.TestLoader().loadTestsFromTestCase, classes)).run(Result())
+        if problems:
+            raise problems[0]
+        self._has_checked |= bool(passes)
+
+    def _blame(self, error: BaseException) -> tuple[str, str]:
+        from_solution = vars(error).get("__description__")
+        message = from_solution or errors.describe(error)
+        if place := errors.last_line(error, *self._sources):
+            file, number = place
+            line = "".join(self._sources[file].split("\n")[number - 1 : number]).strip()
+            message += f"\nat line {number} of the {file[1:-1]}: {line[:300]}"
+        is_failure = isinstance(error, AssertionError | SystemExit) or type(error).__name__ == "Failed"
+        is_the_tests_own = not from_solution and not errors.last_line(error, errors.SOLUTION)
+        return "wrong" if is_failure and is_the_tests_own else "error", message
+
+
+_STORE_NAME, _LOAD_NAME, _LOAD_GLOBAL, _EXTENDED_ARG = (
+    opmap[name] for name in ("STORE_NAME", "LOAD_NAME", "LOAD_GLOBAL", "EXTENDED_ARG")
+)
+
+
+def _operations_on(code: CodeType, index: int) -> Iterator[int]:
+    """The instructions that load or store the global name with this index. `dis` is far slower."""
+    high, bytecode = 0, code.co_code
+    for operation, low in zip(bytecode[::2], bytecode[1::2], strict=True):
+        argument, high = high | low, (high | low) << 8 if operation == _EXTENDED_ARG else 0
+        if operation in (_STORE_NAME, _LOAD_NAME, _LOAD_GLOBAL):
+            if (argument >> 1 if operation == _LOAD_GLOBAL else argument) == index:
+                yield operation
+
+
+def _is_unittest_class(value: object) -> bool:
+    unittest = sys.modules.get("unittest")
+    return unittest is not None and isinstance(value, type) and issubclass(value, unittest.TestCase)
+
+
+def _run_method(instance: Any, name: str) -> object:
+    if prepare := getattr(instance, "setup_method", None):
+        prepare(*[getattr(instance, name)][: prepare.__code__.co_argcount - 1])
+    return getattr(instance, name)()
