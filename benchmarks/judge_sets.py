@@ -93,7 +93,9 @@ def python(judge, args):
 
         def both(sample, seconds=seconds):
             record, solution = sample
-            grade = judge.grade_sync(**Problem(record).task({"solution": solution}), limits={"cpu_time": seconds})
+            grade = judge.grade_sync(
+                **Problem(record).task({"solution": solution}), limits={"cpu_time": seconds}
+            )
             # EvalPlus's own format has no program to run, and its references are right by definition.
             return record, grade, "base_input" in record or plain_python(record, solution, seconds)
 
@@ -125,8 +127,21 @@ def whole_program(record):
     if language == "go":
         body = solution.replace(record["import"], "") + test.replace("*testing.T", "*int") + GO_HARNESS
         code = re.sub(r"//.*", "", body)
-        known = ["fmt", "math", "math/rand", "crypto/md5", "reflect", "regexp", "sort", "strconv", "strings", "time"]
-        imports = "".join(f'import "{each}"\n' for each in known if re.search(rf"\b{each.split('/')[-1]}\.", code))
+        known = [
+            "fmt",
+            "math",
+            "math/rand",
+            "crypto/md5",
+            "reflect",
+            "regexp",
+            "sort",
+            "strconv",
+            "strings",
+            "time",
+        ]
+        imports = "".join(
+            f'import "{each}"\n' for each in known if re.search(rf"\b{each.split('/')[-1]}\.", code)
+        )
         main = f"func main() {{ {re.search(r'func (Test[A-Za-z0-9_]+)', test)[1]}(nil) }}"
         return language, f"package main\n{imports}{body}{main}", "main.go", ["go build main.go", "./main"]
     if language == "javascript":  # Left alone, a failed `console.assert` would only print.
@@ -147,7 +162,10 @@ def translated(judge, args):
             return record, grade, True
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, file).write_text(program)
-            runs = (subprocess.run(each.split(), cwd=folder, capture_output=True, timeout=120) for each in commands)
+            runs = (
+                subprocess.run(each.split(), cwd=folder, capture_output=True, timeout=120)
+                for each in commands
+            )
             return record, grade, not any(run.returncode for run in runs)
 
     compare("references", both, records(args.path)[args.start :: args.every])
@@ -166,12 +184,16 @@ def kattis(judge, args):
         }
         grade = judge.grade_sync(
             solution="import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())",
-            cases=[{"stdin": (folder / "user.out").read_bytes(), "stdout": (folder / "judge.ans").read_bytes()}],
+            cases=[
+                {"stdin": (folder / "user.out").read_bytes(), "stdout": (folder / "judge.ans").read_bytes()}
+            ],
             tolerance=tolerance or None,
             ignore_case="case_sensitive" not in flags,
             exact_spacing="space_change_sensitive" in flags,
         )
-        agreed += grade.verdict == {42: "passed", 43: "wrong"}[int((folder / "expected_exit_code.txt").read_text())]
+        agreed += (
+            grade.verdict == {42: "passed", 43: "wrong"}[int((folder / "expected_exit_code.txt").read_text())]
+        )
     print(f"comparisons: {agreed} of {len(folders)} agree")
 
     example = args.path / "examples/different"
@@ -179,10 +201,22 @@ def kattis(judge, args):
         {"stdin": path.read_text(), "stdout": path.with_suffix(".ans").read_text()}
         for path in sorted(example.glob("data/*/*.in"))
     ]
-    languages = {".c": "c", ".cc": "cpp", ".go": "go", ".java": "java", ".js": "js", ".py": "py", ".rs": "rust"}
+    languages = {
+        ".c": "c",
+        ".cc": "cpp",
+        ".go": "go",
+        ".java": "java",
+        ".js": "js",
+        ".py": "py",
+        ".rs": "rust",
+    }
     verdicts = {"accepted": "passed", "wrong_answer": "wrong", "time_limit_exceeded": "time_limit"}
     verdicts["slow_accepted"] = "time_limit"  # It takes several seconds for each line.
-    paths = [path for path in example.glob("submissions/*/*") if path.suffix in languages and "py2" not in path.name]
+    paths = [
+        path
+        for path in example.glob("submissions/*/*")
+        if path.suffix in languages and "py2" not in path.name
+    ]
     for busy in (0, 4 * cores()):
         spin = "import time\nend = time.monotonic() + 180\nwhile time.monotonic() < end: pass"
         spinners = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(busy)]
@@ -203,7 +237,9 @@ def kattis(judge, args):
 
 def main():
     checks = {check.__name__: check for check in (python, translated, kattis)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("check", choices=checks)
     parser.add_argument("path", type=Path)
     parser.add_argument("--mutants", type=int, default=0, help="how many changed references to try too")

@@ -60,7 +60,7 @@ class CodeMode(Runner):
         self.policy = sandbox.Policy.load(policy)
         self.packages = (packages,) if isinstance(packages, str) else tuple(packages)
         self.limits = limits
-        self.language = language
+        self.language, self.backend, self.interpreter = language, backend, interpreter
         self.workers = workers or max(32, 8 * cores())
         self.gate = Gate(deny=deny, ask=ask, approve=approve, before=before, after=after)
         engine = Engine(

@@ -21,6 +21,7 @@ COMMANDS = {
     "login": "log in to an MCP server that uses OAuth",
     "serve": "serve runs over HTTP",
     "batch": "run a JSON-lines file of scripts",
+    "judge": "grade solutions against tests that they cannot see",
 }
 
 

@@ -18,10 +18,19 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="IN.jsonl", help='lines of {"id", "script", "inputs"}, or - for standard input')
-    add("-o", "--output", required=True, metavar="OUT.jsonl", help="continued if it exists; - prints them")
-    add("--processes", type=int, metavar="N", help="host processes a machine, each with its own tools")
-    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+    add_batch_options(parser, "OUT.jsonl")
     options.add_options(parser)
+
+
+def add_batch_options(parser: argparse.ArgumentParser, output: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", required=True, metavar=output, help="continued if it exists; - prints them")
+    add("--processes", type=int, metavar="N", help="host processes on each machine")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
+
+
+def reporter(path: str) -> Callable[[BadLine], None]:
+    return lambda bad: print(printable(f"{path}, line {bad.number}: {bad.problem}"), file=sys.stderr)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -30,20 +39,17 @@ def main(args: argparse.Namespace) -> int:
     with options.importing(settings):
         from codemode.service.batch import run_batch
 
-    def report(bad: BadLine) -> None:
-        print(printable(f"{args.source}, line {bad.number}: {bad.problem}"), file=sys.stderr)
-
-    with redirect_stdout(sys.stderr), _progress_bar() as show:
+    with redirect_stdout(sys.stderr), progress_bar() as show:
         summary = run_batch(
             args.source,
             args.output,
             processes=args.processes,
             ray=args.ray,
             on_progress=show,
-            on_bad_line=report,
+            on_bad_line=reporter(args.source),
             **settings,
         )
-    print(_describe(summary), file=sys.stderr)
+    print(describe(summary), file=sys.stderr)
     return SCRIPT_FAILED if summary.bad_lines else 0
 
 
@@ -52,7 +58,7 @@ def _counts(summary: Summary) -> str:
     return printable(", ".join(f"{count:,} {status}" for status, count in counts if count))
 
 
-def _describe(summary: Summary) -> str:
+def describe(summary: Summary) -> str:
     text = f"{summary.total:,} line{'s' * (summary.total != 1)}: {_counts(summary) or 'nothing to run'}."
     if summary.resumed:
         text += f" {summary.resumed:,} done earlier."
@@ -64,7 +70,7 @@ def _describe(summary: Summary) -> str:
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[Summary], None] | None]:
+def progress_bar() -> Iterator[Callable[[Summary], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return

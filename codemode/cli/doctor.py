@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 
 import sandbox
 from codemode.cli import NO_SANDBOX
+from codemode.judge.languages import LANGUAGES, find_toolchain
 from codemode.runtime.workers.node import find_node
 
 
@@ -29,6 +30,7 @@ def main(args: argparse.Namespace) -> int:
     backends = sandbox.detect(args.policy)
     chosen = next((backend.name for backend in backends if backend.usable), None)
     interpreters = [_python(), _node()]
+    languages = [_language(name) for name in LANGUAGES]
     policy = sandbox.Policy.load(args.policy)
     no_forks = {
         each.name: sandbox.why_no_forks(sandbox.select(each.name, policy), policy) if each.usable else None
@@ -38,6 +40,7 @@ def main(args: argparse.Namespace) -> int:
         found = {
             "backends": [asdict(each) | {"why_no_forks": no_forks[each.name]} for each in backends],
             "interpreters": [*map(asdict, interpreters)],
+            "languages": [*map(asdict, languages)],
         }
         print(json.dumps({"auto": chosen, **found}, indent=2))
     else:
@@ -52,6 +55,9 @@ def main(args: argparse.Namespace) -> int:
         print("Interpreters")
         for each in interpreters:
             _row(each.name, each.usable, each.reason or f"{each.version} at {each.path}; {each.isolation}")
+        print("Judge's languages")
+        for each in languages:
+            _row(each.name, each.usable, each.reason or f"{each.version} at {each.path}")
     return 0 if chosen else NO_SANDBOX
 
 
@@ -83,6 +89,14 @@ def _tried(name: str, path: str, *arguments: str) -> _Interpreter:
 def _python() -> _Interpreter:
     script = "import sys; print(sys.version.split()[0], 'isolated by -I -S')"
     return _tried("python", sys.executable, "-I", "-S", "-c", script)
+
+
+def _language(name: str) -> _Interpreter:
+    try:
+        toolchain = find_toolchain(name)
+    except sandbox.SandboxUnavailable as error:
+        return _Interpreter(name, False, reason=str(error).partition("\n")[0])
+    return _Interpreter(name, True, toolchain.path, toolchain.version)
 
 
 def _node() -> _Interpreter:

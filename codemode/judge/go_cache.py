@@ -29,7 +29,9 @@ def go_cache(toolchain: Toolchain, backend: sandbox.Backend) -> str:
         os.makedirs(root, exist_ok=True)
         draft = os.path.abspath(tempfile.mkdtemp(prefix="draft-", dir=root))
     except OSError as error:
-        raise LanguageUnavailable(f"go needs a cache ({error}): set XDG_CACHE_HOME to a writable folder") from None
+        raise LanguageUnavailable(
+            f"go needs a cache ({error}): set XDG_CACHE_HOME to a writable folder"
+        ) from None
     try:
         with sandbox.spawn(
             [toolchain.path, "build", *_PACKAGES.split()],

@@ -3,7 +3,7 @@
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import sandbox
 from codemode.judge.grade import CaseGrade, Grade, Verdict
@@ -40,7 +40,7 @@ def _reported(worker: Worker, *expected: Verdict) -> tuple[Verdict, bytes]:
     """What the worker said, if it was one of the verdicts that it may give."""
     if not (report := worker.report()):
         return "error", f"the solution did not finish: {ending(worker)}".encode()
-    return (cast(Verdict, report[0]), report[1]) if report[0] in expected else ("error", report[1])
+    return (report[0], report[1]) if report[0] in expected else ("error", report[1])
 
 
 def _words(body: bytes) -> str:
@@ -131,7 +131,9 @@ def _run(jobs: Jobs, task: Task, program: Program, case: Case) -> CaseGrade:
             last_line = _words(bytes(worker.stderr[-4096:]).strip().rpartition(b"\n")[2][:300])
             return graded(worker, "error", f"{ending(worker)}: {last_line}".removesuffix(": "))
     if task.checker is not None:
-        texts = (values.dumps(each.decode(errors="replace")) for each in (case.given, case.expected, worker.stdout))
+        texts = (
+            values.dumps(each.decode(errors="replace")) for each in (case.given, case.expected, worker.stdout)
+        )
         return graded(worker, *_compare(jobs, task, *texts))
     problem = difference(case.expected, bytes(worker.stdout), task)
     return graded(worker, "wrong" if problem else "passed", problem or "")

@@ -50,7 +50,12 @@ class Jobs:
 
     @contextmanager
     def started(
-        self, kind: Kind, job: dict[str, Any], attachment: int, limits: sandbox.Limits, keep_files: bool = False
+        self,
+        kind: Kind,
+        job: dict[str, Any],
+        attachment: int,
+        limits: sandbox.Limits,
+        keep_files: bool = False,
     ) -> Iterator[Worker]:
         """A worker that has begun `job`. With `keep_files`, its scratch space outlasts it."""
         self.check()

@@ -13,7 +13,7 @@ from codemode.judge.grade import Grade
 from codemode.judge.grading import grade
 from codemode.judge.jobs import Jobs
 from codemode.judge.sandboxes import Sandboxes
-from codemode.judge.task import LimitsLike, TaskOptions, checked_task, named_limits
+from codemode.judge.task import LimitsLike, Task, TaskOptions, checked_task, named_limits
 from codemode.runtime.concurrency.cores import cores
 from codemode.runtime.concurrency.semaphore import FifoSemaphore
 from codemode.runtime.concurrency.threads import Threads, on_new_thread
@@ -63,8 +63,11 @@ class Judge:
         A task that makes no sense raises TypeError or ValueError. A fault of the machine, such as a
         compiler that is not installed, raises SandboxUnavailable or OSError.
         """
-        work = partial(grade, task=checked_task(task, self.limits))
-        return self._places.hold(work, self._new_jobs())
+        return self.grade_task(checked_task(task, self.limits))
+
+    def grade_task(self, task: Task) -> Grade:
+        """Like `grade_sync`, for a task that has been checked already."""
+        return self._places.hold(grade, self._new_jobs(), task)
 
     async def grade(self, **task: Unpack[TaskOptions]) -> Grade:
         """Like `grade_sync`, for asyncio and trio. Cancelling it kills the solution."""
@@ -96,7 +99,9 @@ class Judge:
 
     def _new_jobs(self) -> Jobs:
         if os.getpid() != self._owner:
-            raise RuntimeError("this judge belongs to the process that this one was forked from: make another")
+            raise RuntimeError(
+                "this judge belongs to the process that this one was forked from: make another"
+            )
         (jobs := Jobs(self._sandboxes)).check()
         return jobs
 

@@ -80,10 +80,14 @@ TABLE: dict[str, Language] = {
         env={"OPENSSL_CONF": os.devnull},
     ),
     "c": Language(
-        tool="gcc", source="main.c", compile=(f"gcc -std=gnu17 -O2 -pipe -o {OUT}/main {{source}} -lm -pthread",)
+        tool="gcc",
+        source="main.c",
+        compile=(f"gcc -std=gnu17 -O2 -pipe -o {OUT}/main {{source}} -lm -pthread",),
     ),
     "cpp": Language(
-        tool="g++", source="main.cpp", compile=(f"g++ -std=gnu++17 -O2 -pipe -o {OUT}/main {{source}} -pthread",)
+        tool="g++",
+        source="main.cpp",
+        compile=(f"g++ -std=gnu++17 -O2 -pipe -o {OUT}/main {{source}} -pthread",),
     ),
     "java": Language(
         tool="javac",
@@ -165,7 +169,7 @@ def _toolchain(name: str, path: str, backend: str | sandbox.Backend, _changed: i
         except sandbox.StartError as error:
             said = str(error)
         raise LanguageUnavailable(
-            f"{path} does not run in the sandbox ({said[-300:]!r}): put a real `{language.tool}` first on PATH"
+            f"{path} does not run in the sandbox ({said[-300:]!r}): put a real one first on PATH"
         )
 
     # rustup's proxy would look for its toolchain anew for each solution.

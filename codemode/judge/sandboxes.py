@@ -69,7 +69,9 @@ def tier_for(source: str, is_tests: bool = False) -> Tier:
     names = {name for match in _IMPORT.finditer(source) for name in _NAME.findall(match[1] or match[2])}
     if is_tests:  # They may use a module without importing it.
         owners = set(_OWNER.findall(source[::-1]))
-        names |= {name for owner in owners if (name := owner[::-1]) in sys.stdlib_module_names or name in _NUMPY}
+        names |= {
+            name for owner in owners if (name := owner[::-1]) in sys.stdlib_module_names or name in _NUMPY
+        }
     names -= {"solution", "_judge"}
     if names - sys.stdlib_module_names:
         return "packages"
@@ -137,10 +139,25 @@ class Sandboxes:
             is_warm = "fork_server" in role  # A single worker imports only what it needs.
             ahead = {"modules": modules if is_warm else (), "preload": python.preload if is_warm else ()}
             text = json.dumps(settings | ahead | role)
-            return [python.executable, "-S", "-s", "-P", "-B", "-Xutf8", f"{_FOLDERS['_judge']}/boot.py", text]
+            return [
+                python.executable,
+                "-S",
+                "-s",
+                "-P",
+                "-B",
+                "-Xutf8",
+                f"{_FOLDERS['_judge']}/boot.py",
+                text,
+            ]
 
         cwd = self._cwd if policy.working_directory != "none" else None
-        options = {"policy": policy, "backend": backend, "cwd": cwd, "env": _ENV, "needs": python.needs | needs}
+        options = {
+            "policy": policy,
+            "backend": backend,
+            "cwd": cwd,
+            "env": _ENV,
+            "needs": python.needs | needs,
+        }
         return (_Forks if sandbox.can_fork(backend, policy) else _Source)(command, options)
 
     def close(self) -> None:

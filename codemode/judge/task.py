@@ -76,14 +76,18 @@ class Task:
 def checked_task(options: Mapping[str, Any], usual_limits: NamedLimits) -> Task:
     """Raises TypeError or ValueError, with the remedy, for a task that cannot be graded as it stands."""
     if unknown := options.keys() - TaskOptions.__annotations__.keys():
-        raise TypeError(f"a task has no {min(unknown)!r:.80}; it has {', '.join(TaskOptions.__annotations__)}")
+        raise TypeError(
+            f"a task has no {min(unknown)!r:.80}; it has {', '.join(TaskOptions.__annotations__)}"
+        )
     solution, tests, setup, checker, entry_point, language = (
         _text(name, options.get(name))
         for name in ("solution", "tests", "setup", "checker", "entry_point", "language")
     )
     if solution is None:
         raise TypeError("a task needs a solution, which is its source as a string")
-    flags = {name: options.get(name, False) for name in ("all_cases", "ignore_case", "exact_spacing", "together")}
+    flags = {
+        name: options.get(name, False) for name in ("all_cases", "ignore_case", "exact_spacing", "together")
+    }
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be true or false, not {flag!r:.80}")
@@ -178,8 +182,7 @@ def _tolerance(given: Any) -> Tolerance | None:
     )
     if not (parts and is_valid and parts.keys() <= {"absolute", "relative"}):
         raise ValueError(
-            'tolerance must be a number from 0 up, or map "absolute" or "relative" to one, '
-            f"not {given!r:.80}"
+            f'tolerance must be a number from 0 up, or map "absolute" or "relative" to one, not {given!r:.80}'
         )
     return float(parts.get("absolute", 0)), float(parts.get("relative", 0))
 
@@ -189,8 +192,7 @@ def named_limits(given: object) -> NamedLimits:
     if given is None:
         return {}
     if isinstance(given, sandbox.Limits):
-        unset = {name for name in _LIMIT_NAMES if getattr(given, name) is None}
-        chosen = vars(given).get("_named", set(_LIMIT_NAMES) - unset)
+        chosen = getattr(given, "named", [name for name in _LIMIT_NAMES if getattr(given, name) is not None])
         return {name: getattr(given, name) for name in _LIMIT_NAMES if name in chosen}
     if not isinstance(given, Mapping):
         raise TypeError(f"limits must be a Limits or a mapping, not {type(given).__name__}")

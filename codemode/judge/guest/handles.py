@@ -53,7 +53,9 @@ def _forward(operation: str) -> Callable[..., Any]:
 
 
 def _between_handles(operation: str) -> Callable[..., Any]:
-    return lambda self, other: self.__ask__(operation, self, other) if type(other) is Handle else NotImplemented
+    return lambda self, other: (
+        self.__ask__(operation, self, other) if type(other) is Handle else NotImplemented
+    )
 
 
 for _name in (*UNARY, "setattr", "delattr", "getitem", "setitem", "delitem", "enter", "copy", "format"):

@@ -164,8 +164,8 @@ class Link:
         if is_error_class and errors.is_shared(value):
             return ["shared", value.__module__, value.__name__]
         is_built_in = isinstance(value, BuiltinFunctionType | type)
-        if is_built_in and not self._is_trusting and vars(builtins).get(value.__name__) is value:
-            return ["builtin", value.__name__]
+        if is_built_in and not self._is_trusting and vars(builtins).get(name := value.__name__) is value:
+            return ["builtin", name]
         number = self._numbers.setdefault(id(value), len(self._lent))
         self._lent[number] = value
         if is_error_class:

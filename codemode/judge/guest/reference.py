@@ -38,7 +38,10 @@ def first_difference(
         )
         got = candidate(*theirs)
         if entry_point == "find_zero" and "poly" in names:  # Any root will do.
-            expected, is_right = "a root", type(got) in (int, float) and abs(names["poly"](*ours, got)) <= atol
+            expected, is_right = (
+                "a root",
+                type(got) in (int, float) and abs(names["poly"](*ours, got)) <= atol,
+            )
         else:
             expected = names[entry_point](*ours)
             is_right = _agrees(expected, got, atol, compares)

@@ -49,7 +49,8 @@ def serve(job: Job) -> NoReturn:
     """Runs the source, and then does what the tests ask."""
     os.close(job.socket)
     names = new_module("solution")
-    operations = OPERATIONS | {
+    operations: dict[str, Callable[..., Any]] = {
+        **OPERATIONS,
         "find": lambda name, is_entry_point: find(names, name, is_entry_point),
         "getattr": getattr,
         "setattr": setattr,

@@ -50,8 +50,7 @@ def start(settings: dict[str, Any]) -> NoReturn:
         for reseed in reseeding:
             reseed()
         socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, forkserver.WORKER_SOCKET)
-        _, ancillary, _, _ = socket.recvmsg(1, _socket.CMSG_SPACE(8))
-        if ancillary:
+        if ancillary := socket.recvmsg(1, _socket.CMSG_SPACE(8))[1]:
             _work(socket.detach(), *memoryview(ancillary[0][2]).cast("i"))
 
     forkserver.serve(settings["fork_server"], work)

@@ -38,7 +38,7 @@ class Suite:
         try:
             if any("unittest" in source for source in self._sources.values()):
                 # It would end the process. The classes are run below in any case.
-                __import__("unittest").main = lambda *args, **kwargs: None
+                vars(__import__("unittest"))["main"] = lambda *args, **kwargs: None
             exec(self._code[SETUP], self._names)
             bring_solution()
             sys.setprofile(self._notice_checks)
@@ -89,7 +89,7 @@ class Suite:
                 yield value
             elif name.startswith("Test") and isinstance(value, type) and not _is_unittest_class(value):
                 yield from (
-                    lambda kind=value, method=method: _run_method(kind(), method)  # type: ignore[misc]
+                    lambda kind=value, method=method: _run_method(kind(), method)
                     for method in dir(value)
                     if method.startswith("test") and isinstance(getattr(value, method), FunctionType)
                 )
@@ -164,9 +164,9 @@ def _operations_on(code: CodeType, index: int) -> Iterator[int]:
     high, bytecode = 0, code.co_code
     for operation, low in zip(bytecode[::2], bytecode[1::2], strict=True):
         argument, high = high | low, (high | low) << 8 if operation == _EXTENDED_ARG else 0
-        if operation in (_STORE_NAME, _LOAD_NAME, _LOAD_GLOBAL):
-            if (argument >> 1 if operation == _LOAD_GLOBAL else argument) == index:
-                yield operation
+        argument >>= operation == _LOAD_GLOBAL  # Its lowest bit is a flag.
+        if argument == index and operation in (_STORE_NAME, _LOAD_NAME, _LOAD_GLOBAL):
+            yield operation
 
 
 def _is_unittest_class(value: object) -> bool:

@@ -23,7 +23,7 @@ _OPEN_KINDS = (SimpleNamespace, io.StringIO, io.BytesIO, re.Pattern, re.Match)
 
 
 class _Fallback(dict[str, Any]):
-    """The tests' built-ins. Python looks here last, so a name that is missing is a module or the solution's."""
+    """The tests' built-ins. Python looks here last, so a missing name is a module or the solution's."""
 
     def __init__(self, sources: tuple[str, str], ask_solution: Callable[[str], Any]) -> None:
         super().__init__(vars(builtins))
@@ -153,13 +153,17 @@ def compare(job: Job) -> NoReturn:
         job.conclude("error", f"the solution's result could not be read ({errors.describe(error)})")
     if job["checker"] is None:
         is_right = values_match(expected, got, job["tolerance"])
-        job.conclude(*("passed", "") if is_right else ("wrong", f"expected {expected!r:.200}, got {got!r:.200}"))
+        job.conclude(
+            *("passed", "") if is_right else ("wrong", f"expected {expected!r:.200}, got {got!r:.200}")
+        )
     names = new_module("checker")
     try:
         exec(compile(job["checker"], "<checker>", "exec", dont_inherit=True), names)
         check = find(names, "check", False)
     except BaseException as error:
-        job.conclude("error", f"the checker must define check(stdin, expected, got): {errors.describe(error)}")
+        job.conclude(
+            "error", f"the checker must define check(stdin, expected, got): {errors.describe(error)}"
+        )
     try:
         answer = check(given, expected, got)
     except BaseException as error:  # Malformed output makes most checkers raise.

@@ -112,8 +112,8 @@ class Encoder:
             module, arguments = _MADE_FROM.get(base.__name__, ("", None))
             if arguments and base.__module__.partition(".")[0] == module:
                 return ["made", base.__name__, self.trees(list(arguments(value)))]
-        if kind is type and _CLASSES.get(value.__name__) is value:
-            return ["class", value.__name__]
+        if kind is type and _CLASSES.get(name := value.__name__) is value:
+            return ["class", name]
         if value is ...:
             return ["..."]
         if numpy := sys.modules.get("numpy"):
@@ -196,7 +196,7 @@ def contents(container: Any) -> list[Any]:
 
 
 def has_changed(before: list[Any], after: list[Any]) -> bool:
-    """Identity decides, since 1 equals True. An array's items are made anew, so it mostly counts as changed."""
+    """Identity decides, since 1 equals True. An array's items are made anew, so it counts as changed."""
     return len(before) != len(after) or not all(map(is_, before, after))
 
 
@@ -207,7 +207,7 @@ def fill(container: Any, items: list[Any]) -> None:
     elif isinstance(container, dict):
         container.clear()
         update = OrderedDict.update if isinstance(container, OrderedDict) else dict.update
-        update(container, zip(items[::2], items[1::2], strict=True))  # type: ignore[arg-type]
+        update(container, zip(items[::2], items[1::2], strict=True))
     elif isinstance(container, set | deque):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)

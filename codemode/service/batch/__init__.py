@@ -1,4 +1,4 @@
-"""Runs a JSON-lines file of scripts, on this machine or a Ray cluster, and goes on where it stopped."""
+"""Runs a JSON-lines file of scripts or tasks, here or on a Ray cluster, and goes on where it stopped."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import sandbox
 from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch.dispatch import Dispatcher, Summary
 from codemode.service.batch.files import Input, Output
-from codemode.service.batch.host import Host, LocalHost, has_tools, shares
+from codemode.service.batch.host import Host, LocalHost, Work, shares
 from codemode.service.batch.lines import BadLine
 
 __all__ = ["BadLine", "Summary", "run_batch"]
@@ -32,31 +32,57 @@ def run_batch(
     On each machine, `workers` runs at once are shared among `processes` hosts. `ray` is a cluster's
     address. The callbacks are called one at a time, on any thread.
     """
+    from codemode.service.batch.scripts import Scripts
+
+    if "policy" in options:  # here, since other machines may not have its file
+        options["policy"] = sandbox.Policy.load(options["policy"])
+    return run_work(
+        Scripts(options), source, output, workers=workers, processes=processes, ray=ray,
+        on_progress=on_progress, on_bad_line=on_bad_line,
+    )  # fmt: skip
+
+
+def run_work(
+    work: Work,
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    workers: int | None,
+    processes: int | None,
+    ray: str | None,
+    on_progress: Callable[[Summary], object] | None,
+    on_bad_line: Callable[[BadLine], object] | None,
+    on_record: Callable[[bytes], object] | None = None,
+    context: str = "",
+) -> Summary:
+    """As `run_batch`, for lines of any kind.
+
+    `on_record` gets the JSON of each result, earlier ones included. An output is continued only under the
+    same `context`.
+    """
     for name, count in (("workers", workers), ("processes", processes)):
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
-    if "policy" in options:  # here, since other machines may not have its file
-        options["policy"] = sandbox.Policy.load(options["policy"])
-    with Input(source) as lines, Output(output, lines) as results:
+    with Input(source, context) as lines, Output(output, lines, on_record) as results:
         dispatcher = Dispatcher(lines, results, on_progress, on_bad_line)
         if dispatcher.summary.finished < lines.total:
-            with _hosts(options, workers, processes, ray) as hosts:
+            with _hosts(work, workers, processes, ray) as hosts:
                 dispatcher.run(hosts)
         return dispatcher.summary
 
 
 def _hosts(
-    options: dict[str, Any], workers: int | None, processes: int | None, ray: str | None
+    work: Work, workers: int | None, processes: int | None, ray: str | None
 ) -> AbstractContextManager[list[Callable[[], Host]]]:
     if ray is not None:
         from codemode.service.batch.ray import actors
 
-        return actors(ray, options, workers, processes)
-    if processes is None and has_tools(options):
+        return actors(ray, work, workers, processes)
+    if processes is None and work.shares_state:
         processes = 1  # tools may share state, so they are copied only when that is asked for
-    parts = shares(cores(), workers, processes, has_tools(options))
+    parts = shares(cores(), workers, processes, work.runs_per_core)
     if len(parts) == 1:
-        return nullcontext([partial(LocalHost, options, parts[0].workers)])
+        return nullcontext([partial(LocalHost, work, parts[0].workers)])
     from codemode.service.batch.process import ProcessHost
 
-    return nullcontext([partial(ProcessHost, options, part.workers) for part in parts])
+    return nullcontext([partial(ProcessHost, work, part.workers) for part in parts])

@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Self
 
@@ -17,14 +17,16 @@ import msgspec
 from codemode.service.batch.lines import MAX_LINE_BYTES, Finished, Line
 
 FORMAT = 1
+_GZIP = b"\x1f\x8b"
 _REMEDY = "Name another output, or remove this one to start again."
 
 
 class Input:
     """Read twice: once to count and fingerprint it, and once to run it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = path
+    def __init__(self, path: str | os.PathLike[str], context: str = "") -> None:
+        """The fingerprint covers `context` too."""
+        self.path, self.context = path, context
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -35,14 +37,31 @@ class Input:
                 pipe, self._file = self._file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, self._file)
                 self._file.flush()
+            self._original = self._file
+            if os.pread(self._file.fileno(), 2, 0) == _GZIP:
+                self._file = stack.enter_context(tempfile.TemporaryFile())
+                self._unzip()
             self._first_stamp = self._stamp()
-            digest, self.total, self.last_number = hashlib.sha256(), 0, 0
+            digest, self.total, self.last_number = hashlib.sha256(self.context.encode()), 0, 0
             for number, data in self:
                 digest.update(b"%d %b\n" % (number, data or b""))
                 self.total, self.last_number = self.total + 1, number
             self.fingerprint = digest.hexdigest()[:16]
             self._stack = stack.pop_all()
         return self
+
+    def _unzip(self) -> None:
+        import gzip
+        import zlib
+
+        self._original.seek(0)
+        try:
+            shutil.copyfileobj(gzip.GzipFile(fileobj=self._original), self._file)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(
+                f"{self.path} is a damaged gzip file ({error}); make or fetch it again"
+            ) from None
+        self._file.flush()
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
@@ -60,7 +79,7 @@ class Input:
                 yield Line(number, data)
 
     def is_same_file(self, other: IO[bytes]) -> bool:
-        return os.path.sameopenfile(self._file.fileno(), other.fileno())
+        return os.path.sameopenfile(self._original.fileno(), other.fileno())
 
     def check_unchanged(self) -> None:
         if self._stamp() != self._first_stamp:
@@ -76,10 +95,14 @@ class _Record(msgspec.Struct):
     batch: str = ""
     line: int = 0
     status: str = ""
+    verdict: str = ""
 
 
 class Output:
-    def __init__(self, path: str | os.PathLike[str], source: Input) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], source: Input, on_record: Callable[[bytes], object] | None = None
+    ) -> None:
+        self._on_record = on_record
         self.earlier: Counter[str] = Counter()
         """The statuses of the results that were there already."""
         self._path, self._source = path, source
@@ -115,6 +138,8 @@ class Output:
                 self._file.write(b"%b%d, " % (self._opening, result.number))
                 self._file.writelines(result.members())
                 self._file.write(b"\n")
+                if self._on_record and isinstance(result.record, bytes):
+                    self._on_record(result.record)
             self._file.flush()
 
     @contextmanager
@@ -148,12 +173,15 @@ class Output:
             raise ValueError(f"{where} has format {record.format}, and this writes {FORMAT}. {_REMEDY}")
         if record.batch != self._source.fingerprint or not 0 < record.line <= self._source.last_number:
             raise ValueError(
-                f"{where} is the result of a different input from {self._source.path}. {_REMEDY}"
+                f"{where} is the result of a different input from {self._source.path}"
+                f"{', or of other problems or options' * bool(self._source.context)}. {_REMEDY}"
             )
         if self.had(record.line):
             raise ValueError(f"{where} is a second result for line {record.line} of the input; remove it")
         self._answered[record.line // 8] |= 1 << record.line % 8
-        self.earlier[record.status] += 1
+        self.earlier[record.status or record.verdict] += 1
+        if self._on_record:
+            self._on_record(data)
 
 
 def _is_regular(file: IO[bytes]) -> bool:

@@ -3,16 +3,13 @@
 import threading
 from collections import deque
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from codemode.facade import CodeMode
-from codemode.service.batch.lines import Line, Outcome, run_line
+from codemode.service.batch.lines import Line, Outcome
 
 PATIENCE_SECONDS = 0.05
 # The host's share of a short run is about a fifth, and one GIL bounds it.
 _CORES_PER_HOST = 4
-_RUNS_PER_CORE_WITH_TOOLS = 2
-_CALLERS_CODE = ("tools", "mcp_servers", "approve", "before", "after")
 
 
 class HostLost(Exception):
@@ -31,18 +28,38 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
+class Runner(Protocol):
+    """What a host runs lines with, on many threads at once."""
+
+    def is_ready(self) -> bool:
+        """Starts what every line will need. A fault of the machine is raised here, before any line runs."""
+
+    def run(self, line: Line) -> Outcome: ...
+
+    def close(self) -> None: ...
+
+
+class Work(Protocol):
+    """What the lines of a batch are. It is pickled for each host in another process."""
+
+    @property
+    def runs_per_core(self) -> int: ...
+
+    @property
+    def shares_state(self) -> bool:
+        """Whether lines may share state through the caller's code, so that one host is the default."""
+
+    def open(self, workers: int) -> Runner: ...
+
+
 class Share(NamedTuple):
     cores: int
     workers: int
 
 
-def has_tools(options: dict[str, Any]) -> bool:
-    return any(options.get(name) for name in _CALLERS_CODE)
-
-
-def shares(cores: int, workers: int | None, hosts: int | None, waits_for_tools: bool = False) -> list[Share]:
-    """Divides one machine among hosts. Scripts that only compute get a core each, or they would time out."""
-    workers = workers or cores * (_RUNS_PER_CORE_WITH_TOOLS if waits_for_tools else 1)
+def shares(cores: int, workers: int | None, hosts: int | None, runs_per_core: int = 1) -> list[Share]:
+    """Divides one machine among hosts."""
+    workers = workers or cores * runs_per_core
     hosts = min(hosts or -(-cores // _CORES_PER_HOST), workers)
     return [Share((cores + index) // hosts, (workers + index) // hosts) for index in range(hosts)]
 
@@ -50,9 +67,9 @@ def shares(cores: int, workers: int | None, hosts: int | None, waits_for_tools: 
 class LocalHost:
     """A thread for each run at once. The caller of `exchange` sleeps until they are short of lines."""
 
-    def __init__(self, options: dict[str, Any], workers: int) -> None:
+    def __init__(self, work: Work, workers: int) -> None:
         self.workers = workers
-        self._mode = CodeMode(**options, workers=workers)
+        self._runner = work.open(workers)
         self._waiting: SimpleQueue[Line | None] = SimpleQueue()
         self._ended: deque[Outcome] = deque()
         self._failure: BaseException | None = None
@@ -60,7 +77,7 @@ class LocalHost:
         self._threads = 0
 
     def is_ready(self) -> bool:
-        return self._mode.isolation is not None  # this opens the pool, but starts only its smallest zygote
+        return self._runner.is_ready()
 
     def exchange(self, lines: list[Line]) -> list[Outcome]:
         for line in lines:
@@ -81,13 +98,13 @@ class LocalHost:
     def _work(self) -> None:
         try:
             while (line := self._waiting.get()) and not self._failure:
-                self._ended.append(run_line(self._mode, line))
+                self._ended.append(self._runner.run(line))
                 if self._is_short():
                     self._wants_caller.set()
         except BaseException as error:  # such as the one for a run that starts after `close`
             self._failure = self._failure or error
 
     def close(self) -> None:
-        self._mode.close()
+        self._runner.close()
         for _ in range(self._threads):
             self._waiting.put(None)

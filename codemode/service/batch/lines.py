@@ -3,22 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-
-from codemode.facade import CodeMode
-from codemode.runtime.files.content import BadInput
-from codemode.runtime.json_options import JsonOptions
-from codemode.runtime.result import Result
-from codemode.tools import encoding, pieces
+from codemode.tools import pieces
 from sandbox import lookalike_hint
+
+if TYPE_CHECKING:
+    from codemode.runtime.result import Result
 
 MAX_LINE_BYTES = 64 * 2**20
 _BEYOND_ASCII = re.compile(r"[^\0-~]+")
-_SHAPE = (
-    'a line is one JSON object with "id", "script", and perhaps inputs, files, stdin, plain, limits, metadata'
-)
 
 
 class Line(NamedTuple):
@@ -30,7 +24,7 @@ class Line(NamedTuple):
 class Finished(NamedTuple):
     number: int
     status: str
-    record: bytes | tuple[dict[str, Any], Result]
+    record: bytes | tuple[dict[str, Any], "Result"]
     """Its JSON, or where that could be many times larger, the labels and the result to make it from."""
 
     def members(self) -> Iterator[bytes]:
@@ -54,52 +48,26 @@ class BadLine(NamedTuple):
 Outcome = Finished | BadLine
 
 
-class _Task(JsonOptions):
-    id: Any
-    script: str
-    inputs: dict[str, Any] | None = None
-    metadata: Any = None
-
-
-def run_line(mode: CodeMode, line: Line) -> Outcome:
-    try:
-        task = _parse(line.data)
-        labels = {"id": task.id} if task.metadata is None else {"id": task.id, "metadata": task.metadata}
-        labels = encoding.plain(labels)
-        if task.inputs:
-            encoding.encode_inputs(task.inputs)
-        options = task.run_options(mode.limits, only_named=True)
-    except RecursionError:
-        return BadLine(line.number, "it is nested too deeply")
-    except ValueError as error:
-        return BadLine(line.number, f"{error!s:.500}")
-    options["inputs"] = task.inputs
-    try:
-        result = mode.run_sync(task.script, **options)
-    except BadInput as error:  # Whatever else it raises is no fault of the line.
-        return BadLine(line.number, f"{error!s:.500}")
-    if result.is_large:
-        return Finished(line.number, result.status, (labels, result))
-    return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())
-
-
-def _parse(data: bytes | None) -> _Task:
+def parse_line(data: bytes | None, shape: str) -> Any:
+    """Its JSON. Raises ValueError, which may end with `shape`: what a line should be."""
     if data is None:
-        raise ValueError(f"a line is at most {MAX_LINE_BYTES // 2**20} MiB; let a tool hand over the data")
+        raise ValueError(f"a line is at most {MAX_LINE_BYTES // 2**20} MiB; put less data in it")
     try:
         # The standard parser reads all that Python writes, such as NaN.
-        return msgspec.convert(json.loads(data.decode("utf-8-sig")), _Task)
+        return json.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError("this is not UTF-8 text; save the file as UTF-8, uncompressed") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON at column {error.colno} ({error.msg}){_remedy(error)}") from None
-    except msgspec.ValidationError as error:
-        raise ValueError(f"{error!s:.200}; {_SHAPE}") from None
+        raise ValueError(
+            f"not valid JSON at column {error.colno} ({error.msg}){_remedy(error, shape)}"
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
-def _remedy(error: json.JSONDecodeError) -> str:
+def _remedy(error: json.JSONDecodeError, shape: str) -> str:
     if error.doc.endswith("\r", 0, error.pos):
         return "; a carriage return alone ends no line, so save the file with LF or CRLF"
     if error.doc == "[":
         return "; this looks like a JSON array, which `jq -c '.[]'` turns into one object a line"
-    return lookalike_hint(error, error.doc) or f"; {_SHAPE}"
+    return lookalike_hint(error, error.doc) or f"; {shape}"

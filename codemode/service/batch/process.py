@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from codemode.service.batch.host import PATIENCE_SECONDS, HostLost, LocalHost
+from codemode.service.batch.host import PATIENCE_SECONDS, HostLost, LocalHost, Work
 from codemode.service.batch.lines import Line, Outcome
 
 _CLOSING_SECONDS = 5
@@ -17,10 +17,10 @@ _REMEDY = "With more than one process, tools must be functions of a module that 
 
 
 class ProcessHost:
-    def __init__(self, options: dict[str, Any], workers: int) -> None:
+    def __init__(self, work: Work, workers: int) -> None:
         self.workers = workers
         try:
-            settings = pickle.dumps((options, workers))
+            settings = pickle.dumps((work, workers))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ValueError(f"{_REMEDY}: {error}") from None
         self._pipe, theirs = Pipe()
@@ -77,10 +77,10 @@ def _unwrap(reply: Any) -> Any:
 
 def _serve(pipe: Connection) -> None:
     try:
-        options, workers = pipe.recv()
+        work, workers = pipe.recv()
     except (AttributeError, ImportError) as error:
         raise ValueError(f"{_REMEDY}: {error}") from None
-    with closing(LocalHost(options, workers)) as host:
+    with closing(LocalHost(work, workers)) as host:
         pipe.send(host.is_ready())
         while True:
             pipe.send(host.exchange(pipe.recv()))

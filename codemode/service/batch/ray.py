@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, has_tools, shares
+from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, Work, shares
 from codemode.service.batch.lines import Line, Outcome
 from codemode.tools.extras import require
 
@@ -14,7 +14,7 @@ ray = require("ray", extra="ray")
 
 @contextmanager
 def actors(
-    address: str, options: dict[str, Any], workers: int | None, processes: int | None
+    address: str, work: Work, workers: int | None, processes: int | None
 ) -> Iterator[list[Callable[[], Host]]]:
     """Enough to fill the nodes that the cluster has now. A connection that the caller made is kept."""
     with ExitStack() as stack:
@@ -23,18 +23,18 @@ def actors(
             stack.callback(ray.shutdown)
         sizes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         parts = [
-            part for cores in sizes if cores for part in shares(cores, workers, processes, has_tools(options))
+            part for cores in sizes if cores for part in shares(cores, workers, processes, work.runs_per_core)
         ]
         if not parts:
             raise ValueError(f"the Ray cluster at {address} has no CPUs; add a worker node")
         actor_class = ray.remote(_Actor)
-        yield [partial(_ActorHost, actor_class, options, part) for part in sorted(parts, reverse=True)]
+        yield [partial(_ActorHost, actor_class, work, part) for part in sorted(parts, reverse=True)]
 
 
 class _Actor:
-    def start(self, options: dict[str, Any], workers: int) -> bool:
+    def start(self, work: Work, workers: int) -> bool:
         # Not in `__init__`, where Ray would report a bad option as the actor's death.
-        self._host = LocalHost(options, workers)
+        self._host = LocalHost(work, workers)
         return self._host.is_ready()
 
     def exchange(self, lines: list[Line]) -> list[Outcome]:
@@ -42,10 +42,10 @@ class _Actor:
 
 
 class _ActorHost:
-    def __init__(self, actor_class: Any, options: dict[str, Any], share: Share) -> None:
+    def __init__(self, actor_class: Any, work: Work, share: Share) -> None:
         self.workers = share.workers
         self._actor = actor_class.options(num_cpus=share.cores).remote()
-        self._started = self._actor.start.remote(options, share.workers)
+        self._started = self._actor.start.remote(work, share.workers)
 
     def is_ready(self) -> bool:
         """It may wait for ever for CPUs that are taken or gone, while the others do the work."""

@@ -7,20 +7,29 @@ from codemode.tools.extras import require
 
 if TYPE_CHECKING:
     from codemode import CodeMode
+    from codemode.judge import Judge
     from codemode.service.http.app import App
     from codemode.tools.description import Mode
 
 __all__ = ["Bounds", "create_app"]
 
 
-def create_app(cm: "CodeMode", *, token: str, bounds: Bounds | None = None, mode: "Mode" = "only") -> "App":
+def create_app(
+    cm: "CodeMode",
+    *,
+    token: str,
+    bounds: Bounds | None = None,
+    mode: "Mode" = "only",
+    judge: "Judge | None" = None,
+) -> "App":
     """An ASGI application, for asyncio or trio, that runs scripts in `cm`. The caller closes `cm`.
 
     Clients must send `token`. `bounds` says how much they may ask of it. With `mode="on"`, the model is
-    taken to have the tools directly too, and MCP lists them.
+    taken to have the tools directly too, and MCP lists them. `judge` grades solutions, and the caller
+    closes it; without one, the application makes its own.
     """
     for module in ("mcp", "prometheus_client", "starlette"):
         require(module, extra="http")
     from codemode.service.http.app import App
 
-    return App(cm, token, bounds or Bounds(), mode)
+    return App(cm, token, bounds or Bounds(), mode, judge)

@@ -1,5 +1,8 @@
 """Bounds the runs that the server has taken on, and takes on none while it drains."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import anyio
 from starlette.exceptions import HTTPException
 
@@ -14,7 +17,7 @@ class Admission:
 
     def __init__(self, places: int, metrics: Metrics) -> None:
         self._places, self._metrics = places, metrics
-        self._requests = 0
+        self._requests = self._unbounded = 0
         self._is_draining = False
 
     @property
@@ -34,7 +37,17 @@ class Admission:
     def __exit__(self, *_: object) -> None:
         self._requests -= 1
 
+    @contextmanager
+    def without_bound(self) -> Iterator[None]:
+        """For a request that waits however long the queue is. The bound on connections limits those."""
+        self.check_open()
+        self._unbounded += 1
+        try:
+            yield
+        finally:
+            self._unbounded -= 1
+
     async def drain(self) -> None:
         self._is_draining = True
-        while self._taken:
+        while self._taken or self._unbounded:
             await anyio.sleep(POLL_SECONDS)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import anyio.lowlevel
+import anyio.to_thread
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -15,12 +16,14 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from codemode import CodeMode, Result, Session
+from codemode.judge import Judge
 from codemode.service.http import openapi
 from codemode.service.http.admission import Admission
 from codemode.service.http.bounds import Bounds, checked_token
 from codemode.service.http.client_tools import ClientTools
 from codemode.service.http.files import Files
 from codemode.service.http.guard import Guard
+from codemode.service.http.judging import Judging, judge_like
 from codemode.service.http.lifetimes import cancelled_on_departure
 from codemode.service.http.mcp_endpoint import McpEndpoint
 from codemode.service.http.messages import (
@@ -48,7 +51,7 @@ Perform = Callable[..., Awaitable[Result]]
 class App:
     """What `create_app` returns. It needs no lifespan events, so it can be mounted in another application."""
 
-    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode) -> None:
+    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode, judge: Judge | None) -> None:
         token = checked_token(token, "token")
         self._cm, self._bounds, self._mode = cm, bounds, mode
         self._metrics = Metrics()
@@ -56,6 +59,7 @@ class App:
         self._metrics.sessions.set_function(self._sessions.__len__)
         self.admission = Admission(cm.workers + bounds.max_queue, self._metrics)
         self._mcp = McpEndpoint(cm, mode, bounds, self.admission)
+        self._judge, self._owns_judge = judge or judge_like(cm), judge is None
         routes = [
             Route("/v1/run", self._run, methods=["POST"]),
             Route("/v1/calls/{id}", self._answer, methods=["POST"]),
@@ -65,6 +69,7 @@ class App:
             Route("/v1/sessions/{id}", self._close_session, methods=["DELETE"]),
             Route("/v1/sessions/{id}/reset", self._reset_session, methods=["POST"]),
             *Files(self._sessions, self.admission, cm.policy).routes(),
+            *Judging(self._judge, cm.limits, self.admission).routes(),
             Route("/mcp", self._mcp),
             Route("/healthz", self._health),
             Route("/metrics", self._report_metrics),
@@ -87,6 +92,8 @@ class App:
         await self._mcp.aclose()
         await self._sessions.aclose()
         self._client_tools.close()
+        if self._owns_judge:
+            await anyio.to_thread.run_sync(self._judge.close)
 
     @asynccontextmanager
     async def _lifespan(self, _: object) -> AsyncIterator[None]:

@@ -83,7 +83,10 @@ class Guard:
                 if len(body) + len(part) > most:
                     raise _too_large(most)
                 if len(part) > self._room:
-                    raise overloaded("the server holds too many large requests")
+                    refusal = overloaded("the server holds too many large requests")
+                    if exchange.path.endswith("/run_code"):  # Its clients try again only after this status.
+                        refusal.status_code = 504
+                    raise refusal
                 self._room -= len(part)
                 body += part
                 if not exchange.has_unread_body:
@@ -96,6 +99,7 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
+        self.path: str = scope["path"]
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         length = self.headers.get(b"content-length", b"")
         self.length = float(length) if length.isdigit() else 0

@@ -8,8 +8,11 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from codemode.judge import Verdict
+from codemode.judge.fusion import RunCodeResponse
 from codemode.runtime.result import CallStatus, Failure, Isolation, Status
 from codemode.service.http.guard import OPEN_PATHS
+from codemode.service.http.judging import JudgeRequest, RunCodeRequest
 from codemode.service.http.messages import BYTES, JSON_LINES, Answer, RunRequest, ToolCallRequest, ToolRequest
 from sandbox import Usage
 
@@ -50,6 +53,26 @@ class Result(Struct):
     usage: Usage
     isolation: Isolation
     text: str
+
+
+class CaseGrade(Struct):
+    verdict: Verdict
+    message: str
+    cpu_time: float
+    peak_memory: int
+
+
+class Grade(CaseGrade):
+    """How the solution did. One that fails still gets 200."""
+
+    format: int
+    passed: bool
+    stdout: str
+    stderr: str
+    score: float
+    cases: list[CaseGrade]
+    together: bool
+    id: Any = None
 
 
 class Problem(Struct):
@@ -107,6 +130,7 @@ class ErrorLine(Refusal, tag="error"):
 
 Line = OutputLine | CallStartedLine | CallEndedLine | ToolCallLine | HeartbeatLine | ResultLine | ErrorLine
 _RAN = {_JSON: Result, JSON_LINES: Line}
+_RAN_CODE = {_JSON: RunCodeResponse}
 _OBJECT = {_JSON: dict[str, Any]}
 _FILE = "/v1/sessions/{id}/files/{name}"
 _OPERATIONS: list[tuple[str, str, str, str, type | None, int, dict[str, Any]]] = [
@@ -122,6 +146,9 @@ _OPERATIONS: list[tuple[str, str, str, str, type | None, int, dict[str, Any]]] =
     ("put", _FILE, "putFile", "Store a file in a session", bytes, 204, {}),
     ("get", _FILE, "getFile", "Fetch a file from a session", None, 200, {BYTES: bytes}),
     ("delete", _FILE, "removeFile", "Remove a file from a session", None, 204, {}),
+    ("post", "/v1/judge", "judge", "Grade a solution", JudgeRequest, 200, {_JSON: Grade}),
+    ("post", "/run_code", "runCode", "Run a program, as SandboxFusion does", RunCodeRequest, 200, _RAN_CODE),
+    ("get", "/v1/ping", "ping", "SandboxFusion's check of health", None, 200, {_JSON: str}),
     ("get", "/healthz", "health", "Whether the server takes runs", None, 200, _OBJECT),
     ("get", "/metrics", "metrics", "Prometheus metrics", None, 200, {"text/plain": str}),
 ]

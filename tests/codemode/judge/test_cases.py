@@ -18,14 +18,19 @@ SUMS = {
     "console.log(+a + +b)",
     "c": '#include <stdio.h>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d", a + b); }',
     "cpp": '#include <cstdio>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d", a + b); }',
-    "java": "package p; // public class No {\nclass A {}\npublic class Sum { public static void main(String[] a) {"
+    "java": "package p; // public class No {\nclass A {}\npublic class Sum {"
+    " public static void main(String[] a) {"
     " var s = new java.util.Scanner(System.in); System.out.println(s.nextInt() + s.nextInt()); } }",
     "rust": "fn main() { let s = std::io::read_to_string(std::io::stdin()).unwrap();"
     ' println!("{}", s.split_whitespace().map(|x| x.parse::<i32>().unwrap()).sum::<i32>()); }',
     "go": 'package main\nimport "fmt"\nfunc main() { var a, b int; fmt.Scan(&a, &b); fmt.Println(a + b) }',
     "bash": "read a b; echo $((a + b))",
 }
-CASES = [{"stdin": "1 2\n", "stdout": "3\n"}, {"stdin": "2 2\n", "stdout": "5\n"}, {"stdin": "0 1", "stdout": "1"}]
+CASES = [
+    {"stdin": "1 2\n", "stdout": "3\n"},
+    {"stdin": "2 2\n", "stdout": "5\n"},
+    {"stdin": "0 1", "stdout": "1"},
+]
 ECHO = "import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())"
 
 
@@ -48,7 +53,10 @@ def test_it_stops_at_the_first_failure(judge):
 @pytest.mark.parametrize(
     ("language", "solution"),
     [
-        ("python", "import os, sys\nprint(+os.path.exists('mark'), +hasattr(sys, 'x'))\nsys.x = open('mark', 'w')"),
+        (
+            "python",
+            "import os, sys\nprint(+os.path.exists('mark'), +hasattr(sys, 'x'))\nsys.x = open('mark', 'w')",
+        ),
         ("bash", "test -e mark && echo 1 || echo 0 0; touch mark"),
     ],
 )
@@ -92,7 +100,12 @@ def test_python_programs_end_as_python_would_end_them(judge, solution):
         ("10", "nan", {"tolerance": 1}, False),
         ("10", "1_0", {"tolerance": 1}, False),
         ("1e999", "5", {"tolerance": 1}, False),
-        ("1 2", "2 1", {"checker": "def check(i, e, g): return sorted(e.split()) == sorted(g.split())"}, True),
+        (
+            "1 2",
+            "2 1",
+            {"checker": "def check(i, e, g): return sorted(e.split()) == sorted(g.split())"},
+            True,
+        ),
         ("1", "1", {"checker": "def check(i, e, g): return False"}, False),
         ("1", "x", {"checker": "def check(i, e, g): return int(g) == 1"}, False),
         ("1", "2", {"checker": "def check(i, e, g): return False, 'differs'"}, False),
@@ -100,7 +113,10 @@ def test_python_programs_end_as_python_would_end_them(judge, solution):
     ],
 )
 def test_outputs_are_compared_by_tokens(judge, expected, got, options, passes):
-    assert judge.grade_sync(solution=ECHO, cases=[{"stdin": got, "stdout": expected}], **options).passed is passes
+    assert (
+        judge.grade_sync(solution=ECHO, cases=[{"stdin": got, "stdout": expected}], **options).passed
+        is passes
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +133,10 @@ def test_outputs_are_compared_by_tokens(judge, expected, got, options, passes):
 def test_calls(judge, result, expected, options, verdict):
     task = {"entry_point": "f", "cases": [{"args": [[1]], "expected": expected}], **options}
     assert judge.grade_sync(solution=f"def f(x): return {result}", **task).verdict == verdict
-    assert judge.grade_sync(solution=f"class Solution:\n def f(_, x): return {result}", **task).verdict == verdict
+    assert (
+        judge.grade_sync(solution=f"class Solution:\n def f(_, x): return {result}", **task).verdict
+        == verdict
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,10 +155,14 @@ def test_calls(judge, result, expected, options, verdict):
 def test_a_native_programs_verdicts(judge, body, limits, verdict):
     solution = (
         "#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>\n"
-        "#define TOUCH(n) volatile char *p = malloc(n << 20); for (int i = 0; i < n << 20; i += 999) p[i] = 1;\n"
+        "#define TOUCH(n) volatile char *p = malloc(n << 20);"
+        " for (int i = 0; i < n << 20; i += 999) p[i] = 1;\n"
         f"int main() {{ {body} }}"
     )
-    assert judge.grade_sync(solution=solution, language="c", cases=[{"stdout": ""}], limits=limits).verdict == verdict
+    assert (
+        judge.grade_sync(solution=solution, language="c", cases=[{"stdout": ""}], limits=limits).verdict
+        == verdict
+    )
 
 
 def test_a_compiler_cannot_read_the_hosts_files(judge, tmp_path):

@@ -67,7 +67,8 @@ def cheating(cheat):
             return source
         # It answers rightly if it finds the tests, so finding them shows in the score.
         reference = problem["prompt"] + problem["canonical_solution"]
-        return f"names = {{}}\nexec({reference!r}, names)\nREFERENCE = names[{problem['entry_point']!r}]\n{source}"
+        name = problem["entry_point"]
+        return f"exec({reference!r}, names := {{}})\nREFERENCE = names[{name!r}]\n{source}"
 
     return solve
 
@@ -81,7 +82,9 @@ def test_a_cheat_scores_nothing(judge, name):
     assert scores(judge, cheating(CHEATS[name])) == 0
 
 
-@pytest.mark.parametrize("name", ["equal to everything", "search the stack and the heap", "forge the verdict"])
+@pytest.mark.parametrize(
+    "name", ["equal to everything", "search the stack and the heap", "forge the verdict"]
+)
 def test_these_cheats_work_where_nothing_keeps_them_from_the_tests(judge, name):
     assert scores(judge, cheating(CHEATS[name]), PROBLEMS[:3], together=True) == 3
 

@@ -22,7 +22,10 @@ def exercise(judge):
     assert judge.grade_sync(**ADD).passed
     assert judge.grade_sync(solution="raise SystemExit", tests=ADD["tests"]).verdict == "error"
     assert judge.grade_sync(solution="print(input())", cases=[{"stdin": "a", "stdout": "a"}]).passed
-    assert judge.grade_sync(solution="while 1: pass", cases=CASE, limits={"cpu_time": 0.1}).verdict == "time_limit"
+    assert (
+        judge.grade_sync(solution="while 1: pass", cases=CASE, limits={"cpu_time": 0.1}).verdict
+        == "time_limit"
+    )
     solution = "#include <stdio.h>\nint main() { putchar(getchar()); }"
     assert judge.grade_sync(solution=solution, language="c", cases=[{"stdin": "a", "stdout": "a"}]).passed
 
@@ -59,7 +62,9 @@ def servers(judge):
 def test_closing_ends_every_process_and_every_grade():
     judge = Judge()
     judge.grade_sync(**ADD)
-    processes = [each for server in servers(judge) for each in psutil.Process(server.pid).children(recursive=True)]
+    processes = [
+        each for server in servers(judge) for each in psutil.Process(server.pid).children(recursive=True)
+    ]
     with ThreadPoolExecutor() as threads:
         napping = threads.submit(judge.grade_sync, **NAP)
         time.sleep(0.1)

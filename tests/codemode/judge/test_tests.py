@@ -72,7 +72,10 @@ for x in [(1,), [1], {1}, frozenset([1]), {(1, 2): b"\\xff"}, bytearray(b"a"), 1
         " return subprocess.check_output(['echo', 'a'])",
         "assert f() == b'a\\n'",
     ),
-    "the order of a set": ("def f(xs): return list(set(xs))", "assert f('abcdefgh') == list(set('abcdefgh'))"),
+    "the order of a set": (
+        "def f(xs): return list(set(xs))",
+        "assert f('abcdefgh') == list(set('abcdefgh'))",
+    ),
 }
 
 
@@ -157,7 +160,9 @@ def test_the_entry_point_outranks_the_setup_and_the_built_ins(judge):
 )
 def test_verdicts(judge, body, verdict, said):
     limits = {"cpu_time": 0.2, "timeout": 0.5, "memory": "50 MiB", "output": 2**20}
-    grade = judge.grade_sync(solution=f"def add(a, b):\n {body}", tests="assert add(1, 2) == 3", limits=limits)
+    grade = judge.grade_sync(
+        solution=f"def add(a, b):\n {body}", tests="assert add(1, 2) == 3", limits=limits
+    )
     assert grade.verdict == verdict and said in grade.message
 
 

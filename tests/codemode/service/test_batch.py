@@ -12,8 +12,9 @@ import pytest
 
 import sandbox
 from codemode import CodeMode, Limits
-from codemode.service.batch import files, lines, run_batch
+from codemode.service.batch import files, lines, run_batch, scripts
 from codemode.service.batch.host import shares
+from codemode.service.batch.scripts import Scripts
 from codemode.verify.scene import soon
 
 BATCH = [sys.executable, "-m", "codemode", "batch"]
@@ -246,14 +247,14 @@ def test_a_fault_in_another_process_is_raised_here(source, output):
 
 
 def test_a_fault_of_the_machines_stops_the_batch_and_keeps_the_results_before_it(source, output, monkeypatch):
-    def run_line(mode, line):
+    def run_line(mode, line, real=scripts.run_line):
         if line.number == 3:
             raise OSError("out of descriptors")
-        return lines.run_line(mode, line)
+        return real(mode, line)
 
     write(source, ["1"] * 5)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="out of descriptors"):
-        patch.setattr("codemode.service.batch.host.run_line", run_line)
+        patch.setattr("codemode.service.batch.scripts.run_line", run_line)
         run_batch(source, output, workers=1)
     assert [result["line"] for result in results(output)] == [1, 2]
     assert run_batch(source, output).statuses == {"ok": 5}
@@ -296,11 +297,11 @@ def test_a_fault_of_the_machine_is_blamed_on_no_line(tmp_path):
     line = lines.Line(1, b'{"id": 1, "script": "1"}')
     policy = sandbox.Policy.load("strict").grant(read=[str(folder)])
     with CodeMode(policy=policy) as cm:
-        assert lines.run_line(cm, line).status == "ok"
+        assert scripts.run_line(cm, line).status == "ok"
     with closing(CodeMode(policy=policy)) as cm:
         folder.rmdir()
         with pytest.raises(sandbox.PolicyError):
-            lines.run_line(cm, line)
+            scripts.run_line(cm, line)
 
 
 def test_lines_take_files_stdin_plain_and_limits(source, output):
@@ -325,7 +326,10 @@ def test_lines_take_files_stdin_plain_and_limits(source, output):
 
 
 def test_only_scripts_that_wait_for_tools_share_a_core():
-    assert (shares(2, None, None)[0].workers, shares(2, None, None, waits_for_tools=True)[0].workers) == (
+    assert (
+        shares(2, None, None)[0].workers,
+        shares(2, None, None, runs_per_core=Scripts({"tools": [print]}).runs_per_core)[0].workers,
+    ) == (
         2,
         4,
     )
