@@ -28,7 +28,7 @@ def _prepare(job: Job) -> WorkingFolder | None:
     become_stdin(job.attachment)
     if not job["files"]:
         return None
-    folder = WorkingFolder()
+    folder = WorkingFolder([])
     try:
         folder.enter()
         for path, (data, mode) in job["files"].items():

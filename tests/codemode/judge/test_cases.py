@@ -74,7 +74,8 @@ def test_each_case_is_fresh(judge, language, solution):
         "import atexit; atexit.register(print, input())",
         "out = open(1, 'w'); out.write(input())",
         "def main(): print(input()); exit()\nif __name__ == '__main__': main(); print('more')",
-        "import sys; sys.setrecursionlimit(10**6)\ndef f(n): return f(n - 1) if n else input()\nprint(f(10**5))",
+        "import sys; sys.setrecursionlimit(10**6)\ndef f(n): return f(n - 1) if n else input()\n"
+        "print(f(10**5))",
     ],
 )
 def test_python_programs_end_as_python_would_end_them(judge, solution):
