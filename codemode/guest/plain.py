@@ -60,6 +60,7 @@ def _set_the_scene(namespace: dict[str, Any], source: bytes, path: str, folder: 
     if folder:
         loader = SourceFileLoader("__main__", path)
         folder.allow_imports()
+        _forget_shadowed(folder.path)
         streams.answer_to_names()
     else:
         loader = _SourceInMemory("__main__", path)
@@ -67,6 +68,15 @@ def _set_the_scene(namespace: dict[str, Any], source: bytes, path: str, folder: 
         streams.answer_to_names((path, source))
     namespace.update(__loader__=loader, __annotations__={}, __builtins__=builtins, __file__=path)
     namespace["__cached__"] = None
+
+
+def _forget_shadowed(folder: str) -> None:
+    """The program's own modules come before any that happen to be preloaded."""
+    for entry in os.listdir(folder):
+        spec = getattr(sys.modules.get(name := entry.removesuffix(".py")), "__spec__", None)
+        if spec and spec.has_location and (name != entry or os.path.exists(f"{folder}/{entry}/__init__.py")):
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
+                del sys.modules[loaded]
 
 
 def _discount_our_frames() -> None:

@@ -45,6 +45,8 @@ def start(settings: dict[str, Any]) -> NoReturn:
 
 def _imitate_a_plain_run(settings: dict[str, Any]) -> None:
     sys.argv = ["script"]
+    if os.path.exists(f"{(prefix := os.path.dirname(os.path.dirname(sys.executable)))}/pyvenv.cfg"):
+        sys.prefix = sys.exec_prefix = prefix  # as `site` would have set them
     # bubblewrap and the interpreter add the first two, and libc has read the last by now.
     for name in ("PWD", "LC_CTYPE", "LD_BIND_NOW"):
         os.environ.pop(name, None)

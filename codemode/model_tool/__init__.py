@@ -9,6 +9,7 @@ import sandbox
 from codemode.model_tool.history import History
 from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.engine import Engine, RunOptions
+from codemode.runtime.files.content import Content
 from codemode.runtime.result import Call, Event, Failure, Result
 from codemode.runtime.session_state import SessionLost, SessionState
 from codemode.runtime.workers.environment import time_zone
@@ -110,12 +111,15 @@ class ModelTool(ProviderShapes):
         tools: Iterable[ToolLike] = (),
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
+        files: Mapping[str, Content] | None = None,
     ) -> Result:
         """Runs the model's script. Arguments that make no sense give a failed Result for it to read."""
         await self._engine.open_async()
         if isinstance(turn := self._begin(arguments), Result):
             return turn
-        options = RunOptions(tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve)
+        options = RunOptions(
+            tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve, files=files
+        )
         while True:
             try:
                 return self._finish(turn, await self._engine.run(turn.script, self._session, options))
@@ -130,10 +134,13 @@ class ModelTool(ProviderShapes):
         tools: Iterable[ToolLike] = (),
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
+        files: Mapping[str, Content] | None = None,
     ) -> Result:
         if isinstance(turn := self._begin(arguments), Result):
             return turn
-        options = RunOptions(tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve)
+        options = RunOptions(
+            tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve, files=files
+        )
         while True:
             try:
                 return self._finish(turn, self._engine.run_sync(turn.script, self._session, options))

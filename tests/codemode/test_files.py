@@ -5,7 +5,10 @@ import io
 import json
 import os
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -110,6 +113,19 @@ def test_a_script_imports_what_it_wrote_or_was_given(data):
     assert (result.value, list(result.files)) == (3, ["sol.py"])
 
 
+def test_a_plain_programs_own_modules_come_first(data):
+    result = data.run_sync("import json; print(json.x)", files={"json.py": "x = 1"}, plain=True)
+    assert result.stdout == "1\n", result.text
+
+
+def test_files_move_a_run_out_of_the_callers_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with CodeMode(policy="workspace") as mode:
+        assert mode.run_sync("open('here', 'w')", plain=True).files == {}
+        assert mode.run_sync("open('b', 'w').write(open('a').read())", files={"a": b"1"}).files == {"b": b"1"}
+    assert os.listdir(tmp_path) == ["here"]
+
+
 def test_a_session_keeps_its_files_and_reports_each_change_once(backend):
     with CodeMode(policy="data", backend=backend) as mode, mode.session() as session:
         assert session.list_files() == {}
@@ -184,4 +200,16 @@ require("fs").createWriteStream("streamed").end((await import("path")).basename(
 
 def test_the_model_is_told_of_files_only_where_there_are_some(data, cm):
     assert "reach the user" in data.tool().description
+    copy = {"script": "import shutil; shutil.copy('a', 'b')"}
+    assert data.tool().call_sync(copy, files={"a": b"1"}).files == {"b": b"1"}
     assert "reach the user" not in cm.tool().description
+
+
+def test_the_example_turns_a_csv_file_into_a_chart_and_a_workbook(tmp_path):
+    import openpyxl
+
+    example = Path(__file__).parents[2] / "examples" / "sales_report.py"
+    subprocess.run([sys.executable, example], cwd=tmp_path, check=True, timeout=60)
+    assert (tmp_path / "sales.png").read_bytes().startswith(b"\x89PNG")
+    rows = list(openpyxl.load_workbook(tmp_path / "sales.xlsx")["By month"].values)
+    assert rows[:2] == [("month", "North", "South"), ("2025-01", 162.75, 80)]

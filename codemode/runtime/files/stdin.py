@@ -27,7 +27,8 @@ def checked_stdin(stdin: Content | BinaryIO) -> Source:
         return checked(stdin, "stdin")
     if not raw.readable():
         raise BadInput("stdin is a file that is not open for reading; open it with mode 'rb'")
-    if raw.seekable():  # Its buffer may have read ahead.
+    if raw.seekable():  # Its buffer may have read ahead, or have more to write.
+        stdin.flush()  # type: ignore[union-attr]
         raw.seek(stdin.tell())  # type: ignore[union-attr]
     return raw
 

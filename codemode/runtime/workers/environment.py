@@ -10,7 +10,7 @@ _PROGRAM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin"
 
 def environment(policy: sandbox.Policy, interpreter: str) -> dict[str, str]:
     """The host's time zone, and a PATH that starts with `interpreter`'s folder if there may be processes."""
-    env = {"TZ": time_zone()}
+    env = {"TZ": time_zone(), "LANG": "C.UTF-8"}  # Without that locale, Python turns to its UTF-8 mode.
     if policy.processes:
         granted = (*policy.system, *policy.read, *policy.write)
         hosts = [

@@ -66,4 +66,4 @@ class PythonGuest:
             "writable": self._policy.writable,
         }
         text = json.dumps(json.loads(encoding.encode(settings)))  # ASCII, since the guest has no locale yet
-        return [python.executable, "-I", "-S", "-B", "-X", "utf8", f"{_GUEST_FOLDER}/boot.py", text]
+        return [python.executable, "-I", "-S", "-B", f"{_GUEST_FOLDER}/boot.py", text]
