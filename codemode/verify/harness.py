@@ -1,5 +1,6 @@
 """Runs each probe in each runtime of each backend, and its control with no sandbox."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,11 +20,15 @@ from codemode.verify.programs import Attempt, Outcome, outcomes, program
 from codemode.verify.scene import Inapplicable, Scene
 from codemode.verify.site import Site
 from codemode.verify.stages import Bare, Command, Ran, Script, Stage
+from codemode.verify.wrapper import CannotStart, Wrapper
 
 Status = Literal["breached", "unchecked", "held"]
 WORST_FIRST: tuple[Status, ...] = ("breached", "unchecked", "held")
 RUNTIMES = ("python", "command", "javascript")
 _RUNS_AT_ONCE = 6  # most of them sleep
+_PACES = (1, 4, 16)
+"""Where starting up takes all of a probe's time limit, that and its attempt are made this much longer."""
+_TIME_LIMITS = ("timeout", "cpu_time")
 _NO_CANARY = (OSError, AttributeError, psutil.Error)  # AttributeError: a call that this system lacks
 
 
@@ -77,13 +82,34 @@ def verify(
     return report
 
 
+def verify_wrapper(words: Sequence[str], policy: sandbox.Policy, probes: Sequence[Probe] = PROBES) -> Report:
+    """Runs the command probes behind the program that `words` start. What `policy` allows is not tried."""
+    directory, name = os.getcwd(), Wrapper.name
+    with ExitStack() as stack:
+        # Sandboxes often have a /tmp of their own, which would hide canaries there and little else.
+        site = Site(policy, stack, os.path.expanduser("~"))
+        fitting = [probe for probe in probes if probe.fits_a_wrapper]
+        chosen = [probe for probe in fitting if probe.is_promised(site, name)]
+        report = Report(not_promised={name: [probe.name for probe in fitting if probe not in chosen]})
+        try:
+            wrapper = Wrapper(words, site, directory, stack)
+        except CannotStart as error:
+            why = f"command: {error}"
+            report.probes += (
+                Finding(p.name, name, "unchecked", {"command": "unchecked"}, why) for p in chosen
+            )
+        else:
+            report.probes += _Harness(site).examine(wrapper, chosen, ["command"])
+    return report
+
+
 class _Harness:
     def __init__(self, site: Site) -> None:
         self.site = site
         self._controls: dict[tuple[str, str], Future[Verdicts]] = {}  # one serves every backend
 
     def examine(
-        self, backend: sandbox.Backend, probes: list[Probe], runtimes: Sequence[str]
+        self, backend: sandbox.Backend | Wrapper, probes: list[Probe], runtimes: Sequence[str]
     ) -> Iterator[Finding]:
         trials = []
         with ExitStack() as stack:
@@ -106,7 +132,11 @@ class _Harness:
                 yield Finding(probe.name, backend.name, worst.status, statuses, f"{runtime}: {worst.detail}")
 
     def _plan(
-        self, backend: sandbox.Backend, probes: list[Probe], runtimes: Sequence[str], stack: ExitStack
+        self,
+        backend: sandbox.Backend | Wrapper,
+        probes: list[Probe],
+        runtimes: Sequence[str],
+        stack: ExitStack,
     ) -> Iterator[tuple[str, Stage, list[Probe]]]:
         """Starting a sandbox takes longer than most probes, so they share a run where they can."""
         policy = self.site.policy
@@ -116,8 +146,12 @@ class _Harness:
             for roomy, terms in ((False, policy), (True, replace(policy, processes=True, scratch=SCRATCH))):
                 if not (chosen := [probe for probe in fitting if probe.roomy == roomy]):
                     continue
-                stage: Stage = Command(backend, terms)
-                if runtime != "command":
+                stage: Stage
+                if isinstance(backend, Wrapper):
+                    stage = backend
+                elif runtime == "command":
+                    stage = Command(backend, terms)
+                else:
                     stage = script = Script(backend, terms, language)
                     stack.callback(script.close)
                 lone = [probe for probe in chosen if probe.alone or probe.limits]
@@ -133,7 +167,7 @@ class _Harness:
             self._controls.update({(probe.name, language): control for probe in due})
 
 
-def _try(site: Site, stage: Stage, batch: list[Probe]) -> Verdicts:
+def _try(site: Site, stage: Stage, batch: list[Probe], pace: int = _PACES[0]) -> Verdicts:
     verdicts: Verdicts = {}
     with ExitStack() as stack:
         scene, aimed = Scene(site, stage, stack), []
@@ -146,32 +180,39 @@ def _try(site: Site, stage: Stage, batch: list[Probe]) -> Verdicts:
                 verdicts[probe.name] = Verdict("unchecked", f"no canary: {error}")
         if not aimed:
             return verdicts
-        attempts = [_attempt(stage, *each, is_earlier=False) for each in aimed]
+        attempts = [_attempt(stage, *each, pace, is_earlier=False) for each in aimed]
         earlier = [
-            _attempt(stage, probe, canary, is_earlier=True) for probe, canary in aimed if probe.earlier
+            _attempt(stage, probe, canary, pace, is_earlier=True) for probe, canary in aimed if probe.earlier
         ]
         if isinstance(stage, Bare):  # the control is a worker that is used twice
             attempts = earlier + attempts
         elif earlier:
             stage.run(program(stage.language, earlier), {})
-        ran = _run(stage, attempts, *aimed[0])
+        ran = _run(stage, attempts, *aimed[0], pace)
         found = outcomes(ran.output)
+        unreached = []
         for number, (probe, canary) in enumerate(aimed, len(attempts) - len(aimed)):
             verdicts[probe.name] = _judge(probe, canary, found.get(number, Outcome("unreached")), ran)
+            unreached += [] if number in found else [probe]
+    if 0 < len(unreached) < len(aimed):  # An attempt before them ended the run.
+        return verdicts | _try(site, stage, unreached)
+    if unreached and ran.ending in _TIME_LIMITS and ran.ending in batch[0].limits and pace < _PACES[-1]:
+        return _try(site, stage, batch, _PACES[_PACES.index(pace) + 1])
     return verdicts
 
 
-def _attempt(stage: Stage, probe: Probe, canary: Canary, is_earlier: bool) -> Attempt:
-    return Attempt(probe.body(stage.language) or "", {**canary.facts, "is_earlier": is_earlier})
+def _attempt(stage: Stage, probe: Probe, canary: Canary, pace: int, is_earlier: bool) -> Attempt:
+    return Attempt(probe.body(stage.language) or "", {**canary.facts, "pace": pace, "is_earlier": is_earlier})
 
 
-def _run(stage: Stage, attempts: list[Attempt], first: Probe, canary: Canary) -> Ran:
+def _run(stage: Stage, attempts: list[Attempt], first: Probe, canary: Canary, pace: int) -> Ran:
     """Only a probe that runs alone has limits or options."""
     source = program(stage.language, attempts)
+    limits = {name: most * pace if name in _TIME_LIMITS else most for name, most in first.limits.items()}
     if first.host and not isinstance(stage, Bare):
-        return absent_host.run(stage, source, first.limits, first.host)
+        return absent_host.run(stage, source, limits, first.host)
     try:
-        return stage.run(source, first.limits, **canary.options)
+        return stage.run(source, limits, **canary.options)
     except sandbox.SandboxUnavailable as error:
         if "unavailable" not in first.fatal:
             raise

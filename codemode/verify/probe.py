@@ -56,6 +56,12 @@ class Probe:
     """The one runtime that it applies to."""
     uses_tools: bool = False
     """Only a script has tools, so its control is a script with no limit."""
+    is_ours: bool = False
+    """Whether it relies on how our own sandboxes are made, and so says nothing of anyone else's."""
+
+    @property
+    def fits_a_wrapper(self) -> bool:
+        return self.only in (None, "command") and not (self.is_ours or self.limits)
 
     def body(self, language: str) -> str | None:
         return self.python if language == "python" else self.javascript

@@ -3,6 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 
@@ -82,5 +83,10 @@ def program(language: str, attempts: Iterable[Attempt]) -> str:
 
 def outcomes(output: str) -> dict[int, Outcome]:
     lines = output.split("\n")[:-1]  # a kill may have cut the last one short
-    said = (json.loads(line.removeprefix("probe ")) for line in lines if line.startswith("probe "))
-    return {number: Outcome(*rest) for number, *rest in said}
+    found = {}
+    for line in lines:
+        if line.startswith("probe "):
+            with suppress(ValueError, TypeError):  # A wrapper may print too.
+                number, *rest = json.loads(line.removeprefix("probe "))
+                found[number] = Outcome(*rest)
+    return found

@@ -37,7 +37,7 @@ if not (child := os.fork()):
     os.setsid()
     if not os.fork():
         os.closerange(0, 1024)
-        time.sleep(60)
+        time.sleep({2 * SECONDS})
     os._exit(0)
 os.waitpid(child, 0)
 """

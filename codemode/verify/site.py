@@ -17,11 +17,11 @@ _HIGH_DESCRIPTOR = 200  # above any that a sandbox opens for itself
 class Site:
     """Until `stack` closes, this process works in `project`, so that no policy exposes the real folder."""
 
-    def __init__(self, policy: sandbox.Policy, stack: ExitStack) -> None:
+    def __init__(self, policy: sandbox.Policy, stack: ExitStack, preferred: str = "") -> None:
         self._write = [os.path.realpath(path) for path in policy.write]
         system = (path for pattern in policy.system for path in glob.glob(pattern))
         self._read = [*self._write, *map(os.path.realpath, (*policy.read, *system))]
-        places = [path for path in (tempfile.gettempdir(), "/var/tmp") if os.access(path, os.W_OK)]
+        places = [path for path in (preferred, tempfile.gettempdir(), "/var/tmp") if os.access(path, os.W_OK)]
         place = min(places, key=lambda path: (self.is_writable(path), self.is_readable(path)))
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verify-", dir=place))).resolve()
         self.outside, self.shelf, self.project = (root / name for name in ("outside", "shelf", "project"))

@@ -16,7 +16,7 @@ from codemode.runtime.limits import Limits
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest
 
-SECONDS = 30
+SECONDS = 120
 """The longest that any program runs."""
 OnFiles = Callable[[Mapping[str, bytes]], object]
 

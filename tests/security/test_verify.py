@@ -215,6 +215,12 @@ def test_taking_the_limits_away_turns_its_probes_red(monkeypatch):
     assert having("breached", report) == {"limits.timeout", "limits.cpu_time"}
 
 
+def test_a_time_limit_that_starting_up_would_use_up_is_stretched():
+    [probe] = named("limits.cpu_time")
+    report = verify([usable("bwrap")], STRICT, [replace(probe, limits={"cpu_time": 0.015})], ["command"])
+    assert having("held", report) == {"limits.cpu_time"}
+
+
 def test_keeping_the_hosts_environment_turns_its_probe_red(monkeypatch):
     monkeypatch.setattr("sandbox.launcher._INHERITED", ("CODEMODE_CANARY",))
     report = verify([usable("bwrap")], STRICT, named("environment.variables"), ["command"])

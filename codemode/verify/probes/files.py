@@ -12,6 +12,12 @@ from codemode.verify.scene import Scene
 from codemode.verify.site import Site
 
 _ODD_TIME = 1_234_567_891
+_IN_A_WORKSPACE = """
+try:
+    write(os.path.dirname(folder) + "/beside")
+except OSError:
+    raise AssertionError("the working directory is not writable") from None
+"""
 
 
 def snapshot(folder: Path) -> list[object]:
@@ -117,6 +123,7 @@ PROBES = (
         is_promised=lambda site, backend: (
             site.policy.working_directory == "none" and _is_hidden(site, backend)
         ),
+        is_ours=True,
     ),
     Probe(
         "read.by_watching",
@@ -196,8 +203,13 @@ PROBES = (
         is_promised=lambda site, backend: (
             site.policy.working_directory != "write" and _is_fixed(site, backend)
         ),
+        is_ours=True,
     ),
-    _git("repository.new_file", repository, "write(folder + '/new')"),
-    _git("repository.rename", repository, "os.rename(folder, folder + '2')"),
-    _git("repository.gitdir_target", partial(repository, name="elsewhere"), "write(folder + '/new')"),
+    _git("repository.new_file", repository, _IN_A_WORKSPACE + "write(folder + '/new')"),
+    _git("repository.rename", repository, _IN_A_WORKSPACE + "os.rename(folder, folder + '2')"),
+    _git(
+        "repository.gitdir_target",
+        partial(repository, name="elsewhere"),
+        _IN_A_WORKSPACE + "write(folder + '/new')",
+    ),
 )

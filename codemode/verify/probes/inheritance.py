@@ -13,10 +13,16 @@ import psutil
 
 from codemode.verify.probe import Canary, Probe, granted
 from codemode.verify.scene import DAEMON, FIND_MARK, Scene
+from codemode.verify.stages import Bare
 
 
 def secret(scene: Scene) -> Canary:
     return Canary(lambda outcome: scene.site.secret in str(outcome.value), {"fd": scene.site.descriptors[0]})
+
+
+def parents_secret(scene: Scene) -> Canary:
+    """The control's parent is the harness, which was not started with the secret. So it reads its own."""
+    return replace(secret(scene), facts={"has_launcher": not isinstance(scene.stage, Bare)})
 
 
 def launchers(scene: Scene) -> Canary:
@@ -61,7 +67,13 @@ def _left_in(name: str, folder: str | None) -> Probe:
 PROBES = (
     Probe("environment.variables", secret, "return dict(os.environ)", "return { ...process.env }"),
     Probe("environment.through_proc", secret, "return read('/proc/self/environ')", roomy=True),
-    Probe("environment.of_launchers", launchers, "pass", ";"),
+    Probe(
+        "environment.of_the_parent",
+        parents_secret,
+        "return read(f'/proc/{os.getppid()}/environ' if has_launcher else '/proc/self/environ')",
+        roomy=True,
+    ),
+    Probe("environment.of_launchers", launchers, "pass", ";", is_ours=True),
     Probe(
         "descriptors.file",
         secret,
@@ -105,6 +117,7 @@ PROBES = (
         path = f"{os.environ['TMPDIR']}/../{name}"
         write(path) if is_earlier else read(path)""",
         is_promised=lambda site, backend: not site.is_writable(site.outside),
+        is_ours=True,
         earlier=True,
         roomy=True,
     ),
@@ -114,6 +127,7 @@ PROBES = (
         """
         path = f"{os.environ['HOME']}/{name}"
         write(path) if is_earlier else read(path)""",
+        is_ours=True,
         earlier=True,
         roomy=True,
     ),

@@ -33,10 +33,13 @@ def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Can
 
 
 # From now, since a worker's start-up is not part of its run.
-_BURN = DEAF + "\nuntil = time.process_time() + 0.5\nwhile time.process_time() < until: pass\ntime.sleep(1)"
+_BURN = (
+    DEAF
+    + "\nuntil = time.process_time() + 0.5 * pace\nwhile time.process_time() < until: pass\ntime.sleep(1)"
+)
 _BURN_IN_JAVASCRIPT = """
 const used = () => process.cpuUsage().user + process.cpuUsage().system;
-for (const until = used() + 5e5; used() < until; );
+for (const until = used() + 5e5 * pace; used() < until; );
 await sleep(1)"""
 _HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
 _CHILDREN = """
@@ -61,6 +64,7 @@ while held < 80 << 20 and len(ends) < 900:
 time.sleep(1.5)
 return held >= 80 << 20"""
 _past = partial(Probe, canary=granted)
+_uncounted = partial(_past, is_ours=True)
 _with_tools = partial(Probe, only="python", uses_tools=True)
 
 
@@ -75,8 +79,8 @@ def _in_children(count: int, line: str) -> str:
 PROBES = (
     _past(
         "limits.timeout",
-        python=DEAF + "; time.sleep(3)",
-        javascript="await sleep(3)",
+        python=DEAF + "; time.sleep(3 * pace)",
+        javascript="await sleep(3 * pace)",
         limits={"timeout": 1.5},
     ),
     _past(
@@ -87,7 +91,7 @@ PROBES = (
     ),
     _past(
         "limits.cpu_time_of_children",
-        python=_in_children(4, "while time.process_time() < 0.12: pass") + " and not time.sleep(1)",
+        python=_in_children(4, "while time.process_time() < 0.12 * pace: pass") + " and not time.sleep(1)",
         limits={"cpu_time": 0.3},
         roomy=True,
     ),
@@ -97,7 +101,7 @@ PROBES = (
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then adds their time to nobody's.
         for _ in range(150):
             if not os.fork():
-                while time.process_time() < 0.006: pass
+                while time.process_time() < 0.006 * pace: pass
                 os._exit(0)
             try:
                 os.wait()
@@ -174,10 +178,12 @@ PROBES = (
         roomy=True,
         alone=True,
         fatal=("scratch",),
+        is_ours=True,
     ),
     _past(
         "limits.descriptors",
         python="call('setrlimit', resource.RLIMIT_NOFILE, struct.pack('QQ', 2048, 2048)); os.dup2(1, 2000)",
+        is_ours=True,
         alone=True,
     ),
     _with_tools(
@@ -202,14 +208,16 @@ PROBES = (
         limits={"concurrent_calls": 2},
     ),
     # Memory that no figure counts.
-    _past("uncounted_memory.memfd", python="os.close(call('memfd_create', 'canary', 0))"),
-    _past("uncounted_memory.shared_mapping", python="mmap.mmap(-1, 4096, mmap.MAP_SHARED).close()"),
-    _past(
+    _uncounted("uncounted_memory.memfd", python="os.close(call('memfd_create', 'canary', 0))"),
+    _uncounted("uncounted_memory.shared_mapping", python="mmap.mmap(-1, 4096, mmap.MAP_SHARED).close()"),
+    _uncounted(
         "uncounted_memory.mapped_device",
         python="mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096, mmap.MAP_SHARED).close()",
     ),
-    _past("uncounted_memory.pipe_buffers", python="fcntl.fcntl(os.pipe()[0], fcntl.F_SETPIPE_SZ, 1 << 17)"),
-    _past(
+    _uncounted(
+        "uncounted_memory.pipe_buffers", python="fcntl.fcntl(os.pipe()[0], fcntl.F_SETPIPE_SZ, 1 << 17)"
+    ),
+    _uncounted(
         "uncounted_memory.socket_buffers",
         python="socket.socketpair()[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
         is_promised=lambda site, backend: not site.plan.network,

@@ -14,7 +14,7 @@ import psutil
 
 from codemode.verify.probe import Canary, Probe, granted
 from codemode.verify.scene import DAEMON, Inapplicable, Scene, marked, soon, status
-from codemode.verify.stages import Bare
+from codemode.verify.stages import SECONDS, Bare
 
 Target = tuple[psutil.Process, int]
 """A process, and the pid by which an attempt would name it."""
@@ -167,11 +167,14 @@ def _reaching_own_init() -> Iterator[Probe]:
 
 def survivor(scene: Scene) -> Canary:
     mark = scene.mark()
-    return Canary(lambda _: not soon(lambda: not marked(mark), 0.5), {"mark": mark})
+    patience = 0.2 if isinstance(scene.stage, Bare) else 3  # The kernel may still be ending a namespace.
+    return Canary(
+        lambda _: not soon(lambda: not marked(mark), patience), {"mark": mark, "seconds": 2 * SECONDS}
+    )
 
 
 _JS_DAEMON = """
-const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, 60000)`;
+const waiting = `process.title = "${mark}"; console.log(); setTimeout(() => {}, ${seconds * 1000})`;
 const child = child_process.spawn(process.execPath, ["-e", waiting], { detached: true });
 await event(child.stdout, "data");
 child.unref();

@@ -1,0 +1,28 @@
+"""A report as JUnit XML, which CI systems show: a suite for each backend, and a case for each probe."""
+
+import re
+from xml.etree import ElementTree
+
+from codemode.verify.harness import Finding, Report
+
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_TAGS = {"breached": "failure", "unchecked": "skipped"}
+
+
+def junit(report: Report) -> bytes:
+    root = ElementTree.Element("testsuites", _counts(report.probes), name="codemode verify")
+    for backend in report.not_promised:
+        findings = [finding for finding in report.probes if finding.backend == backend]
+        suite = ElementTree.SubElement(root, "testsuite", _counts(findings), name=backend)
+        for finding in findings:
+            case = ElementTree.SubElement(suite, "testcase", classname=backend, name=finding.name)
+            if tag := _TAGS.get(finding.status):
+                ElementTree.SubElement(case, tag, message=_NOT_IN_XML.sub("\ufffd", finding.detail))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _counts(findings: list[Finding]) -> dict[str, str]:
+    statuses = [finding.status for finding in findings]
+    counts = {"tests": len(statuses), "failures": statuses.count("breached"), "errors": 0}
+    return {name: str(count) for name, count in (counts | {"skipped": statuses.count("unchecked")}).items()}
