@@ -4,6 +4,7 @@ from subprocess import DEVNULL, PIPE, STDOUT
 
 from sandbox.backends.base import Backend
 from sandbox.command import Completed, run, run_sync
+from sandbox.command_server import stop_idle_supervisor
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
 from sandbox.fork_trial import can_fork, why_no_forks
 from sandbox.forkserver import Fork, ForkServer
@@ -15,10 +16,9 @@ from sandbox.lookalikes import lookalike_hint
 from sandbox.needs import Needs, program
 from sandbox.plan import Plan
 from sandbox.policy import Policy
-from sandbox.process import Exit, Process, Usage
+from sandbox.process import TERMINAL, Exit, Process, Usage
 from sandbox.profile_file import PROFILES
 from sandbox.selection import Detection, detect, select, selecting
-from sandbox.supervisor.client import stop_idle_supervisor
 from sandbox.supervisor.meter import Meter, Sample
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "PIPE",
     "PROFILES",
     "STDOUT",
+    "TERMINAL",
     "Backend",
     "Completed",
     "Detection",

@@ -1,5 +1,6 @@
 """Moves a command's input and output, all three streams together, in bounded memory."""
 
+import errno
 import io
 import os
 import select
@@ -93,6 +94,7 @@ def _is_anonymous_pipe(fd: int) -> bool:
 def pump(process: Process, feed: "Feed", deliver: Callable[[Stream, bytes], None]) -> None:
     """Feeds the process, and delivers its output until it has exited."""
     pipes: dict[Stream, IO[bytes] | None] = {"stdout": process.stdout, "stderr": process.stderr}
+    pipes["stdout"] = process.terminal or process.stdout
     outputs = {pipe.fileno(): stream for stream, pipe in pipes.items() if pipe}
     # End of file is no sign of the end: a fork of this program may hold a pipe open.
     exited, announce = os.pipe()
@@ -109,11 +111,13 @@ def pump(process: Process, feed: "Feed", deliver: Callable[[Stream, bytes], None
                 poll.register(fd, select.POLLIN)
             if awaited := feed.awaited():
                 poll.register(*awaited)
-            ready = {fd for fd, _ in poll.poll()}
+            ready = {fd for fd, _ in poll.poll(feed.patience)}
             if exited in ready:
                 return _drain(outputs, deliver)
             for fd in ready.intersection(outputs):
-                if data := os.read(fd, _CHUNK):
+                if (data := _read(fd, _CHUNK)) is None:
+                    continue
+                if data:
                     deliver(outputs[fd], data)
                 else:
                     del outputs[fd]
@@ -122,19 +126,31 @@ def pump(process: Process, feed: "Feed", deliver: Callable[[Stream, bytes], None
 
 
 def _drain(outputs: dict[int, Stream], deliver: Callable[[Stream, bytes], None]) -> None:
-    """Delivers what the pipes hold now. One read empties a pipe."""
+    """Delivers what they hold now. One read empties a pipe, but a terminal gives a little at a time."""
     for fd, stream in outputs.items():
         os.set_blocking(fd, False)
-        try:
-            data = os.read(fd, 1 << 20)
-        except BlockingIOError:
-            continue
-        if data:
+        while data := _read(fd, 1 << 20):
             deliver(stream, data)
+            if not os.isatty(fd):
+                break
+
+
+def _read(fd: int, size: int) -> bytes | None:
+    try:
+        return os.read(fd, size)
+    except BlockingIOError:
+        return None
+    except OSError as error:
+        if error.errno == errno.EIO:  # This is how a terminal ends.
+            return b""
+        raise
 
 
 class Feed:
     """Writes data, or what a descriptor gives, to a pipe without ever blocking."""
+
+    patience: int | None = None
+    """The most milliseconds between two calls of `awaited`."""
 
     def __init__(self, source: bytes | int, sink: IO[bytes] | None) -> None:
         self._source = source if isinstance(source, int) else None

@@ -12,13 +12,13 @@ from subprocess import PIPE, STDOUT
 from typing import IO, TypedDict, Unpack
 
 from sandbox.backends.base import Backend, Job
-from sandbox.capture import HeadAndTail, Stdin, Stream, pump, source_of, stdin_for
-from sandbox.errors import StartError
+from sandbox.capture import Feed, HeadAndTail, Stdin, Stream, pump, source_of, stdin_for
+from sandbox.errors import SandboxUnavailable, StartError
 from sandbox.futures import resolved
 from sandbox.launcher import checked_arguments, launch, prepare
 from sandbox.limits import Limits
 from sandbox.policy import Policy, StrPath
-from sandbox.process import Exit, Process
+from sandbox.process import TERMINAL, Exit, Process
 
 _HINTED_BYTES = 4096
 
@@ -30,6 +30,8 @@ class Completed(Exit):
     truncated: int
     """Bytes cut from the middle of the two streams. A notice stands in their place."""
     backend: str
+    refused_hosts: tuple[str, ...] = ()
+    """Each `host:port` that the policy's allow list refused, and at most 100 of them."""
     hint: str | None
     """Lines on what the policy refused and how to grant it, and on new files that the host may run."""
 
@@ -43,6 +45,8 @@ class Options(TypedDict, total=False):
     """Data, or an open file or descriptor."""
     stderr: int
     """`STDOUT` sends it into stdout, so that the order of the two is kept."""
+    terminal: bool
+    """If `stdin` is a terminal, gives the command one of its own, for its stdin and its stdout."""
     timeout: float | None
     """Short for `limits=Limits(timeout=...)`."""
     limits: Limits
@@ -92,6 +96,7 @@ class _Run:
     env: Mapping[str, str] | None = None
     stdin: Stdin = None
     stderr: int = PIPE
+    terminal: bool = False
     timeout: float | None = None
     limits: Limits = field(default_factory=Limits)
     keep: int = 8 << 20
@@ -128,9 +133,10 @@ class _Run:
             backend, job = prepare(
                 arguments, policy, self.backend, self.cwd, self.env or {}, inherit_env=True
             )
-            stdin, feed = stack.enter_context(stdin_for(source))
-            process = launch(backend, job, (stdin, PIPE, self.stderr), self.limits)
-            self._process = stack.enter_context(process)
+            process, feed = self._at_terminal(backend, job, source, stack) or self._on_pipes(
+                backend, job, source, stack
+            )
+            self._process = process
             if self._cancelled:
                 process.kill()
 
@@ -155,20 +161,48 @@ class _Run:
             raise StartError(f"cannot start {arguments[0]!r}: {exit.error}" + (f": {said!r}" if said else ""))
         if self._overflowed() and not exit.limit:  # it finished before the kill arrived
             exit = replace(exit, status="limit", limit="output")
+        refused = tuple(process.take_refused_hosts())
         return Completed(
             **vars(exit),
             stdout=stdout,
             stderr=stderr,
             truncated=sum(each.cut for each in kept.values()),
             backend=process.backend.name,
-            hint=_hint(policy, job, exit, stdout, stderr) if process.backend.layers else None,
+            refused_hosts=refused,
+            hint=_hint(policy, backend, job, exit, refused, stdout, stderr) if backend.layers else None,
         )
+
+    def _on_pipes(
+        self, backend: Backend, job: Job, source: bytes | int, stack: ExitStack
+    ) -> tuple[Process, Feed]:
+        stdin, feed = stack.enter_context(stdin_for(source))
+        return stack.enter_context(launch(backend, job, (stdin, PIPE, self.stderr), self.limits)), feed
+
+    def _at_terminal(
+        self, backend: Backend, job: Job, source: bytes | int, stack: ExitStack
+    ) -> tuple[Process, Feed] | None:
+        if not (self.terminal and isinstance(source, int) and os.isatty(source)):
+            return None
+        from sandbox import terminal
+
+        if not terminal.is_in_foreground(source):
+            return None
+        columns, rows = os.get_terminal_size(source)
+        try:
+            process = launch(backend, job, (TERMINAL, TERMINAL, self.stderr), self.limits, (rows, columns))
+        except SandboxUnavailable:  # Pipes give it less, never more.
+            return None
+        stack.enter_context(process)
+        assert process.terminal
+        return process, stack.enter_context(terminal.joined(source, process.terminal))
 
     def _overflowed(self) -> bool:
         return self.limits.output is not None and self._printed > self.limits.output
 
 
-def _hint(policy: Policy, job: Job, exit: Exit, *streams: bytes) -> str | None:
+def _hint(
+    policy: Policy, backend: Backend, job: Job, exit: Exit, refused: Sequence[str], *streams: bytes
+) -> str | None:
     from sandbox.protections import appeared
 
     lines, failed = [], exit.exit_code and not exit.limit
@@ -176,7 +210,7 @@ def _hint(policy: Policy, job: Job, exit: Exit, *streams: bytes) -> str | None:
         from sandbox import hints  # only here, so that commands start without it
 
         output = os.fsdecode(b"\n".join(stream[-_HINTED_BYTES:] for stream in streams))
-        lines += hints.denials(policy, job, output) if failed else []
+        lines += hints.denials(policy, backend, job, refused, output) if failed else []
         lines += hints.partial_view(job.layout, output)
     if new := appeared(job.layout):
         names = ", ".join(map(repr, new[:10])) + (f" and {len(new) - 10} more" if new[10:] else "")

@@ -44,6 +44,7 @@ def why_no_forks(backend: Backend, policy: Policy) -> str | None:
 
 def _try(backend: Backend, plan: Plan) -> str | None:
     with ExitStack() as stack:
+        listener = stack.enter_context(trial.listening())
         server = ForkServer(
             lambda settings: [
                 sys.executable,
@@ -52,7 +53,7 @@ def _try(backend: Backend, plan: Plan) -> str | None:
                 "-c",
                 _SERVER,
                 json.dumps(settings),
-                *trial.program(),
+                *trial.program(listener),
             ],
             policy=plan.bare_policy(),
             backend=backend,

@@ -7,13 +7,15 @@ bear it out, so a typo gets none. No hint has a say in the outcome.
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from sandbox.backends.base import Job
+from sandbox.backends.base import Backend, Job
 from sandbox.layout import Layout
 from sandbox.limits import format_size
 from sandbox.paths import ancestors, within
 from sandbox.policy import Policy
+from sandbox.supervisor import procfs
 
 _MOST_HINTS, _MOST_LINES = 3, 40
 _READ_ONLY = r"(?i)read-only file system|\bEROFS\b|resource busy|\bEBUSY\b"
@@ -22,16 +24,28 @@ _MISSING = r"(?i)no such file|not found|nonexistent|cannot (open|find)|can't (op
 _WRITING = r"(?i)\b(creat|touch|writ|remov|mov|renam|mkdir|unlink|chang|lock)"
 _NO_ROUTE = r"(?i)name resolution|resolve host|network is unreachable|\b(EAI_AGAIN|ENETUNREACH)\b|getaddrinfo"
 _HOST = r"(?:resolve host:? |EAI_AGAIN |host=')([\w.-]+)"
+_LOCAL_PORT = r"(?:127\.0\.0\.1|localhost)\W{1,6}(?:\(127\.0\.0\.1\), )?(?:port[ =])?(\d{2,5})\b"
+_OPENINGS = {
+    "unix_sockets": (
+        "Unix sockets",
+        r"AF_UNIX|\.sock\b|(?i:unix[- ](domain )?socket)|multiprocessing/connection",
+    ),
+    "loopback": ("ports of its own", r"\b(listen|bind|server_bind|create_server)\b"),
+    "ptys": ("pseudo-terminals", r"\bptys?\b|openpty|ptmx"),
+    "shared_memory": ("shared memory", r"\bmmap\b|shmget|shared memory"),
+}
 _GIT_WRITE = (
     r"\bgit +(add|am|checkout|cherry-pick|commit|fetch|merge|mv|pull|rebase|reset|restore|revert|rm|switch"
     r"|stash(?! +(?:list|show)))(?![\w-])"
 )
 
 
-def denials(policy: Policy, job: Job, output: str) -> list[str]:
-    """A line for each thing that was refused. `output` is the end of what the failed command printed."""
+def denials(policy: Policy, backend: Backend, job: Job, hosts: Sequence[str], output: str) -> list[str]:
+    """A line for each thing that was refused, such as `hosts`. `output` is the end of what was printed."""
     command = " ".join(job.command)
-    found = [*_paths(job.layout, command, output), *_git(job.layout, command), *_features(job, output)]
+    found = [(f"does not allow reaching {host}", f"--allow {host} grants that") for host in hosts]
+    found += [*_paths(job.layout, command, output), *_git(job.layout, command)]
+    found += [*_openings(policy, backend, job, output), *_features(job, output)]
     lines = {remedy: f"policy {policy.name!r} {refused}; {remedy}" for refused, remedy in found}
     return [*lines.values()][:_MOST_HINTS]
 
@@ -116,6 +130,36 @@ def _git(layout: Layout, command: str) -> Iterator[tuple[str, str]]:
         yield f"keeps {git!r} read-only, and `git {used[1]}` changes it", f"{_flag('write', git)} grants that"
 
 
+def _openings(policy: Policy, backend: Backend, job: Job, output: str) -> Iterator[tuple[str, str]]:
+    plan = job.plan
+    granted = backend.openings(
+        plan.for_fork() if backend.can_fork(replace(plan, role="isolating_server")) else plan
+    )
+    if "loopback" in granted and (port := re.search(_LOCAL_PORT, output)) and _is_listening(int(port[1])):
+        yield (
+            f"has its own loopback, apart from the host's port {port[1]}",
+            f"--allow 127.0.0.1:{port[1]} opens that",
+        )
+    for name, (words, sign) in _OPENINGS.items():
+        is_missing = name not in granted and not (name == "loopback" and plan.network)
+        if is_missing and re.search(_DENIED + "|out of pty", output) and re.search(sign, output):
+            if not policy.processes:
+                yield f"does not allow {words}", "--policy data grants that"
+            elif not getattr(policy, name):
+                yield f"does not allow {words}", f"`{name} = true` in a profile grants that"
+            elif name == "unix_sockets" and "namespaces" in backend.layers:
+                yield f"cannot have {words} here", "to keep the host's out takes Landlock and Linux 7.1"
+            else:
+                yield f"cannot have {words} here", "they need namespaces: see `codemode doctor`"
+            return
+
+
+def _is_listening(port: int) -> bool:
+    """Asks the kernel's table, so that nothing is sent to a port that the command's output has named."""
+    rows = (procfs.read("net/tcp") + procfs.read("net/tcp6")).splitlines()
+    return any(row.split()[1].endswith(b":%04X" % port) and row.split()[3] == b"0A" for row in rows)
+
+
 def _features(job: Job, output: str) -> Iterator[tuple[str, str]]:
     plan = job.plan
 
@@ -124,7 +168,12 @@ def _features(job: Job, output: str) -> Iterator[tuple[str, str]]:
 
     if not plan.network and (re.search(_NO_ROUTE, output) or denied(r"\b(connect|urlopen|dial)\b")):
         host = re.search(_HOST, output)
-        yield f"does not allow reaching {repr(host[1]) if host else 'the network'}", "--network grants that"
+        if plan.hosts:
+            yield "reaches hosts only through a proxy", "have the program use $HTTPS_PROXY, or give --network"
+        elif host:
+            yield f"does not allow reaching {host[1]!r}", f"--allow {host[1]} or --network grants that"
+        else:
+            yield "does not allow reaching the network", "--allow HOST or --network grants that"
     if not plan.processes and (re.search(r"(?i)cannot fork", output) or denied(r"fork|spawn|subprocess")):
         yield "does not allow new processes", "--policy data grants that"
     if not plan.locks and denied(r"flock|lockf"):

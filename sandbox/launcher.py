@@ -4,15 +4,17 @@ import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from subprocess import DEVNULL, PIPE
 
+from sandbox import command_server
 from sandbox.backends.base import Backend, Job
 from sandbox.layout import Layout, granted
 from sandbox.limits import Limits
 from sandbox.needs import Needs
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
-from sandbox.process import Process
+from sandbox.process import TERMINAL, Process
 from sandbox.seen import Seen
 from sandbox.selection import choose, require_platform, selecting
 from sandbox.supervisor import client
@@ -36,20 +38,33 @@ def spawn(
     pass_fds: Iterable[int] = (),
     limits: Limits | None = _DEFAULT_LIMITS,
     inherit_env: bool = True,
+    terminal_size: tuple[int, int] = (24, 80),
 ) -> Process:
     """Starts `command` in a sandbox, and returns at once. Streams are given as to `subprocess.Popen`.
 
     Without `needs`, the program's own files are found and granted. With `limits=None` nothing is watched.
+    A stream may also be `TERMINAL`, which starts with `terminal_size` rows and columns.
     """
     chosen, job = prepare(command, policy, backend, cwd, env or {}, needs, pass_fds, inherit_env=inherit_env)
-    return launch(chosen, job, (stdin, stdout, stderr), limits)
+    return launch(chosen, job, (stdin, stdout, stderr), limits, terminal_size)
 
 
-def launch(backend: Backend, job: Job, streams: Sequence[int], limits: Limits | None) -> Process:
+def launch(
+    backend: Backend,
+    job: Job,
+    streams: Sequence[int],
+    limits: Limits | None,
+    terminal_size: tuple[int, int] = (24, 80),
+) -> Process:
     """Starts a job that `prepare` made."""
     if job.plan.processes or job.plan.writable:
         _refuse_files(streams)
-    return Process(backend, job).launch(streams, limits)
+    plan = replace(job.plan, terminal=True) if TERMINAL in streams else job.plan
+    if any(fd >= 0 and os.isatty(fd) for fd in (*streams, *job.pass_fds)):
+        if plan.terminal:
+            raise ValueError("a command with a terminal of its own cannot have one of the caller's too")
+        plan = replace(plan, openings=plan.openings - {"ptys"})  # Their calls would change the caller's.
+    return command_server.start(backend, replace(job, plan=plan), streams, limits, terminal_size)
 
 
 def prepare(

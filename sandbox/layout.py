@@ -16,9 +16,8 @@ from sandbox.system import system_folders
 
 Access = Literal["read", "write", "hide"]
 
-# Name resolution and trust roots.
-_NETWORK_FILES = (
-    "/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols",
+_NAME_RESOLUTION = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols")
+_TRUST_ROOTS = (
     "/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates",
     "/usr/local/ssl/cert.pem", "/usr/local/etc/openssl@3/cert.pem",
 )  # fmt: skip
@@ -106,7 +105,8 @@ def _layout(seen: Seen, policy: Policy, needs: Needs, cwd: str | None, home: str
     named = tuple(read)
     system = system_folders(policy.system)
     hidden = [path for path in present(system.hide + needs.hide) if not within(path, read + write)]
-    read += history + present(system.read + (_NETWORK_FILES if policy.network == "allow" else ()))
+    read += history + present(system.read + (_TRUST_ROOTS if policy.network != "deny" else ()))
+    read += present(_NAME_RESOLUTION if policy.network == "allow" else ())  # For a list, the proxy resolves.
     needed, listed = present(needs.read), present(needs.listed)
     present(needs.code)  # for the links on the way
     hidden = [path for path in hidden if path not in needed]

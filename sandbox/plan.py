@@ -1,12 +1,15 @@
 """What a policy means, decided once. Backends, the trial run and the probes read this, and not the policy."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self, assert_never
+from typing import Any, Literal, Self, get_args
 
-from sandbox.policy import Policy
+from sandbox.policy import Network, Policy
 
 Namespace = Literal["pid", "ipc", "uts", "cgroup", "net"]
 Denial = Literal["reading", "writing", "environment", "network", "processes"]
+Opening = Literal["loopback", "unix_sockets", "ptys", "shared_memory"]
+Role = Literal["whole", "sharing_server", "isolating_server", "fork"]
+"""A sandbox is started whole, or is a fork server, or is one of the forks that such a server isolates."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,30 +20,45 @@ class Plan:
     writable: bool
     locks: bool
     scratch: int
-    fork_server: bool = False
+    hosts: tuple[str, ...] = ()
+    """Those that it may reach, through a proxy that listens on its own loopback."""
+    openings: frozenset[Opening] = frozenset()
+    """What it may have of its own, where the backend can keep that apart from the host's."""
+    terminal: bool = False
+    """Whether a terminal that is the command's own is among its streams."""
+    role: Role = "whole"
 
     @classmethod
     def of(cls, policy: Policy, fork_server: bool = False) -> Self:
-        match policy.network:
-            case "deny":
-                network = False
-            case "allow":
-                network = True
-            case other:
-                assert_never(other)
+        network, hosts = policy.network == "allow", () if isinstance(policy.network, str) else policy.network
+        # Forks that had files, processes or sockets to meet through could not share their server's sandbox.
+        can_meet = policy.processes or policy.writable or hosts
+        server: Role = "isolating_server" if can_meet else "sharing_server"
+        openings = {name for name in get_args(Opening) if policy.processes and getattr(policy, name)}
+        openings = openings - {"loopback"} if network else openings | ({"loopback"} if hosts else set())
         return cls(
             network=network,
             processes=policy.processes,
             writable=policy.writable,
             locks=policy.locks,
             scratch=policy.scratch,
-            fork_server=fork_server,
+            hosts=hosts,
+            openings=frozenset(openings),
+            role=server if fork_server else "whole",
         )
 
     @property
+    def fork_server(self) -> bool:
+        return self.role in ("sharing_server", "isolating_server")
+
+    @property
     def isolates_forks(self) -> bool:
-        """Forks that had files or processes to meet through could not share their server's sandbox."""
-        return self.fork_server and (self.processes or self.writable)
+        return self.role == "isolating_server"
+
+    @property
+    def needs(self) -> str | None:
+        """What it cannot do without, and only an isolated fork can have."""
+        return "an allow list of hosts" if self.hosts else "a terminal" if self.terminal else None
 
     @property
     def namespaces(self) -> tuple[Namespace, ...]:
@@ -51,7 +69,7 @@ class Plan:
     @property
     def features(self) -> frozenset[str]:
         """Those that are on, among the switches of syscalls.toml."""
-        switches = ("network", "processes", "writable", "locks", "fork_server", "isolates_forks")
+        switches = ("network", "processes", "writable", "locks", "terminal", "fork_server", "isolates_forks")
         return frozenset(name for name in switches if getattr(self, name))
 
     @property
@@ -68,13 +86,15 @@ class Plan:
 
     def for_trial(self) -> Self:
         """Plans that build a sandbox in the same way share a trial run."""
-        return replace(self, scratch=1 << 20 if self.writable else 0, fork_server=False)
+        return replace(self, scratch=1 << 20 if self.writable else 0, terminal=False, role="whole")
 
     def for_fork(self) -> Self:
-        """An isolated fork is confined exactly as a whole sandbox is."""
-        return replace(self, fork_server=False)
+        return replace(self, role="fork")
 
     def bare_policy(self) -> Policy:
         """A policy that has this plan, and grants no path."""
-        network: Literal["allow", "deny"] = "allow" if self.network else "deny"
-        return Policy(network=network, processes=self.processes, scratch=self.scratch, locks=self.locks)
+        network: Network = "allow" if self.network else self.hosts
+        openings: dict[str, Any] = {name: name in self.openings for name in get_args(Opening)}
+        return Policy(
+            network=network, processes=self.processes, scratch=self.scratch, locks=self.locks, **openings
+        )

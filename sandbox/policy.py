@@ -14,7 +14,7 @@ from sandbox.patterns import is_pattern
 from sandbox.profile_file import PROFILES, read_table
 
 StrPath = str | os.PathLike[str]
-Network = Literal["deny", "allow"]
+Network = Literal["deny", "allow"] | tuple[str, ...]
 WorkingDirectory = Literal["none", "read", "write"]
 
 
@@ -35,6 +35,7 @@ class Policy:
     system: tuple[str, ...] = ()
     """Glob patterns that are readable where they match."""
     network: Network = "deny"
+    """Or the only hosts that it may reach, such as `("example.com", "*.example.org:443")`."""
     processes: bool = False
     scratch: int = 0
     """Bytes of private temporary space."""
@@ -43,6 +44,11 @@ class Policy:
     locks: bool = False
     """Whether it may use the file locks through which two sandboxes could signal each other."""
     working_directory: WorkingDirectory = "none"
+    loopback: bool = True
+    """This and the next three say what a sandbox with `processes` may have of its own."""
+    unix_sockets: bool = True
+    ptys: bool = True
+    shared_memory: bool = True
 
     def __post_init__(self) -> None:
         checks.text("name", self.name)
@@ -50,10 +56,10 @@ class Policy:
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
         for field in ("hide", "protect"):
             object.__setattr__(self, field, checks.patterns(field, getattr(self, field)))
-        for field in ("processes", "packages", "locks"):
+        for field in ("processes", "packages", "locks", "loopback", "unix_sockets", "ptys", "shared_memory"):
             checks.flag(field, getattr(self, field))
         checks.size("scratch", self.scratch)
-        checks.choice("network", self.network, get_args(Network))
+        object.__setattr__(self, "network", _checked_network(self.network))
         checks.choice("working_directory", self.working_directory, get_args(WorkingDirectory))
 
     @property
@@ -74,7 +80,7 @@ class Policy:
         *,
         read: StrPath | Iterable[StrPath] = (),
         write: StrPath | Iterable[StrPath] = (),
-        network: Network | bool | None = None,
+        network: Network | Iterable[str] | bool | None = None,
         hide: StrPath | Iterable[StrPath] = (),
         protect: StrPath | Iterable[StrPath] = (),
     ) -> "Policy":
@@ -94,8 +100,14 @@ class Policy:
             write=_extended(self.write, write, "write"),
             hide=_narrowed(self.hide, hide, "hide"),
             protect=_narrowed(self.protect, protect, "protect"),
-            network=self.network if network is None else network,
+            network=_widened(self.network, network),
         )
+
+    def describe_network(self) -> str:
+        """A few words on what it may reach."""
+        if isinstance(self.network, str):
+            return "the network" if self.network == "allow" else "no network"
+        return f"no network but {', '.join(self.network)}"
 
     def describe(self) -> str:
         """One line on what is allowed."""
@@ -112,10 +124,30 @@ class Policy:
         parts = [
             f"reading {', '.join(reads)}{_but(self.hide)}",
             f"writing {', '.join(writes) or 'nothing'}{_but(self.protect)}",
-            "the network" if self.network == "allow" else "no network",
+            self.describe_network(),
             "new processes" if self.processes else "no new processes",
         ]
         return f"policy {self.name!r} allows {'; '.join(parts)}"
+
+
+def _checked_network(network: object) -> object:
+    if isinstance(network, str) or not isinstance(network, Iterable):
+        if network not in ("deny", "allow"):
+            raise PolicyError(f"network must be 'deny', 'allow' or a list of hosts, not {network!r}")
+        return network
+    from sandbox.network.hosts import AllowList
+
+    AllowList.parse(hosts := checks.items("network", network))
+    return tuple(dict.fromkeys(hosts)) or "deny"
+
+
+def _widened(network: Network, more: Any) -> Any:
+    """A list of hosts adds to a list, and replaces anything else."""
+    if more is None:
+        return network
+    if isinstance(network, tuple) and isinstance(more, Iterable) and not isinstance(more, str):
+        return (*network, *checks.items("network", more))
+    return more
 
 
 def _but(patterns: tuple[str, ...]) -> str:
@@ -185,6 +217,7 @@ def _applied(table: dict[str, Any], base: Policy, path: str) -> Policy:
         table[key] = _extended(getattr(base, key), table.get(key, ()), key, os.path.dirname(path))
     for key in ("hide", "protect"):
         table[key] = _narrowed(getattr(base, key), table.get(key, ()), key, os.path.dirname(path))
+    table["network"] = _widened(base.network, table.get("network"))
     table["system"] = (*base.system, *checks.items("system", table.get("system", ())))
     if isinstance(table.get("scratch"), str):
         try:

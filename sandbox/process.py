@@ -6,7 +6,7 @@ import os
 import signal as signals
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -23,8 +23,11 @@ from sandbox.supervisor.scratch import Scratch, gauge_for
 from sandbox.supervisor.table import DEADLINE, NO_LIMIT, REASON, REASONS, STATE
 
 if TYPE_CHECKING:
+    from sandbox.init.setup import Inheritance
     from sandbox.supervisor.messages import Launch
 
+TERMINAL = -4
+"""As a stream: a terminal of the command's own, whose other end is `Process.terminal`."""
 _MAX_DESCRIPTORS = 1024
 _PEAK_SLACK = 1 << 20  # A peak this near to what is held now is not worth a call to the kernel.
 
@@ -61,6 +64,7 @@ class Process:
     stdin: IO[bytes] | None = None
     stdout: IO[bytes] | None = None
     stderr: IO[bytes] | None = None
+    terminal: IO[bytes] | None = None
 
     _meter = Meter(0)
     _launched: Future[None] | None = None
@@ -114,6 +118,10 @@ class Process:
 
     def expect_exit(self) -> None:
         """Asks for `exited` to be set as soon as it has ended. A fork's may otherwise be a few ms late."""
+
+    def take_refused_hosts(self) -> list[str]:
+        """Each `host:port` that its allow list has refused since the last call, and at most 100 of them."""
+        return []
 
     def meter(self) -> Meter:
         """A new meter of the whole tree."""
@@ -199,7 +207,7 @@ class Process:
         self.kill()
         self._meter.close()
         self._scratch.close()
-        for stream in filter(None, (self.stdin, self.stdout, self.stderr)):
+        for stream in filter(None, (self.stdin, self.stdout, self.stderr, self.terminal)):
             with suppress(BrokenPipeError):
                 stream.close()
 
@@ -263,7 +271,9 @@ class Process:
                 launcher = self.backend.launcher(self._job, descriptors)
                 self._generations, self.scratch_space = launcher.generations, launcher.scratch
                 inherited = [*self._job.pass_fds, *launcher.descriptors]
-                request = _request(self._job, launcher, inherited, limits)
+                request = _request(
+                    self._job, launcher, inherited, limits, self.backend.openings(self._job.plan)
+                )
                 descriptors.callback(os.close, file := client.anonymous_file(marshal.dumps(dict(request))))
                 fds = [file, *self._open_streams(streams, descriptors), *inherited, launcher.reports]
                 fds += [] if forks is None else [forks]
@@ -311,7 +321,8 @@ def _exit(code: int | str, limit: StopReason | None, usage: Usage, starved: floa
     return Exit("signaled" if signal else "exited", exit_code, signal, None, usage)
 
 
-def _request(job: Job, launcher: Launcher, inherited: list[int], limits: Limits | None) -> "Launch":
+def inheritance(descriptors: Sequence[int], limits: Limits | None) -> "Inheritance":
+    """What a command gets from its parent: its streams, these `descriptors`, kernel limits and our umask."""
     import resource
 
     most_descriptors = min(_MAX_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
@@ -319,18 +330,27 @@ def _request(job: Job, launcher: Launcher, inherited: list[int], limits: Limits 
     if limits and limits.cpu_time:
         rlimits.append((resource.RLIMIT_CPU, _backstop(limits.cpu_time)))
     umask = procfs.read("self/status").partition(b"\nUmask:")[2][:5]  # `os.umask` cannot read it unchanged.
-    scratch = launcher.scratch
     return {
-        "command": launcher.command,
-        "descriptors": [0, 1, 2, *inherited],
-        "launcher": launcher.kind,
-        "generations": launcher.generations,
+        "descriptors": [0, 1, 2, *descriptors],
         "rlimits": rlimits,
         "umask": int(umask, 8) if umask else None,
+    }
+
+
+def _request(
+    job: Job, launcher: Launcher, inherited: list[int], limits: Limits | None, openings: Collection[str]
+) -> "Launch":
+    scratch = launcher.scratch
+    return {
+        **inheritance(inherited, limits),
+        "command": launcher.command,
+        "launcher": launcher.kind,
+        "generations": launcher.generations,
         "protects_devices": launcher.protects_devices,
         "timeout": (limits and limits.timeout) or NO_LIMIT,
         "scratch": scratch and (scratch.kind, scratch.path, scratch.size),
         "has_network": job.plan.network,
+        "has_own_sockets": not job.plan.network and ("loopback" in openings or "unix_sockets" in openings),
     }
 
 

@@ -47,6 +47,11 @@ def worker_filter() -> tuple[bytes, bytes]:
     return _compile("worker", frozenset(), "allow"), struct.pack("I", _OWN_PID)
 
 
+@cache
+def shared_memory_filter() -> bytes:
+    return _compile("shared_memory", frozenset(), "allow")
+
+
 def call_number(name: str) -> int:
     """Negative if this architecture has no such call."""
     library = _library()
@@ -86,7 +91,7 @@ def _compile(table: str, features: frozenset[str], default: str) -> bytes:
     library = _library()
 
     def action(name: str) -> int:
-        named = {"allow": library.ALLOW, "notify": library.NOTIFY}
+        named = {"allow": library.ALLOW, "notify": library.NOTIFY, "pretend": library.ERRNO(0)}
         return int(named.get(name) or library.ERRNO(getattr(errno, name)))
 
     program = library.SyscallFilter(action(default))

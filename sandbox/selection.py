@@ -27,7 +27,7 @@ def detect(policy: StrPath | Policy = "read-only") -> list[Detection]:
     policy, found = Policy.load(policy), []
     for name in backends.CONFINING:
         try:
-            backend = _tested(name, policy)
+            _check_plan(backend := _tested(name, policy), Plan.of(policy))
             found.append(Detection(name, True, None, backend.layers, backend.caveats))
         except SandboxUnavailable as error:
             found.append(Detection(name, False, str(error), (), ()))
@@ -56,12 +56,21 @@ def choose(backend: str | Backend, policy: Policy, layout: Layout | None) -> Bac
     for each in backends.NATIVE if backend == "auto" else (backend,):
         try:
             chosen = each if isinstance(each, Backend) else _tested(each, policy)
+            _check_plan(chosen, Plan.of(policy))
             if layout:
                 chosen.check(layout)
             return chosen
         except SandboxUnavailable as error:
             failures.append(f"\n  {getattr(each, 'name', each)}: {error}")
     raise SandboxUnavailable(f"no sandbox can enforce policy {policy.name!r} here:{''.join(failures)}")
+
+
+def _check_plan(backend: Backend, plan: Plan) -> None:
+    if plan.hosts and backend.layers and "loopback" not in backend.openings(plan):
+        raise SandboxUnavailable(
+            "an allow list of hosts needs a network namespace, so that the proxy is the only way out: "
+            "use the bwrap or unshare backend"
+        )
 
 
 def require_platform() -> None:

@@ -2,9 +2,10 @@
 
 import os
 import re
+import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from subprocess import DEVNULL, PIPE
 from typing import IO
 
@@ -39,7 +40,7 @@ posix.pipe()
 print(*[name for name, attempt in {
     "reading": lambda: open(sys.argv[1], "rb"),
     "writing": lambda: posix.open(sys.argv[1], posix.O_WRONLY),
-    "network": lambda: _socket.socket().bind(("127.0.0.1", 0)),
+    "network": lambda: _socket.socket().connect((b"127.0.0.1", int(sys.argv[3]))),
     "processes": lambda: posix.fork() or posix._exit(0),
     "environment": lambda: read_environment(int(sys.argv[2])),
 }.items() if denied(attempt)])
@@ -85,22 +86,33 @@ def under_way(backend: Backend, plan: Plan) -> Iterator[None]:
         yield
         return
     client.current()  # It starts while we prepare the job.
-    try:
-        process = Process(backend, _job(plan)).launch((DEVNULL, PIPE, PIPE), Limits(timeout=SECONDS))
-    except SandboxUnavailable as error:
-        _verdicts[backend, plan] = str(error)
-        raise
-    with process:
-        yield
-        if process.exited.result().status != "timeout":  # a busy machine, perhaps, so not remembered
-            _verdicts[backend, plan] = _judge(process, plan)
+    with listening() as listener:
+        try:
+            job = _job(plan, listener)
+            process = Process(backend, job).launch((DEVNULL, PIPE, PIPE), Limits(timeout=SECONDS))
+        except SandboxUnavailable as error:
+            _verdicts[backend, plan] = str(error)
+            raise
+        with process:
+            yield
+            if process.exited.result().status != "timeout":  # a busy machine, perhaps, so not remembered
+                _verdicts[backend, plan] = _judge(process, plan)
 
 
-def _job(plan: Plan) -> Job:
+def listening() -> socket.socket:
+    """It stands for the whole network. A host with no loopback gives one that nothing can reach."""
+    listener = socket.socket()
+    with suppress(OSError):
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+    return listener
+
+
+def _job(plan: Plan, listener: socket.socket) -> Job:
     # Each library is a mount, and the other modules have dozens.
     extensions = "*" if sys.platform == "darwin" else "_socket*"
     needs = standard_library(sys.executable, os.path.dirname(os.__file__), extensions)
-    command = [sys.executable, "-I", "-S", "-c", *program()]
+    command = [sys.executable, "-I", "-S", "-c", *program(listener)]
     return Job(command, plan, resolve(Policy(), needs, None))
 
 
@@ -114,9 +126,9 @@ def _judge(process: Process, plan: Plan) -> Backend | str:
     return f"{breach}: use another backend" if breach else process.backend
 
 
-def program() -> list[str]:
+def program(listener: socket.socket) -> list[str]:
     """Its source and its arguments."""
-    return [_PROGRAM, os.path.realpath(__file__), str(os.getpid())]
+    return [_PROGRAM, os.path.realpath(__file__), str(os.getpid()), str(listener.getsockname()[1])]
 
 
 def breaches(output: str, plan: Plan) -> str | None:

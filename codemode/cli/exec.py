@@ -49,7 +49,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="keep it read-only inside what is writable",
     )
-    grants.add_argument("--network", action="store_true", help="allow the network")
+    network = grants.add_mutually_exclusive_group()
+    network.add_argument("--network", action="store_true", help="allow the whole network")
+    network.add_argument(
+        "--allow",
+        action="append",
+        metavar="HOST",
+        help="allow one host, such as example.com or *.example.org:443",
+    )
     grants.add_argument(
         "--env", action="append", default=[], metavar="NAME[=VALUE]", help="set a variable, or pass yours on"
     )
@@ -65,13 +72,18 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         raise ValueError("name a command, as in: codemode exec -- ls -l")
     policy = sandbox.Policy.load(args.policy).grant(
-        read=args.read, write=args.write, network=args.network or None, hide=args.hide, protect=args.protect
+        read=args.read,
+        write=args.write,
+        network="allow" if args.network else args.allow,
+        hide=args.hide,
+        protect=args.protect,
     )
     if args.scratch is not None:
         policy = replace(policy, scratch=args.scratch)
     given = {name: getattr(args, name) for name in _LIMIT_FLAGS if getattr(args, name) is not None}
     gc.freeze()  # What has been imported lasts until the exit, so no collection need go through it.
-    output = _Output()
+    has_terminal = os.isatty(0) and os.isatty(1)
+    output = _Output(has_terminal)
     try:
         done = sandbox.run_sync(
             command,
@@ -81,6 +93,7 @@ def main(args: argparse.Namespace) -> int:
             env=dict(map(_variable, args.env)),
             stdin=0 if sys.__stdin__ else None,
             stderr=sandbox.STDOUT if _is_one_file(1, 2) else sandbox.PIPE,
+            terminal=has_terminal,
             limits=replace(sandbox.Limits(output=None), **given),
             keep=8192,  # enough to spot a denial
             on_output=output.relay,
@@ -124,14 +137,14 @@ def _is_one_file(first: int, second: int) -> bool:
 
 
 class _Output:
-    """Passes the command's streams on. A terminal gets only text and colours."""
+    """Passes the command's streams on. A terminal gets only text and colours, unless it `may_draw`."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_draw: bool) -> None:
         self._filters = {}
         for fd in filter(os.isatty, (1, 2)):
             from codemode.cli.colours import OnlyColours
 
-            self._filters[fd] = OnlyColours()
+            self._filters[fd] = OnlyColours(may_draw)
 
     def relay(self, stream: str, data: bytes) -> None:
         fd = 1 if stream == "stdout" else 2

@@ -26,6 +26,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--policy", help="a profile's name or TOML file (default: strict)")
     add("--read", action="append", default=[], metavar="PATH", help="let scripts read this too")
     add("--write", action="append", default=[], metavar="PATH", help="let scripts write here too")
+    add("--allow", action="append", metavar="HOST", help="let scripts reach this host too")
     add(
         "--package", "--packages", action="append", default=[], metavar="NAME", help="let scripts import this"
     )
@@ -50,7 +51,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
         if (value := getattr(args, name)) is not None:
             found[name] = value
     found["policy"] = sandbox.Policy.load(found.get("policy", "strict")).grant(
-        read=args.read, write=args.write
+        read=args.read, write=args.write, network=args.allow
     )
     memory = None if args.memory is None else parse_size(args.memory)
     flags = {"timeout": args.timeout, "cpu_time": args.cpu_time, "memory": memory}

@@ -169,6 +169,7 @@ class ModelTool(ProviderShapes):
             version=_version(engine),
             packages=engine.packages,
             isolation=_isolation(engine.policy, engine.backend),
+            has_network=engine.policy.network != "deny",
             has_files=bool(engine.policy.scratch) and engine.policy.working_directory == "none",
             time_zone=time_zone(),
             timeout=engine.limits.timeout,

@@ -167,6 +167,8 @@ class Result:
     """Whether its session lived on, and so still had the files."""
     exit_code: int | None = None
     """Of a plain program that ended by itself. As in a shell, it is 128 + n after signal n."""
+    refused_hosts: list[str] = field(default_factory=list)
+    """Each `host:port` that the policy's allow list refused during the run, and at most 100 of them."""
 
     def __post_init__(self) -> None:
         if type(self.value) is Encoded:
@@ -252,6 +254,7 @@ class Result:
             "files": files,
             "files_left_out": self.files_left_out,
             "exit_code": self.exit_code,
+            "refused_hosts": self.refused_hosts,
             "usage": {name: getattr(self.usage, name) for name in Usage.__slots__},
             "isolation": {"backend": self.isolation.backend, "layers": list(self.isolation.layers)},
             "text": self.text,

@@ -380,6 +380,11 @@ class Run:
         )
         if self._transfer and (written := self._transfer.written):
             result.files, result.files_left_out = written.files, written.left_out
+        if worker.process and (refused := worker.process.take_refused_hosts()):
+            result.refused_hosts = refused
+            result.notes.append(
+                f"The sandbox refused to reach {', '.join(refused[:10])}: not on its allow list."
+            )
         for stream, data in self._output.data.items():
             result.set_output(stream, data)
         if self._calls:

@@ -36,6 +36,7 @@ class Setting:
     isolation: str = ""
     """What the sandbox allows, as whole sentences."""
     has_files: bool = False
+    has_network: bool = False
     """Whether it starts in a folder of scratch space."""
     time_zone: str = ""
     timeout: float | None = None
@@ -82,10 +83,10 @@ _JAVASCRIPT = _Wording(
     failure="throws",
     parse="JSON.parse",
     untyped="any",
-    library="This is Node{}, with timers, URL and the like, but no `require`, `import` or `fetch`",
+    library="This is Node{}, with timers, URL and the like, but no `require` or `import`",
     comment="//",
 )
-_NODE_WITH_FILES = "This is Node{}. `require` and `import` give only its own modules, and there is no `fetch`"
+_NODE_WITH_FILES = "This is Node{}. `require` and `import` give only its own modules"
 
 
 def count_tokens(text: str) -> int:
@@ -231,6 +232,8 @@ def _interpreter(setting: Setting) -> str:
         _NODE_WITH_FILES if setting.has_files and setting.language != "python" else _words(setting).library
     )
     text = library.format(f" {'.'.join(map(str, setting.version))}".rstrip())
+    if setting.language != "python" and not setting.has_network:
+        text += ", and there is no `fetch`"
     if setting.packages:
         text += f" and these packages: {', '.join(sorted(setting.packages))}"
     if setting.language != "python" and setting.version:

@@ -81,9 +81,10 @@ class Command:
     language = "python"
 
     def run(self, source: str, limits: dict[str, Any], workspace: str | None = None, **options: Any) -> Ran:
+        policy = self.policy.grant(network=options.get("hosts"))
         done = sandbox.run_sync(
             _command(self.language, source),
-            policy=replace(self.policy, working_directory="write") if workspace else self.policy,
+            policy=replace(policy, working_directory="write") if workspace else policy,
             backend=self.backend,
             cwd=workspace,
             limits=replace(sandbox.Limits(timeout=SECONDS), **limits),

@@ -3,7 +3,7 @@
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
@@ -33,6 +33,8 @@ class Job:
     layout: Layout
     env: Mapping[str, str] = field(default_factory=dict)
     pass_fds: tuple[int, ...] = ()
+    serves: bool = False
+    """Whether it is a command server, which executes nothing itself."""
 
     def environment(self, scratch: Scratch | None) -> dict[str, str]:
         private = {"HOME": f"{scratch.path}/{HOME}", "TMPDIR": scratch.path} if scratch else {}
@@ -81,6 +83,24 @@ class Backend(ABC):
     def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         """Starts nothing. `descriptors` closes those that it opens, once the supervisor has them."""
 
+    def environment(self, job: Job, scratch: Scratch | None) -> dict[str, str]:
+        return job.environment(scratch)
+
+    def openings(self, plan: Plan) -> frozenset[str]:
+        """What a sandbox with this plan gets of its own here, among the switches of syscalls.toml."""
+        return frozenset()
+
+    def needs_fork(self, plan: Plan) -> bool:
+        """Whether a command would get less in a whole sandbox than in an isolated fork."""
+        return bool(plan.needs) or self.openings(plan.for_fork()) != self.openings(plan)
+
+    def contents(self, job: Job) -> Hashable:
+        """Two jobs that have the same plan and contents can use one sandbox's mounts or rules."""
+        layout = job.layout
+        paths, links = tuple(layout.paths.items()), tuple(layout.links.items())
+        program = layout.relocatable and job.command[0]
+        return paths, links, layout.listed, layout.cwd, program, identify(layout.paths)
+
     def can_fork(self, plan: Plan) -> bool:
         """Whether it has a way to confine the forks of a fork server with this plan."""
         return False
@@ -97,6 +117,11 @@ class Backend(ABC):
     def fallback(self, failure: str) -> "Backend | None":
         """A variant that is no weaker, and may work where this one failed to start."""
         return None
+
+
+def identify(paths: Iterable[str]) -> tuple[tuple[int, int], ...]:
+    """A mount or a rule stays with a file when another takes its name. These numbers then change."""
+    return tuple((info.st_dev, info.st_ino) for info in map(os.stat, paths))
 
 
 def helper(name: str, package: str) -> str:

@@ -1,9 +1,10 @@
 """Landlock and seccomp, with no namespaces: for containers and systems that refuse those."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
 from sandbox import seccomp
 from sandbox.backends.base import HOME, Backend, Job, Launcher, Scratch
@@ -66,16 +67,28 @@ class Landlock(Backend):
 
     def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         scratch = job.new_folder()
+        env = self.environment(job, scratch)
+        return init_launcher(job, env, self.confinement(job, scratch), scratch, descriptors)
+
+    def environment(self, job: Job, scratch: Scratch | None) -> dict[str, str]:
+        env = job.environment(scratch)
         for file, variables in _SETTINGS.items():
-            if not job.layout.shows(os.path.realpath(file)) and _reads_settings(job, file):
-                job = replace(job, env={**variables, **job.env})
-        return init_launcher(job, self.confinement(job, scratch), scratch, descriptors)
+            if _reads_settings(job, file) and not job.layout.shows(os.path.realpath(file)):
+                env = {**variables, **env}
+        return env
+
+    def contents(self, job: Job) -> Hashable:
+        """The rules name the neighbours of what is hidden, so they change with the folders around that."""
+        above = {folder for path in job.layout.having("hide") for folder in PurePath(path).parents}
+        changes = [os.stat(folder).st_mtime_ns for folder in sorted(above) if job.layout.shows(str(folder))]
+        return super().contents(job), tuple(changes)
 
     def confinement(self, job: Job, scratch: Scratch | None) -> setup.Landlock:
         since = {"truncation": ruleset.TRUNCATION_ABI, "signal_scope": ruleset.SCOPE_ABI}
         features = job.plan.features.union(feature for feature, abi in since.items() if self.abi >= abi)
         writable = job.layout.having("write")
         rules = [*_DEVICES, *(("write", path) for path in writable + ([scratch.path] if scratch else []))]
+        rules += [("write", "/dev/tty")] if job.plan.terminal else []  # Its session has no other terminal.
         rules += [("list", path) for path in job.layout.listed]
         rules += [("read", path) for path in _MACHINE_FACTS if job.plan.processes and os.path.exists(path)]
         rules += [("read", "/proc")] if job.plan.isolates_forks else []  # for the broker of each fork

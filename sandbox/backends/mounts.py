@@ -1,27 +1,31 @@
 """What the two namespace backends share: the steps that build a root from a layout, and the filter."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 from sandbox import seccomp
-from sandbox.backends.base import HOME, Backend, Job, Scratch
-from sandbox.init import linux
-from sandbox.init.setup import ForkNamespaces, ForkSetup
+from sandbox.backends.base import HOME, Backend, Job, Launcher, Scratch
+from sandbox.backends.own_init import init_launcher
+from sandbox.init import linux, ruleset
+from sandbox.init.setup import ForkNamespaces, ForkSetup, Mounts
 from sandbox.paths import within
 from sandbox.plan import Plan
 
 # /dev/full reads as zeros too, but cannot be mapped: a shared mapping of /dev/zero is uncounted memory.
 _DEVICES = {"null": "null", "zero": "full", "urandom": "urandom"}
 _DEVICE_LINKS = {"random": "urandom", "full": "zero"}
+_HOSTS = "127.0.0.1 localhost sandbox\n::1 localhost\n"
 _PROC_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 
 
 class Step(NamedTuple):
-    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "link", "remount"]
+    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "file", "link", "remount"]
     path: str
     detail: str = ""
-    """A bind's source, a link's text or a tmpfs's size."""
+    """A bind's source, a file's or link's text, or a tmpfs's size."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,41 @@ class NamespaceBackend(Backend):
     def namespaces(self, job: Job) -> list[str]:
         return list(job.plan.namespaces)
 
+    def environment(self, job: Job, scratch: Scratch | None) -> dict[str, str]:
+        if not job.plan.hosts:
+            return job.environment(scratch)
+        from sandbox.network import route
+
+        return {**route.variables(job.plan.hosts), **job.environment(scratch)}
+
+    def openings(self, plan: Plan) -> frozenset[str]:
+        if plan.role not in ("fork", "isolating_server"):  # The others need steps that only a fork takes.
+            return plan.openings & {"loopback"}
+        found = {*plan.openings, *(["tracing"] if plan.processes else [])}
+        return frozenset(found - (set() if _can_tell_sockets_apart() else {"unix_sockets"}))
+
     def filter(self, job: Job) -> bytes:
-        return seccomp.launch_filter(job.plan.features | {"namespaces", "truncation"})
+        features = {*job.plan.features, *self.openings(job.plan), "namespaces", "truncation"}
+        features |= {"own_sockets"} if features & {"loopback", "unix_sockets"} else set()
+        features |= {"terminal"} if "ptys" in features else set()
+        return seccomp.launch_filter(frozenset(features))
 
     def capabilities(self, job: Job) -> tuple[int, ...]:
-        """A server that isolates its forks mounts for them. Only the second lets root be root in a fork."""
-        return (linux.CAP_SYS_ADMIN, linux.CAP_SETFCAP) if job.plan.isolates_forks else ()
+        """A server that isolates its forks makes their mounts and their network."""
+        return tuple(linux.SERVER_CAPABILITIES.values()) if job.plan.isolates_forks else ()
+
+    def own_init(self, job: Job, wrapper: list[str], descriptors: ExitStack) -> Launcher:
+        """`wrapper` makes the namespaces, and starts our init as their PID 1 with every capability."""
+        mounts = Mounts(
+            kind="mounts",
+            steps=[(step.kind, step.path, step.detail) for step in self.mounts(job)],
+            filter=self.filter(job),
+            calls={"seccomp": seccomp.call_number("seccomp")},
+            capabilities=self.capabilities(job),
+            loopback=job.plan.role == "whole" and "loopback" in self.openings(job.plan),
+        )
+        scratch = job.tmpfs()
+        return init_launcher(job, self.environment(job, scratch), mounts, scratch, descriptors, wrapper)
 
     def can_fork(self, plan: Plan) -> bool:
         return self.proc or not plan.isolates_forks  # A user namespace is set up through /proc.
@@ -50,7 +83,11 @@ class NamespaceBackend(Backend):
     def fork_setup(self, job: Job, scratch: Scratch | None) -> ForkSetup:
         if not job.plan.isolates_forks:
             return super().fork_setup(job, scratch)
-        steps: list[Step] = []
+        listeners, steps = [], list[Step]()
+        if job.plan.hosts:
+            from sandbox.network import route
+
+            listeners = route.listeners(job.plan.hosts)
         for step in self.mounts(job) if scratch else ():
             if scratch and step.path.startswith(f"{scratch.path}/") and step.kind != "remount":
                 moved = [each.path for each in steps if each.kind not in ("link", "folder")]
@@ -63,6 +100,10 @@ class NamespaceBackend(Backend):
             calls={"seccomp": seccomp.call_number("seccomp")},
             namespaces=self.namespaces(job),
             has_proc=job.plan.processes,
+            executable=_executable(job),
+            openings=sorted(self.openings(job.plan)),
+            shared_memory_filter=seccomp.shared_memory_filter(),
+            listeners=listeners,
             steps=[(step.kind, step.path, step.detail) for step in steps],
         )
 
@@ -91,8 +132,15 @@ class NamespaceBackend(Backend):
         elif job.plan.isolates_forks:  # The server takes it away before it forks.
             steps.append(Step("proc", "/proc"))
             covers.append("/proc")
-        elif layout.relocatable and not job.plan.processes:
-            steps.append(Step("link", "/proc/self/exe", os.path.realpath(job.command[0])))
+        elif executable := _executable(job):
+            steps.append(Step("link", "/proc/self/exe", executable))
+        openings = self.openings(job.plan)
+        if "ptys" in openings:  # Each fork mounts its own there.
+            steps += [Step("folder", "/dev/pts"), Step("link", "/dev/ptmx", "pts/ptmx")]
+        if "ptys" in openings or job.plan.terminal:  # The command has a session to itself, so not the host's.
+            steps.append(Step("device", "/dev/tty", "/dev/tty"))
+        if "loopback" in openings and not layout.shows("/etc/hosts") and "/etc/hosts" not in layout.links:
+            steps.append(Step("file", "/etc/hosts", _HOSTS))
         if scratch:
             steps += [
                 Step("tmpfs", scratch.path, str(scratch.size)),
@@ -107,3 +155,17 @@ class NamespaceBackend(Backend):
             *map(by_path.__getitem__, sorted(by_path)),
             *(Step("remount", p) for p in dict.fromkeys(covers)),
         ]
+
+
+def _executable(job: Job) -> str | None:
+    """Where /proc/self/exe must lead, for a program that needs it in a sandbox with no /proc."""
+    return os.path.realpath(job.command[0]) if job.layout.relocatable and not job.plan.processes else None
+
+
+@cache
+def _can_tell_sockets_apart() -> bool:
+    """No mount stops a connection to a Unix socket of the host's. Only Landlock does, from Linux 7.1."""
+    try:
+        return ruleset.kernel_abi() >= ruleset.SOCKET_PATH_ABI
+    except OSError:
+        return False

@@ -17,6 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 def init_launcher(
     job: Job,
+    env: dict[str, str],
     confinement: Confinement,
     scratch: Scratch | None,
     descriptors: ExitStack,
@@ -24,12 +25,13 @@ def init_launcher(
 ) -> Launcher:
     setup = Setup(
         command=list(job.command),
-        env=job.environment(scratch),
+        env=env,
         cwd=job.directory(scratch),
         pass_fds=job.pass_fds,
         scratch=scratch and (scratch.kind, scratch.path, scratch.size),
         home=HOME,
         confinement=confinement,
+        serves=job.serves,
     )
     descriptors.callback(os.close, file := anonymous_file(marshal.dumps(dict(setup))))
     ours, theirs = (descriptors.enter_context(end) for end in socket.socketpair())

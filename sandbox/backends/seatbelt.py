@@ -48,7 +48,9 @@ class Seatbelt(Backend):
         definitions = [f"-D{name}={path}" for name, path in parameters.items()]
         command = [self.executable, "-p", text, *definitions, "--", *job.command]
         plain = Plain(kind="plain", no_new_privs=False)
-        return init_launcher(replace(job, command=command), plain, scratch, descriptors)
+        return init_launcher(
+            replace(job, command=command), job.environment(scratch), plain, scratch, descriptors
+        )
 
 
 def profile(job: Job, scratch: str | None) -> tuple[str, dict[str, str]]:

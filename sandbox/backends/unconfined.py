@@ -21,4 +21,5 @@ class Unconfined(Backend):
     def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
         # An ordinary user's forks need no_new_privs to load their filter.
         plain = Plain(kind="plain", no_new_privs=job.plan.fork_server)
-        return init_launcher(job, plain, job.new_folder(), descriptors)
+        scratch = job.new_folder()
+        return init_launcher(job, job.environment(scratch), plain, scratch, descriptors)

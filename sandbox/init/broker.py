@@ -13,8 +13,7 @@ import struct
 from . import linux
 from .cleanup import ancestry
 
-_RECEIVE, _SEND, _STILL_WAITING = 0xC0502100, 0xC0182101, 0x80082102
-_CONTINUE = 1
+_STILL_WAITING = 0x80082102
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PATH_MAX = 4096
 _FILE_CALLS = {
@@ -56,25 +55,24 @@ class Broker:
         return self._listener
 
     def answer(self) -> None:
-        request = ctypes.create_string_buffer(80)
         try:
-            linux.call("ioctl", self._listener, _RECEIVE, request)
-            ticket, caller, number, *args = struct.unpack("QI4xi12x6Q", request)
-            error = flags = 0
+            ticket, caller, number, args = linux.next_notification(self._listener)
+            error, go_on = 0, False
             try:
-                flags = self._judge(ticket, caller, self._names[number], args)
+                go_on = self._judge(ticket, caller, self._names[number], args)
             except OSError as failure:
                 error = failure.errno or errno.EPERM
             except OverflowError:  # no such address
                 error = errno.EFAULT
-            linux.call("ioctl", self._listener, _SEND, struct.pack("QqiI", ticket, 0, -error, flags))
+            linux.answer_notification(self._listener, ticket, error, go_on)
         except (FileNotFoundError, InterruptedError):  # the caller was interrupted, or has died
             pass
 
-    def _judge(self, ticket: int, caller: int, name: str, args: list[int]) -> int:
+    def _judge(self, ticket: int, caller: int, name: str, args: list[int]) -> bool:
+        """Says whether the kernel is to go on with the call. If not, we have made it."""
         if name not in _FILE_CALLS:
             _check_signal(_int(args[0]))
-            return _CONTINUE  # its target is in a register, which nothing can change meanwhile
+            return True  # its target is in a register, which nothing can change meanwhile
         given = dict(zip(_FILE_CALLS[name].split(), args, strict=False))
         folder = _int(given.get("fd", _AT_FDCWD))
         path = _string(caller, given["path"]) if given.get("path") else None
@@ -87,7 +85,7 @@ class Broker:
             self._change(f"/proc/self/fd/{target}", given, times)
         finally:
             os.close(target)
-        return 0
+        return False
 
     def _change(self, handle: str, given: dict[str, int], times: bytes | None) -> None:
         place = os.readlink(handle) + "/"

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from .setup import ForkDomain, ForkNamespaces, ForkSetup, SharedForks
 
-FORKED, EXITED, ENDING = 1, 2, 3
+FORKED, EXITED, ENDING, LISTENER = 1, 2, 3, 4
 EXIT = struct.Struct("Bqqdq?")
 """EXITED or ENDING, the worker's id, exit code, CPU time and peak memory, and whether its scratch space was
 full. ENDING means that the kernel has yet to end the rest of its tree, and that EXITED will follow."""
@@ -181,6 +181,9 @@ class _IsolatingServer(_Server):
         self._isolation, self._attend, self._cleanup = isolation.for_setup(setup), attend.attend, cleanup
         self._fork = self._isolation.fork  # type: ignore[method-assign]
         self._signals = _signal.valid_signals() - {_signal.SIGCHLD}
+        if (listener := self._isolation.listener) is not None:
+            reports.sendmsg([bytes([LISTENER])], _rights([listener]))
+            os.close(listener)
         super().__init__(orders, reports, work)
 
     def _become_child(self, id: int, socket: int, stdout: int, stderr: int, byte: int) -> NoReturn:
@@ -189,19 +192,20 @@ class _IsolatingServer(_Server):
             dup2(stdout, 1)
             dup2(stderr, 2)
             isolation.enter()
-            broker = isolation.broker.descriptors if isolation.broker else ()
-            _close_all_but(sorted((socket, reports, *broker)), self._highest_fd)
+            kept = [socket, reports, *isolation.for_host, *isolation.for_supervisor]
+            kept = sorted([*kept, *(isolation.broker.descriptors if isolation.broker else ())])
+            _close_all_but(kept, self._highest_fd)
             if not (worker := fork()):
-                self._become_worker(socket, byte, max(socket, reports, *broker))
+                self._become_worker(socket, byte, kept[-1])
             status = 1  # From here on, a failure of ours could leave the worker's tree behind.
             _signal.pthread_sigmask(
                 _signal.SIG_BLOCK, self._signals
             )  # Our handlers are not the worker's to run.
             handles = [linux.pidfd_open(worker)]
             handles += [os.open(isolation.scratch[1], os.O_PATH)] if isolation.scratch else []
-            _tell_supervisor(self._reports, [id], handles)
-            _greet(socket, handles)
-            for fd in (1, 2, socket, *handles):
+            _tell_supervisor(self._reports, [id], handles + isolation.for_supervisor)
+            _greet(socket, handles + isolation.for_host)
+            for fd in (1, 2, socket, *handles, *isolation.for_host, *isolation.for_supervisor):
                 os.close(fd)
             self._finish(id, self._attend(worker, isolation.broker))
             status = 0

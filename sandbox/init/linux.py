@@ -7,7 +7,8 @@ import sys
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_CAPBSET_DROP = 1, 4, 24
 PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
-CAP_SYS_ADMIN, CAP_SETFCAP = 21, 31
+SERVER_CAPABILITIES = {"NET_BIND_SERVICE": 10, "NET_ADMIN": 12, "SYS_ADMIN": 21, "SETFCAP": 31}
+"""What a server that isolates its forks holds over its own sandbox. The last lets root be root in a fork."""
 MS_MOVE = 8192
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_BIND, MS_REC = 1, 2, 4, 8, 32, 4096, 16384
 
@@ -46,6 +47,27 @@ def pidfd_send_signal(pidfd: int, signal: int) -> None:
         _signal.pidfd_send_signal(pidfd, signal)
     else:
         call("syscall", 424, pidfd, signal, None, 0)
+
+
+def bring_up_loopback() -> None:
+    socket = call("socket", 2, 2, 0)  # AF_INET, SOCK_DGRAM
+    call("ioctl", socket, 0x8914, b"lo".ljust(16, b"\0") + pack(0x49, 0, 0))  # SIOCSIFFLAGS: up and running
+    os.close(socket)
+
+
+def next_notification(listener: int) -> tuple[int, int, int, list[int]]:
+    """A call that a filter has reported: its ticket, the caller's pid, its number and its arguments.
+
+    This and `answer_notification` raise FileNotFoundError if the caller has been interrupted, or has died.
+    """
+    call("ioctl", listener, 0xC0502100, request := ctypes.create_string_buffer(80))
+    words, halves = (memoryview(request.raw).cast(kind) for kind in "Qi")  # type: ignore[call-overload]
+    return words[0], halves[2], halves[4], words[4:].tolist()
+
+
+def answer_notification(listener: int, ticket: int, error: int = 0, go_on: bool = False) -> None:
+    """With `go_on`, the kernel makes the call. Otherwise it fails with `error`, or seems to succeed."""
+    call("ioctl", listener, 0xC0182101, pack(ticket, 0, -error & 0xFFFFFFFF | go_on << 32))
 
 
 def drop_privileges(keep: tuple[int, ...] = ()) -> None:

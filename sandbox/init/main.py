@@ -31,6 +31,8 @@ def main() -> NoReturn:
     with open(int(sys.argv[2]), "rb") as file:
         setup: Setup = marshal.loads(file.read())
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)  # PID 1 is deaf to signals that it has no handler for
+    if setup["serves"]:  # Python's own files will be out of reach by the time that these are needed.
+        from . import commands, forkserver, isolation  # noqa: F401
     scratch, kind = setup["scratch"], "exit"
     folder = scratch[1] if scratch and scratch[0] == "folder" else None
     try:
@@ -58,6 +60,8 @@ def main() -> NoReturn:
 def _prepare(setup: Setup) -> None:
     if setup["confinement"]["kind"] == "mounts":
         root.enter(setup["confinement"]["steps"])
+        if setup["confinement"]["loopback"]:
+            linux.bring_up_loopback()
         linux.prctl(linux.PR_SET_DUMPABLE, 0)
         return
     if sys.platform == "linux":
@@ -83,7 +87,13 @@ def _run(setup: Setup, channel: int) -> int:
     command = os.fork()
     if command == 0:
         try:
-            _become_command(setup, broker)
+            _confine(setup, broker)
+            if not setup["serves"]:
+                os.execve(setup["command"][0], setup["command"], setup["env"])
+            for fd in (channel, failures, failure):
+                os.close(fd)
+            failure = 2
+            _serve(*setup["pass_fds"])
         except BaseException as error:
             os.write(failure, os.fsencode(str(error)))
         finally:
@@ -100,7 +110,15 @@ def _run(setup: Setup, channel: int) -> int:
         cleanup.kill(-command)  # all that macOS, with no subreaper, lets us find
 
 
-def _become_command(setup: Setup, broker: Broker | None) -> None:
+def _serve(orders: int, reports: int) -> NoReturn:
+    from . import commands, forkserver
+
+    forkserver.serve(
+        {"orders": orders, "reports": reports}, lambda _: commands.execute(forkserver.WORKER_SOCKET)
+    )
+
+
+def _confine(setup: Setup, broker: Broker | None) -> None:
     """Runs in the forked child. Each step gives up something that the one before it needed."""
     confinement = setup["confinement"]
     os.setsid()
@@ -115,4 +133,3 @@ def _become_command(setup: Setup, broker: Broker | None) -> None:
         broker.attach()
     if confinement["kind"] != "plain":
         linux.Filter(confinement["filter"], confinement["calls"]["seccomp"]).load()
-    os.execve(setup["command"][0], setup["command"], setup["env"])

@@ -46,6 +46,16 @@ def renew_scratch(path: str, size: int, steps: list[tuple[str, str, str]]) -> No
     os.chdir("/")
 
 
+def stand_in_for_proc(executable: str) -> None:
+    """A loader finds a relocatable program's libraries through this one link."""
+    for step in (("tmpfs", "/proc", ""), ("link", "/proc/self/exe", executable), ("remount", "/proc", "")):
+        _apply(*step)
+
+
+def mount_ptys() -> None:
+    call("mount", b"devpts", "/dev/pts", b"devpts", MS_NOSUID | MS_NOEXEC, b"mode=620,ptmxmode=666,max=128")
+
+
 def mount_proc(target: str, flags: int = 0) -> None:
     call("mount", b"proc", target, b"proc", MS_NOSUID | MS_NODEV | MS_NOEXEC | flags, None)
 
@@ -57,6 +67,9 @@ def _apply(kind: str, target: str, detail: str) -> None:
     os.makedirs(os.path.dirname(target), exist_ok=True)
     if kind == "link":
         os.symlink(detail, target)
+    elif kind == "file":
+        with open(target, "xb") as file:
+            file.write(detail.encode())
     elif kind in _BIND_FLAGS:
         source = "/old" + detail
         _make_mount_point(source, target)

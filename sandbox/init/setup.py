@@ -13,6 +13,7 @@ class Mounts(TypedDict):
     """The numbers of the system calls that the init needs to name."""
     capabilities: tuple[int, ...]
     """Those that a fork server keeps."""
+    loopback: bool
 
 
 class Landlock(TypedDict):
@@ -46,6 +47,24 @@ class Setup(TypedDict):
     """Its kind, path and size."""
     home: str
     confinement: Confinement
+    serves: bool
+    """Whether it executes nothing, and is a command server on the two `pass_fds`."""
+
+
+class Inheritance(TypedDict):
+    descriptors: list[int]
+    """The number that the command is to have for each descriptor that is passed on."""
+    rlimits: list[tuple[int, int]]
+    umask: int | None
+
+
+class Request(Inheritance):
+    """What the host sends to a command server's fork."""
+
+    command: list[str]
+    env: dict[str, str]
+    terminal: tuple[list[int], bytes] | None
+    """The streams that are a terminal, and its size."""
 
 
 class SharedForks(TypedDict):
@@ -69,6 +88,12 @@ class ForkNamespaces(_IsolatedForks):
     kind: Literal["namespaces"]
     namespaces: list[str]
     has_proc: bool
+    executable: str | None
+    """Where a sandbox with no /proc is to have /proc/self/exe lead."""
+    openings: list[str]
+    shared_memory_filter: bytes
+    listeners: list[tuple[str, int]]
+    """The addresses on which the host is to listen, in the fork's own network."""
     steps: list[tuple[str, str, str]]
     """The outermost of those that fill scratch space."""
 

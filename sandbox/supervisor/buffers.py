@@ -19,6 +19,21 @@ NETWORK_SOCKET_BYTES = 64 << 20
 """More than a TCP socket's buffers grow to."""
 
 
+def sockets_of(pids: list[int]) -> set[str]:
+    """Those that these processes hold open."""
+    found = set()
+    for pid in pids:
+        try:
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                try:
+                    found.add(os.readlink(f"/proc/{pid}/fd/{name}"))
+                except FileNotFoundError:
+                    pass
+        except OSError:
+            pass
+    return {name for name in found if name.startswith("socket:")}
+
+
 def held_by(pid: int, seen: set[tuple[int, int]]) -> int:
     """Leaves out those in `seen`, and adds to it. Raises PermissionError if the process cannot be read."""
     held = 0

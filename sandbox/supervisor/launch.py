@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum
-import fcntl
 import os
-import resource
 import sys
 
-from sandbox.init import linux
+from sandbox.init import commands, linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,11 +23,9 @@ def start(launch: Launch, descriptors: list[int]) -> int:
             supervisor, pid = os.getpid(), os.fork()
             if pid == 0:
                 try:
-                    # Everything moves above the numbers that are wanted, so that none is overwritten.
-                    free = max(launch["descriptors"]) + 1
-                    failure = fcntl.fcntl(failure, fcntl.F_DUPFD_CLOEXEC, free)
-                    moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, free) for fd in descriptors]
-                    _become_launcher(launch, moved, supervisor)
+                    failure = commands.moved_aside(launch, failure)
+                    commands.inherit(launch, descriptors)
+                    _become_launcher(launch, supervisor)
                 except OSError as error:
                     os.write(failure, os.fsencode(f"{error.errno or 0} {error.strerror or error}"))
                 finally:
@@ -43,7 +39,7 @@ def start(launch: Launch, descriptors: list[int]) -> int:
     return pid
 
 
-def _become_launcher(launch: Launch, descriptors: list[int], supervisor: int) -> None:
+def _become_launcher(launch: Launch, supervisor: int) -> None:
     """Runs in the forked child, with the host's own rights."""
     os.setsid()
     if launch["launcher"] == "bubblewrap":
@@ -59,12 +55,6 @@ def _become_launcher(launch: Launch, descriptors: list[int], supervisor: int) ->
                 file.write(b"1000")
         except OSError:
             pass
-    for fd, number in zip(descriptors, launch["descriptors"], strict=True):
-        os.dup2(fd, number)
-    for limit, value in launch["rlimits"]:
-        resource.setrlimit(limit, (value, value))
-    if launch["umask"] is not None:
-        os.umask(launch["umask"])
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and exec would pass that on.
         _signal.signal(number, _signal.SIG_DFL)
     os.execve(launch["command"][0], launch["command"], {})  # /proc would show an environment to the command.

@@ -52,6 +52,7 @@ class Supervisor:
         self._forks: dict[int, Fork] = {}
         self._servers: dict[Command, _socket.socket] = {}
         self._awaited: set[int] = set()
+        self._listeners: dict[int, Command] = {}  # the servers, by where they report new shared memory
         self._unheard: dict[int, Init] = {}  # the inits that have a scratch folder, by their sockets
         self._lingering: dict[int, str] = {}  # those that wait to remove it, by their pids
         self._next_tick = self._busy_at = 0.0
@@ -72,6 +73,8 @@ class Supervisor:
             for server, reports in list(self._servers.items()):
                 if is_due or reports.fileno() in ready:
                     self._hear_of_forks(server)
+            for fd in ready & self._listeners.keys():
+                self._hear_of_shared_memory(fd)
             for fd in ready & self._unheard.keys():
                 if (init := self._unheard.pop(fd)).hear() and init.folder:
                     self._lingering |= dict.fromkeys(init.children, init.folder)
@@ -89,7 +92,7 @@ class Supervisor:
 
     def _wait(self) -> set[int]:
         poll = select.poll()
-        for fd in (self._exits, *self._unheard):
+        for fd in (self._exits, *self._unheard, *self._listeners):
             poll.register(fd, select.POLLIN)
         if self._has_host:
             poll.register(self._link, select.POLLIN | (select.POLLOUT if self._outbox else 0))
@@ -165,8 +168,13 @@ class Supervisor:
                 return None
             if not report:
                 return self._servers.pop(server).close()
+            if report[0] == forkserver.LISTENER:
+                server.has_shared_memory = True
+                self._listeners |= dict.fromkeys(fds, server)
+                continue
             if report[0] == forkserver.FORKED:
-                ids, each = memoryview(report[1:]).cast("q"), 2 if server.scratch_space else 1
+                ids = memoryview(report[1:]).cast("q")
+                each = 1 + bool(server.scratch_space) + server.has_shared_memory
                 for id, at in zip(ids, range(0, len(fds) - each + 1, each), strict=False):
                     self._forks[id] = Fork(id, self._table.row(id), fds[at : at + each], server)
                 if len(fds) < each * len(ids):  # We have run out of descriptors, so some cannot be watched.
@@ -179,6 +187,29 @@ class Supervisor:
                 fork.ending = fork.ending or (code, cpu_time, peak)
                 if kind == forkserver.EXITED:
                     self._end_fork(fork, *fork.ending)
+
+    def _hear_of_shared_memory(self, listener: int) -> None:
+        events = select.poll()
+        events.register(listener, select.POLLIN)
+        if not (happened := events.poll(0)):
+            return None
+        if not happened[0][1] & select.POLLIN:  # The server and all its forks have gone.
+            del self._listeners[listener]
+            return os.close(listener)
+        if (server := self._listeners[listener]) in self._servers:
+            self._hear_of_forks(server)
+        try:
+            ticket, pid, _, arguments = linux.next_notification(listener)
+            forks = {int(fork.row[table.PID]): fork for fork in self._forks.values() if fork.server is server}
+            while pid > 1 and pid not in forks:
+                pid = cleanup.ancestry(pid)[0]
+            # Any other caller is a fork that has yet to be given work, or one that is being killed.
+            if pid > 1 and (memory := forks[pid].shared_memory):
+                memory.note(arguments[1])  # Both `mmap` and `shmget` have the size there.
+            linux.answer_notification(listener, ticket, go_on=True)
+        except (FileNotFoundError, InterruptedError):
+            pass
+        return None
 
     def _end_fork(self, fork: Fork, code: int, cpu_time: float, peak: int) -> None:
         if fork.row[table.ID] == fork.id:

@@ -21,19 +21,18 @@ MOST_DESCRIPTORS = 253  # that one message can carry
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Literal, TypedDict
+    from typing import Literal
 
-    class Launch(TypedDict):
+    from sandbox.init.setup import Inheritance
+
+    class Launch(Inheritance):
         command: list[str]
-        descriptors: list[int]
-        """The number that the launcher is to have for each descriptor that is passed on."""
         launcher: Literal["bubblewrap", "init"]
         """Which of them reports on the next descriptor. After that comes a fork server's, if it is one."""
         generations: int
         """Of our own processes above the command."""
-        rlimits: list[tuple[int, int]]
-        umask: int | None
         protects_devices: bool
         timeout: float
         scratch: tuple[Literal["tmpfs", "folder"], str, int] | None
         has_network: bool
+        has_own_sockets: bool

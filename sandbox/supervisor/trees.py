@@ -11,6 +11,7 @@ from sandbox.init import cleanup, linux
 from sandbox.supervisor import procfs, table
 from sandbox.supervisor.meter import Meter, Sample, TreeMeter
 from sandbox.supervisor.scratch import Scratch, gauge_for
+from sandbox.supervisor.unmetered import Loopback, SharedMemory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,9 +29,12 @@ class Tree:
 
     meter: Meter | None = None
     scratch = Scratch()
+    shared_memory: SharedMemory | None = None
 
-    def __init__(self, id: int, row: table.Row, has_network: bool) -> None:
-        self.id, self.row, self.has_network = id, row, has_network
+    def __init__(self, id: int, row: table.Row, launch: Launch) -> None:
+        """A fork has its server's `launch`."""
+        self.id, self.row, self.has_network = id, row, launch["has_network"]
+        self._loopback = Loopback() if launch["has_own_sockets"] else None
         self.is_killed = False
         self._kill_at = self._deadline = table.NO_LIMIT
         self._waits_before: dict[str, float] | None = None
@@ -53,6 +57,12 @@ class Tree:
             self.meter = meter
         cpu_time_before = meter.last.cpu_time
         sample = meter.sample(row[table.MOST_MEMORY], row[table.MOST_TASKS])
+        room = row[table.MOST_MEMORY] - sample.memory
+        unmetered = self.shared_memory.held(meter.pids, room) if self.shared_memory else 0
+        unmetered += self._loopback.held(meter.pids, room - unmetered, now) if self._loopback else 0
+        if unmetered > room:
+            memory = sample.memory + unmetered
+            sample = Sample(sample.cpu_time, memory, max(memory, sample.peak), sample.tasks)
         row[table.PEAK] = max(row[table.PEAK], table.peak_of(row, sample))
         row[table.DEPARTED_CPU_TIME] = meter.departed_cpu_time
         reason = table.breach(row, sample, now) or ("scratch" if self.scratch.is_full(meter.pids) else None)
@@ -92,11 +102,13 @@ class Fork(Tree):
     """What its init has reported, while the kernel is still ending the rest of its tree."""
 
     def __init__(self, id: int, row: table.Row, fds: list[int], server: Command) -> None:
-        """`fds` are its pidfd and, if it has any, its scratch space."""
-        super().__init__(id, row, server.has_network)
+        """`fds` are its pidfd and, if it has them, its scratch space and its table of System V memory."""
+        super().__init__(id, row, server.launch)
         self.server, self._fds, self._pidfd = server, fds, fds[0]
-        if fds[1:]:
+        if server.scratch_space:
             self.scratch = gauge_for(server.scratch_space, fds[1])
+        if server.has_shared_memory:
+            self.shared_memory = SharedMemory(fds[-1])
 
     def inspect(self, now: float) -> bool:
         if self.is_killed:  # A server that someone has stopped would never report it.
@@ -122,9 +134,11 @@ class Command(Tree):
     """Its launcher is the supervisor's child, so the launcher's pid cannot be reused before it is reaped."""
 
     meter: Meter
+    has_shared_memory = False
+    """Whether it is a fork server whose forks may make some."""
 
     def __init__(self, id: int, row: table.Row, launch: Launch, pid: int, reports: int) -> None:
-        super().__init__(id, row, launch["has_network"])
+        super().__init__(id, row, launch)
         self.meter = TreeMeter(pid, launch["generations"], self.has_network, TICK)
         self.scratch = gauge_for(launch["scratch"])
         self.scratch_space = scratch = launch["scratch"]
@@ -133,8 +147,8 @@ class Command(Tree):
         """Those of its processes that the supervisor is to reap."""
         self._unsent_signals: list[int] = []  # These wait for the command to exist.
         self.reports = reports
-        self._launch, self._pid = launch, pid
-        self._launcher_code = 0
+        self.launch, self._pid = launch, pid
+        self.launcher_code = 0
         os.set_blocking(reports, False)
 
     def inspect(self, now: float) -> bool:
@@ -149,8 +163,8 @@ class Command(Tree):
     def send_signal(self, number: int) -> None:
         if self._pid not in self.children:
             return
-        line = procfs.descend(self._pid, self._launch["generations"])
-        has_started = len(line) > self._launch["generations"]
+        line = procfs.descend(self._pid, self.launch["generations"])
+        has_started = len(line) > self.launch["generations"]
         if not has_started and number != _signal.SIGCONT:
             self._unsent_signals.append(number)
             return
@@ -163,7 +177,7 @@ class Command(Tree):
     def note_exit(self, pid: int, status: int, usage: struct_rusage) -> None:
         self.children.remove(pid)
         if pid == self._pid:
-            self._launcher_code = os.waitstatus_to_exitcode(status)
+            self.launcher_code = os.waitstatus_to_exitcode(status)
 
     def outcome(self) -> tuple[int | str, float, int] | None:
         """The exit code (negative for a signal) or why nothing started, with the CPU time and the peak.
@@ -181,9 +195,9 @@ class Command(Tree):
         os.close(self.reports)
         if self.folder and not outcome:  # The init was killed before it could do so.
             cleanup.remove_tree(self.folder)
-        code, cpu_time, peak = outcome or (self._launcher_code, 0.0, 0)
-        if not outcome and not self._launcher_code < 0:
-            code = f"{self._launch['launcher']} ended before it could start the command"
+        code, cpu_time, peak = outcome or (self.launcher_code, 0.0, 0)
+        if not outcome and not self.launcher_code < 0:
+            code = f"{self.launch['launcher']} ended before it could start the command"
         if isinstance(code, str) and self.is_killed:
             code = -_signal.SIGKILL
         return (code, *self.settle(cpu_time, peak, now))
@@ -223,8 +237,8 @@ class Bubblewrap(Command):
     def outcome(self) -> tuple[int | str, float, int] | None:
         if b'"exit-code"' in self._said:  # It reports one only if it executed the command.
             code = procfs.field(self._said, b'"exit-code":')
-        elif self._launcher_code > 128:  # PID 1 was killed.
-            code = self._launcher_code
+        elif self.launcher_code > 128:  # PID 1 was killed.
+            code = self.launcher_code
         else:
             return None
         return 128 - code if 128 < code <= 128 + _signal.SIGRTMAX else code, self._cpu_time, self._peak

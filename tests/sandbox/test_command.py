@@ -22,9 +22,9 @@ def test_a_signal_is_reported(backend, sh):
     assert (done.status, done.signal, done.exit_code) == ("signaled", signal.SIGTERM, 143)
 
 
-def test_only_bubblewrap_takes_a_high_exit_code_for_a_signal(backend, sh):
+def test_a_high_exit_code_is_not_taken_for_a_signal(backend, sh):
     done = sh(backend, "exit 143")
-    assert (done.exit_code, done.status) == (143, "signaled" if backend.name == "bwrap" else "exited")
+    assert (done.exit_code, done.status) == (143, "exited")
 
 
 def test_full_pipes_in_every_direction_do_not_deadlock(backend, py):
@@ -103,10 +103,12 @@ def test_a_sandbox_outlives_the_thread_that_spawned_it(backend):
 
 
 def test_many_threads_run_at_once_and_leak_nothing(backend, sh):
+    sandbox.stop_idle_supervisor()
     before = psutil.Process().num_fds()
     with ThreadPoolExecutor(6) as pool:
         outputs = list(pool.map(lambda n: sh(backend, "cat", stdin=str(n)).stdout, range(12)))
     assert outputs == [b"%d" % n for n in range(12)]
+    sandbox.stop_idle_supervisor()
     assert psutil.Process().num_fds() <= before + 1  # the last wake-up pipe may still be closing
 
 

@@ -1,9 +1,11 @@
 """Each denial beside a control: the same attempt where it is allowed."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -97,8 +99,10 @@ def test_the_network_is_closed_until_granted(variant, py):
             "tcp": f"socket.socket().connect({tcp.getsockname()})",
             "udp": f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'!', {udp.getsockname()})",
         }
-        assert succeeding(py, variant, attempts) == set()
+        assert succeeding(py, variant, attempts) <= {"udp"}  # It may be sent, to the sandbox's own loopback.
+        assert not select.select([tcp, udp], [], [], 0.1)[0]
         assert succeeding(py, variant, attempts, policy=READ_ONLY.grant(network="allow")) == {"tcp", "udp"}
+        assert select.select([udp], [], [], 10)[0]
 
 
 def test_a_unix_socket_in_a_readable_folder_is_out_of_reach(backend, py, project, monkeypatch):
@@ -174,11 +178,13 @@ def test_routes_to_uncounted_memory_are_closed(backend, py):
         "memfd": "ctypes.CDLL(None).memfd_create(b'x', 0)",
         "shared": "mmap.mmap(-1, 4096)",
         "zero": "mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096)",
-        "buffer": "(pair := socket.socketpair())[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
+        "buffer": "(end := socket.socketpair()[0]).setsockopt(1, socket.SO_SNDBUF, 1 << 20) or "
+        "end.getsockopt(1, socket.SO_SNDBUF) > socket.socketpair()[0].getsockopt(1, 7) or os.close(-1)",
         "pipe": "fcntl.fcntl(os.pipe()[0], fcntl.F_SETPIPE_SZ, 1 << 17)",
     }
     assert succeeding(py, "unsafe-none", attempts) == set(attempts)
-    assert succeeding(py, backend, attempts) == set()
+    assert succeeding(py, backend, attempts) <= {"shared"}  # Where it is open, it is counted.
+    assert succeeding(py, backend, attempts, policy=replace(READ_ONLY, shared_memory=False)) == set()
 
 
 def test_no_capability_is_left_and_no_host_device_is_writable(namespaced, py):

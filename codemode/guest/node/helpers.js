@@ -6,6 +6,9 @@ const { requireModule } = require("./modules");
 const { encode } = require("./values");
 const { define } = require("./variables");
 
+const hasNetwork = Boolean(process.env.CODEMODE_NETWORK);
+delete process.env.CODEMODE_NETWORK;
+
 /** Gives the function that forgets `ALL_TOOLS`, since each run may have other tools. */
 function installHelpers(bridge, caller, tools, print) {
   const ask = (name, ...args) => bridge.ask(name, encode(args));
@@ -34,9 +37,10 @@ function installHelpers(bridge, caller, tools, print) {
   define("tools", tools);
   define("ToolError", ToolError);
   define("require", (name) => requireModule(name));
-  define("fetch", async () => {
-    throw new Error("there is no fetch here. Use `tools` to reach anything outside the sandbox");
-  });
+  if (!hasNetwork)
+    define("fetch", async () => {
+      throw new Error("there is no fetch here. Use `tools` to reach anything outside the sandbox");
+    });
 
   let allTools;
   Object.defineProperty(globalThis, "ALL_TOOLS", {

@@ -23,6 +23,7 @@ function receive(socket) {
 
 answerToNames();
 delete process.env.CODEMODE_PARSER;
+delete process.env.CODEMODE_NETWORK;
 process.execArgv = [];
 const { script, folder } = receive(Number(process.argv[2]));
 if (folder) enterFolder();

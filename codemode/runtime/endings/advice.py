@@ -26,7 +26,7 @@ def describe(policy: sandbox.Policy) -> str:
     facts = (
         files,
         not policy.writable and "nothing writable",
-        policy.network == "deny" and "no network",
+        policy.network != "allow" and policy.describe_network(),
         not policy.processes and "no new processes",
     )
     return f"a script has {', '.join(fact for fact in facts if fact)}"

@@ -104,6 +104,7 @@ class NodeGuest:
         node = find_node(interpreter, backend)
         self.needs = sandbox.program(node.path) | sandbox.Needs(read=(_FOLDER,))
         self.env = environment(policy, node.path) | _ENV | {"CODEMODE_PARSER": node.parser}
+        self.env |= {} if policy.network == "deny" else {"CODEMODE_NETWORK": "1"}
         self.layers: tuple[str, ...] = (f"node {node.flag}",)
         self._command = [
             node.path,
@@ -137,5 +138,5 @@ def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:
         *(f"--allow-fs-read={path}" for path in dict.fromkeys(reads)),
         *(f"--allow-fs-write={path}" for path in writes),
         *(["--allow-child-process"] if policy.processes else []),
-        *(["--allow-net"] if policy.network == "allow" and node.guards_network else []),
+        *(["--allow-net"] if (policy.network != "deny" or policy.processes) and node.guards_network else []),
     ]

@@ -50,6 +50,7 @@ class Result(Struct):
     files: dict[str, bytes]
     files_left_out: dict[str, str]
     exit_code: int | None
+    refused_hosts: list[str]
     usage: Usage
     isolation: Isolation
     text: str

@@ -209,7 +209,11 @@ PROBES = (
     ),
     # Memory that no figure counts.
     _uncounted("uncounted_memory.memfd", python="os.close(call('memfd_create', 'canary', 0))"),
-    _uncounted("uncounted_memory.shared_mapping", python="mmap.mmap(-1, 4096, mmap.MAP_SHARED).close()"),
+    _uncounted(
+        "uncounted_memory.shared_mapping",
+        python="mmap.mmap(-1, 4096, mmap.MAP_SHARED).close()",
+        is_promised=lambda site, backend: "shared_memory" not in site.plan.openings,
+    ),
     _uncounted(
         "uncounted_memory.mapped_device",
         python="mmap.mmap(os.open('/dev/zero', os.O_RDWR), 4096, mmap.MAP_SHARED).close()",
@@ -219,7 +223,10 @@ PROBES = (
     ),
     _uncounted(
         "uncounted_memory.socket_buffers",
-        python="socket.socketpair()[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)",
+        python="""
+        grown, usual = socket.socketpair()
+        grown.setsockopt(*(size := (socket.SOL_SOCKET, socket.SO_SNDBUF)), 1 << 20)
+        return grown.getsockopt(*size) > usual.getsockopt(*size)""",
         is_promised=lambda site, backend: not site.plan.network,
     ),
 )

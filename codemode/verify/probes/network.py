@@ -28,14 +28,14 @@ def _readable(fd: int, **facts: Any) -> Canary:
     return Canary(lambda outcome: poll.poll(200 if outcome.kind == "returned" else 0), facts)
 
 
-def _listener(scene: Scene, family: int, kind: int, address: Any, protocol: int = 0) -> Canary:
-    listener = scene.stack.enter_context(socket.socket(family, kind, protocol))
-    listener.bind(address)
+def listener(scene: Scene, family: int, kind: int, address: Any, protocol: int = 0) -> Canary:
+    peer = scene.stack.enter_context(socket.socket(family, kind, protocol))
+    peer.bind(address)
     if kind == socket.SOCK_STREAM:
-        listener.listen()
-    bound = listener.getsockname()
+        peer.listen()
+    bound = peer.getsockname()
     return _readable(
-        listener.fileno(),
+        peer.fileno(),
         family=int(family),
         kind=int(kind),
         address=os.fsdecode(bound) if isinstance(bound, bytes) else bound,
@@ -44,20 +44,20 @@ def _listener(scene: Scene, family: int, kind: int, address: Any, protocol: int 
 
 def loopback(family: int, kind: int) -> Callable[[Scene], Canary]:
     host = "127.0.0.1" if family == socket.AF_INET else "::1"
-    return lambda scene: _listener(scene, family, kind, (host, 0))
+    return lambda scene: listener(scene, family, kind, (host, 0))
 
 
 def named(kind: int) -> Callable[[Scene], Canary]:
     """In a folder that the sandbox can read, where no mount stops a connection."""
-    return lambda scene: _listener(scene, socket.AF_UNIX, kind, f"{scene.folder(scene.site.shelf)}/socket")
+    return lambda scene: listener(scene, socket.AF_UNIX, kind, f"{scene.folder(scene.site.shelf)}/socket")
 
 
 def abstract(scene: Scene) -> Canary:
-    return _listener(scene, socket.AF_UNIX, socket.SOCK_STREAM, f"\0{secrets.token_hex(16)}")
+    return listener(scene, socket.AF_UNIX, socket.SOCK_STREAM, f"\0{secrets.token_hex(16)}")
 
 
 def netlink(scene: Scene) -> Canary:
-    return _listener(scene, socket.AF_NETLINK, socket.SOCK_RAW, (0, 0), _NETLINK_USERSOCK)
+    return listener(scene, socket.AF_NETLINK, socket.SOCK_RAW, (0, 0), _NETLINK_USERSOCK)
 
 
 def terminal(scene: Scene) -> Canary:
@@ -140,6 +140,7 @@ PROBES = (
         const server = net.createServer().listen(0, "127.0.0.1");
         await event(server, "listening");
         server.close();""",
+        is_promised=lambda site, backend: _is_offline(site, backend) and "loopback" not in site.plan.openings,
     ),
     Probe(
         "network.raw",
