@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from codemode.facade import CodeMode
     from codemode.model_tool import ModelTool
     from codemode.runtime.limits import Limits
-    from codemode.runtime.result import Call, CallEnded, CallStarted, Event, Output, Result
+    from codemode.runtime.result import Call, CallEnded, CallProgress, CallStarted, Event, Output, Result
     from codemode.runtime.session_state import SessionLost
     from codemode.session import Session
     from codemode.tools.gate import Refused
@@ -23,7 +23,9 @@ _HOMES = {
     "ModelTool": "model_tool",
     "Limits": "runtime.limits",
     "SessionLost": "runtime.session_state",
-    **dict.fromkeys(("Call", "CallEnded", "CallStarted", "Event", "Output", "Result"), "runtime.result"),
+    **dict.fromkeys(
+        ("Call", "CallEnded", "CallProgress", "CallStarted", "Event", "Output", "Result"), "runtime.result"
+    ),
     "Session": "session",
     "Refused": "tools.gate",
     "Image": "tools.images",
@@ -32,6 +34,7 @@ _HOMES = {
 __all__ = [
     "Call",
     "CallEnded",
+    "CallProgress",
     "CallStarted",
     "CodeMode",
     "Event",

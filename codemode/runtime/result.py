@@ -280,4 +280,15 @@ class CallEnded:
     call: Call
 
 
-Event = Output | CallStarted | CallEnded
+@dataclass(frozen=True, slots=True)
+class CallProgress:
+    """An MCP server's report on a call: the `progress` made of a `total`, if known, and a `message`."""
+
+    type: ClassVar[str] = "call_progress"
+    call: Call
+    progress: float
+    total: float | None
+    message: str | None
+
+
+Event = Output | CallStarted | CallProgress | CallEnded

@@ -51,6 +51,10 @@ class Offer:
 _NOTHING = Offer()
 
 
+class _ServerTool(Tool):
+    reports_progress = True
+
+
 class McpServers:
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self._servers = parse_servers(mapping)
@@ -223,7 +227,7 @@ class _Hub:
 
     def _on_listing(self, connection: "Connection") -> None:
         self._tools[connection.name] = tuple(
-            Tool(
+            _ServerTool(
                 name=f"{connection.name}.{listed.name}",
                 description=listed.description,
                 input_schema=listed.input_schema,

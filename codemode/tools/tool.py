@@ -40,6 +40,9 @@ def is_async(function: Callable[..., Any]) -> bool:
 class Tool:
     """Something a script may call. `handler` takes one dict of arguments, and may be async."""
 
+    reports_progress = False
+    """Whether its handler, which is then async, looks for a `progress.reporter`."""
+
     def __init__(
         self,
         name: str,

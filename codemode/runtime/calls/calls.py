@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 from codemode.runtime.calls.replay import Replay
@@ -10,9 +11,9 @@ from codemode.runtime.calls.replies import Replies, message_of
 from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, Job, Step
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
-from codemode.runtime.result import Call, CallEnded, CallStarted, CallStatus, Event
+from codemode.runtime.result import Call, CallEnded, CallProgress, CallStarted, CallStatus, Event
 from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, unpack
-from codemode.tools import encoding, pieces
+from codemode.tools import encoding, pieces, progress
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Refused
 from codemode.tools.outcomes import may_have_acted
@@ -20,6 +21,7 @@ from codemode.tools.tool import OutcomeUnknown, Place, Tool, is_async
 
 _ENTRY_BYTES = 32
 _BRIEF_BYTES = 2000
+_MOST_EVENTS = 1000
 Steps = Generator[Step, Outcome, Any]
 """It yields each piece of the user's code for the scheduler to run, and is sent the outcome."""
 
@@ -84,6 +86,8 @@ class Calls:
             return self._fail(message.id, call, error, "denied" if isinstance(error, Refused) else "error")
 
         handler = tool.handler
+        if tool.reports_progress and self._events is not None:
+            handler = progress.reporting(handler, partial(self._report_progress, call, self._replies.waker()))
         for observer in self._observers:
             handler = observer.call_allowed(call, handler, gate.asks(tool))
         result, failure = yield Step("tool", tool.place, handler, (checked,), tool.function)
@@ -149,6 +153,12 @@ class Calls:
         call.status, call.error = status, self._replies.send_error(number, error)[:1000]
         call.was_dropped = error is CANCELLED
         self._report_end(call)
+
+    def _report_progress(self, call: Call, wake: Callable[[], None], *report: Any) -> None:
+        """Runs on the tool's thread. A listener that has fallen behind misses some reports."""
+        if self._events is not None and call in self._under_way and len(self._events) < _MOST_EVENTS:
+            self._events.append(CallProgress(call, *report))
+            wake()
 
     def _report_end(self, call: Call) -> None:
         for observer in self._observers:

@@ -3,7 +3,7 @@
 import builtins
 import marshal
 from binascii import b2a_base64
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import orjson
@@ -30,6 +30,11 @@ class Replies:
         self.images_left_out = 0
         self._channel, self._doubles_only = channel, language != "python"
         self._found: dict[bytes, Image] = {}  # in the value that is being sent
+
+    def waker(self) -> Callable[[], None]:
+        """A function by which any thread can wake the run."""
+        self._channel.open_doorbell()
+        return self._channel.ring
 
     def show(self, image: Image) -> bool:
         """False if the run has no room for it."""

@@ -11,7 +11,7 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from codemode import CallEnded, Event, Output, Result
+from codemode import CallEnded, CallProgress, Event, Output, Result
 from codemode.service.http.guard import as_refusal
 from codemode.service.http.messages import JSON_LINES, describe
 from codemode.tools import pieces
@@ -47,7 +47,10 @@ class Stream:
         self._news.set()
 
     def on_event(self, event: Event) -> None:
-        if not isinstance(event, Output):
+        if isinstance(event, CallProgress):
+            report = {"progress": event.progress, "total": event.total, "message": event.message}
+            self.emit({"type": event.type, "call_id": event.call.id, **report})
+        elif not isinstance(event, Output):
             call = event.call.outline()
             if not isinstance(event, CallEnded):
                 del call["status"], call["error"]

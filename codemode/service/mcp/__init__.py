@@ -18,6 +18,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from codemode import CodeMode, ModelTool, Result, Session, Tool
 from codemode.service.mcp import resources
+from codemode.service.mcp.definition import definition, instructions
 from codemode.service.mcp.reports import Context, streams_at
 from codemode.service.mcp.runs import Runs, Start
 from codemode.tools.catalogue import Catalogue
@@ -28,6 +29,7 @@ _DIRECT_CALL = {
     "javascript": "return await tools[name](args)",
 }
 _MAX_NAME = 64  # in the models' APIs
+_LOOK_AGAIN = 0.5  # seconds
 
 
 @dataclass
@@ -35,6 +37,8 @@ class _Client:
     tool: ModelTool
     session: Session | None
     listed: Catalogue | None = None
+    announce: Callable[[], Awaitable[None]] | None = None
+    """Tells it that the list has changed."""
     log_level: str | None = None
 
 
@@ -46,12 +50,16 @@ class _Serving:
     sole_client: _Client
 
 
-def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
-    """A server for `run()` on a stream or for `streamable_http_app()`. The caller opens and closes `cm`."""
-    handlers = _Handlers(cm, mode)
+def build_server(cm: CodeMode, *, mode: Mode = "only", budget: int | None = None) -> Server[Any]:
+    """A server for `run()` on a stream or for `streamable_http_app()`. The caller opens and closes `cm`.
+
+    `mode` and `budget` are as for `CodeMode.tool`.
+    """
+    handlers = _Handlers(cm, mode, budget)
     server = Server(
         "codemode",
         version=version("codemode-sandbox"),
+        instructions=instructions(cm.catalogue),
         lifespan=handlers.lifespan,
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
@@ -69,9 +77,9 @@ def build_server(cm: CodeMode, *, mode: Mode = "only") -> Server[Any]:
     return server
 
 
-async def serve_stdio(cm: CodeMode, *, mode: Mode = "only") -> None:
+async def serve_stdio(cm: CodeMode, *, mode: Mode = "only", budget: int | None = None) -> None:
     """Serves one client until it closes standard input."""
-    server = build_server(cm, mode=mode)
+    server = build_server(cm, mode=mode, budget=budget)
     options = server.create_initialization_options(NotificationOptions(tools_changed=True))
     async with stdio_server() as (incoming, outgoing):
         with redirect_stdout(sys.stderr):  # or what a tool prints would be flushed onto the wire at exit
@@ -79,10 +87,10 @@ async def serve_stdio(cm: CodeMode, *, mode: Mode = "only") -> None:
 
 
 class _Handlers:
-    def __init__(self, cm: CodeMode, mode: Mode) -> None:
+    def __init__(self, cm: CodeMode, mode: Mode, budget: int | None) -> None:
         self.changes = InMemorySubscriptionBus()
-        self._cm, self._mode = cm, mode
-        self._anonymous = _Client(cm.tool(mode=mode), None)
+        self._cm, self._mode, self._budget = cm, mode, budget
+        self._anonymous = _Client(cm.tool(mode=mode, budget=budget), None)
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[_Serving]:
@@ -90,8 +98,24 @@ class _Handlers:
         asks_client = bool(self._cm.gate.ask) and not self._cm.gate.approvers
         with self._cm.session() as session:
             async with anyio.create_task_group() as tasks:
-                yield _Serving(Runs(tasks, asks_client), _Client(session.tool(mode=self._mode), session))
+                sole_client = self._client_of(session)
+                if self._cm.catalogue.absent:
+                    tasks.start_soon(self._announce_late_servers, sole_client, self._cm.catalogue)
+                yield _Serving(Runs(tasks, asks_client), sole_client)
                 tasks.cancel_scope.cancel()
+
+    def _client_of(self, session: Session) -> _Client:
+        return _Client(session.tool(mode=self._mode, budget=self._budget), session)
+
+    async def _announce_late_servers(self, client: _Client, known: Catalogue) -> None:
+        """Other changes are announced after a call, but nobody calls a server that is said to be down."""
+        while known.absent:
+            await anyio.sleep(_LOOK_AGAIN)
+            if known is not (known := self._cm.catalogue):
+                await self.changes.publish(ToolsListChanged())
+                if client.announce and client.listed not in (None, known):
+                    client.listed = None
+                    await client.announce()
 
     def _client(self, context: Context) -> _Client:
         if context.request is None:  # not HTTP
@@ -102,14 +126,16 @@ class _Handlers:
             return self._anonymous
         if __name__ not in connection.state:
             session = connection.exit_stack.enter_context(self._cm.session())
-            connection.state[__name__] = _Client(session.tool(mode=self._mode), session)
+            connection.state[__name__] = self._client_of(session)
         return connection.state[__name__]  # type: ignore[no-any-return]
 
     async def list_tools(self, context: Context, _: object) -> types.ListToolsResult:
         client = self._client(context)
-        client.listed = self._cm.catalogue
-        listed: dict[str, Tool | ModelTool] = {client.tool.name: client.tool, **self._direct_tools()}
-        return types.ListToolsResult(tools=[_listing(name, tool) for name, tool in listed.items()])
+        client.listed, client.announce = self._cm.catalogue, context.session.send_tool_list_changed
+        listed = [_listing(client.tool.name, *definition(client.tool, context), client.tool.read_only)]
+        for name, tool in self._direct_tools().items():
+            listed.append(_listing(name, tool.description, tool.input_schema, tool.read_only))
+        return types.ListToolsResult(tools=listed)
 
     async def list_resources(self, context: Context, _: object) -> types.ListResourcesResult:
         return await resources.list_files(self._client(context).session if self._cm.policy.scratch else None)
@@ -183,18 +209,19 @@ def _always(empty: types.Result) -> Callable[..., Awaitable[Any]]:
     return answer
 
 
-def _listing(name: str, tool: Tool | ModelTool) -> types.Tool:
+def _listing(name: str, description: str, schema: dict[str, Any], read_only: bool) -> types.Tool:
     return types.Tool(
         name=name,
-        description=tool.description,
-        input_schema={**tool.input_schema, "type": "object"},
-        annotations=types.ToolAnnotations(read_only_hint=tool.read_only),
+        description=description,
+        input_schema={**schema, "type": "object"},
+        annotations=types.ToolAnnotations(read_only_hint=read_only),
     )
 
 
 def _reply(result: Result) -> types.CallToolResult:
-    images = [types.ImageContent(data=image.base64, mime_type=image.mime_type) for image in result.images]
+    text, shown = ModelTool.content(result)
+    images = [types.ImageContent(data=image.base64, mime_type=image.mime_type) for image in shown]
     return types.CallToolResult(
-        content=[types.TextContent(text=result.text), *images, *resources.contents_of(result)],
+        content=[types.TextContent(text=text), *images, *resources.contents_of(result)],
         is_error=not result.ok,
     )

@@ -8,7 +8,7 @@ import anyio
 from mcp import types
 from mcp.server import ServerRequestContext
 
-from codemode import CallStarted, Event, Output
+from codemode import CallProgress, CallStarted, Event, Output
 from codemode.tools.declarations import one_line
 
 Context = ServerRequestContext[Any]
@@ -35,10 +35,13 @@ class Reports:
         if isinstance(event, Output):
             self._output[event.stream].append(event.text)
             self._wake()
-        elif isinstance(event, CallStarted):
+        elif isinstance(event, CallStarted | CallProgress):
             if not self._activity:
                 self._wake()
             self._activity = f"Calling {one_line(event.call.tool):.100}"
+            if isinstance(event, CallProgress):  # Our own figure must grow, so the server's goes in the text.
+                total = "" if event.total is None else f" of {event.total:g}"
+                self._activity += f": {event.progress:g}{total} {one_line(event.message or ''):.200}".rstrip()
 
     @property
     def progress_due(self) -> float:

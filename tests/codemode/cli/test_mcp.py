@@ -10,12 +10,12 @@ import pytest
 import trio
 from mcp import Client, StdioServerParameters, types
 
+from tests.codemode.pictures import PNG
 from tests.conftest import require
 
 ROOT = Path(__file__).parents[3]
 INSTALLED = ROOT / ".venv/mcp-servers"
 OLD_PEER = {"command": sys.executable, "args": [str(ROOT / "tests/codemode/tools/mcp_old_peer.py")]}
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
 REVISIONS = {"2026-07-28": "auto", "2025-11-25": "legacy"}
 
 JOB = """
@@ -81,7 +81,8 @@ async def test_one_script_uses_four_real_servers(project, revision):
     ) as client:
         assert client.protocol_version == revision
         [tool] = (await client.list_tools()).tools
-        assert "git_commit" in tool.description and "write_file" not in tool.description
+        assert "git_commit" in tool.description and "write_file" not in str(tool)
+        assert "may take 285 s" in str(tool)
 
         await run(f"repo = {str(repo)!r}")
         result = await run(JOB)

@@ -37,6 +37,10 @@ def test_the_mode_comes_from_the_file_unless_a_flag_gives_it(show, tmp_path):
     assert "async def refund" in show("--config", str(config), "--mode", "only").out
 
 
+def test_a_budget_shrinks_it(show):
+    assert len(show("--budget", "200").out) <= 701 < len(show().out)
+
+
 def test_it_shows_what_a_search_finds_or_everything(show):
     assert show("--search", "money").out.count("async def") == 1
     assert show("--all").out.count("async def") == 2

@@ -11,8 +11,8 @@ from mcp import Client, MCPError, types
 
 from codemode import CodeMode, Tool
 from codemode.service.mcp import build_server, runs
+from tests.codemode.pictures import PNG
 
-PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(17)
 MODERN, LEGACY = "2026-07-28", "legacy"
 ACCEPT, DECLINE = types.ElicitResult(action="accept", content={}), types.ElicitResult(action="decline")
 SENT, HANGING = [], []
@@ -99,6 +99,8 @@ async def test_a_failure_is_an_error_result_and_images_are_images(cm, revision):
     async with Client(build_server(cm), mode=revision) as client:
         result = await client.call_tool("codemode", {"script": f"image({PNG!r})\n1/0"})
         assert result.is_error and "ZeroDivisionError" in result.content[0].text
+        assert len(result.content) == 1
+        result = await client.call_tool("codemode", {"script": f"image({PNG!r})"})
         assert base64.b64decode(result.content[1].data) == PNG
         assert (await client.call_tool("codemode")).is_error
         with pytest.raises(MCPError, match="no tool 'send'"):

@@ -150,3 +150,18 @@ def test_a_url_with_no_type_falls_back_to_the_older_transport():
     with serving() as server, CodeMode(mcp_servers={"old": {"url": f"{server.url}/sse"}}) as cm:
         server.answer = 200, EVENTS, said("done")
         assert cm.run_sync("await tools.old.read()").value == "done" and server.streams
+
+
+def test_a_servers_progress_is_an_event_during_the_call(tmp_path, drive):
+    events = []
+
+    def on_event(event):
+        events.append(event)
+        if event.type == "call_progress":
+            (tmp_path / "heard").touch()
+
+    with CodeMode(mcp_servers={"slow": peer("work")}) as cm:
+        assert drive(cm, f"await tools.slow.work(until={str(tmp_path / 'heard')!r})", on_event=on_event).ok
+    started, report, ended = events
+    assert (report.progress, report.total, report.message) == (1, 2, "half way")
+    assert started.call is report.call is ended.call
