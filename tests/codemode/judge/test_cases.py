@@ -21,7 +21,7 @@ SUMS = {
     "java": "package p; // public class No {\nclass A {}\npublic class Sum {"
     " public static void main(String[] a) {"
     " var s = new java.util.Scanner(System.in); System.out.println(s.nextInt() + s.nextInt()); } }",
-    "rust": "fn main() { let s = std::io::read_to_string(std::io::stdin()).unwrap();"
+    "rust": "fn main() { let mut s = String::new(); std::io::stdin().read_line(&mut s).unwrap();"
     ' println!("{}", s.split_whitespace().map(|x| x.parse::<i32>().unwrap()).sum::<i32>()); }',
     "go": 'package main\nimport "fmt"\nfunc main() { var a, b int; fmt.Scan(&a, &b); fmt.Println(a + b) }',
     "bash": "read a b; echo $((a + b))",
