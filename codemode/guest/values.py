@@ -109,11 +109,11 @@ def untag(data: dict[str, Any]) -> Any:
     """The JSON object hook that undoes `pack`."""
     if TAG not in data:
         return data
-    if (tag := data[TAG]) == "str":  # Its base64 is let go first, since the text may be far larger.
-        return "".join(_decode_utf16(a2b_base64(data.pop("v"))))
-    content = data["v"]
+    tag, content = data[TAG], data["v"]
     if tag == "bytes":
         return a2b_base64(content)
+    if tag == "str":
+        return "".join(_decode_utf16(a2b_base64(content)))
     if tag == "int":
         return int(content, 16)
     if tag == "float":

@@ -147,7 +147,8 @@ class _Writer:
         if tag == b"bytes":
             self._plain += memoryview(self._data)[start - 1 : end + 1]
             return
-        units = (a2b_base64(self._data[at : min(at + PIECE, end)]) for at in range(start, end, PIECE))
+        size = PIECE // 8  # Each lone surrogate costs a call to the codec's error handler.
+        units = (a2b_base64(self._data[at : min(at + size, end)]) for at in range(start, end, size))
         for piece in pieces.quote(map(encoding.plain, pieces.decode(units, "surrogatepass", "utf-16-le"))):
             self._plain += piece
             yield

@@ -72,8 +72,8 @@ class Calls:
             if gate.deny and self._catalogue.hides(tool):
                 raise Refused(f"the host does not allow calls to {tool.name}")
             if is_too_large:
-                problem = f"got more than {MAX_VALUES:,} values in one call; send less, or send it in parts"
-                raise tool.parameters.refusal(problem)
+                excess = f"got more than {MAX_VALUES:,} values in one call; send less, or send it in parts"
+                raise tool.parameters.refusal(excess)
             if positional:
                 arguments = tool.parameters.bind(positional, arguments)
                 call.encoded_arguments = encoding.encode(arguments)
