@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import psutil
 
@@ -43,8 +44,10 @@ def call(*command: str) -> Callable[[], object]:
 def bare_bubblewrap() -> Callable[[], object]:
     """The same namespaces and mounts as ours, with no filter, limits or supervision."""
     policy = sandbox.Policy.load("read-only")
-    job = Job(["true"], sandbox.Plan.of(policy), resolve(policy, sandbox.Needs(), None))
-    return call("bwrap", *sandbox.select("bwrap", policy).options(job), "--", shutil.which("true"))
+    job = Job(
+        ["true"], sandbox.Plan.of(replace(policy, loopback=False)), resolve(policy, sandbox.Needs(), None)
+    )
+    return call("bwrap", *sandbox.select("bwrap", policy).options(job, None), "--", shutil.which("true"))
 
 
 def start_up(backends: list[str], runs: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from sandbox.backends.base import Backend, Job, identify
@@ -44,7 +45,7 @@ class ForkServer(Server):
             return prepare(command(settings), policy, backend, cwd, env, needs, (orders, reports), True)
 
         super().__init__(job_for)
-        self._again = lambda: prepare(self.job.command, policy, backend, cwd, env, needs, (), True)[1]
+        self._prepare_again = partial(prepare, self.job.command, policy, backend, cwd, env, needs)
         self._granted = [*policy.read, *policy.write]
         self._granted += [] if policy.working_directory == "none" else [os.path.abspath(cwd or ".")]
         self._granted += [path for path in self.job.layout.paths if within(path, self._granted)]
@@ -74,7 +75,7 @@ class ForkServer(Server):
         try:
             if identify(self._granted) != self._files:
                 return True
-            return self._may_change and self._again().layout.paths != self.job.layout.paths
+            return self._may_change and self._prepare_again()[1].layout.paths != self.job.layout.paths
         except (OSError, PolicyError, SandboxUnavailable):
             return True
 

@@ -133,7 +133,7 @@ class Policy:
 def _checked_network(network: object) -> object:
     if isinstance(network, str) or not isinstance(network, Iterable):
         if network not in ("deny", "allow"):
-            raise PolicyError(f"network must be 'deny', 'allow' or a list of hosts, not {network!r}")
+            raise PolicyError(f"network: {network!r} is not 'deny' or 'allow', nor a list of hosts")
         return network
     from sandbox.network.hosts import AllowList
 

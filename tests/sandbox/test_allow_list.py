@@ -58,7 +58,7 @@ def looked_up(monkeypatch):
 
 CLIENTS = {
     "curl": "curl -fsS {}/file",
-    "pip": "python3 -m pip download -q --no-index --no-deps --retries 0 {}/tiny-1-py3-none-any.whl",
+    "pip": "python3 -m pip download -qd $TMPDIR --no-index --no-deps --retries 0 {}/tiny-1-py3-none-any.whl",
     "npm": "npm pack --silent --fetch-retries 0 --no-update-notifier {}/tiny.tgz",
     "git": "git clone -q {}/tiny.git $TMPDIR/clone",
 }

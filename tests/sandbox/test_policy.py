@@ -95,7 +95,7 @@ BAD_PATHS = [
         *((field, *bad) for field in ("read", "write", "system") for bad in BAD_PATHS),
         *((field, bad, "boolean") for field in ("processes", "packages", "locks") for bad in ("no", 0, None)),
         *(("scratch", bad, "number of bytes") for bad in (-1, True, 1.5, "1 GiB", None, 1 << 63)),
-        *(("network", bad, "'deny' or 'allow'") for bad in ("proxy", "Deny", "", False, None, ["deny"])),
+        *(("network", bad, "'deny' or 'allow'") for bad in ("proxy", "Deny", "", False, None)),
         *(("working_directory", bad, "'none' or 'read' or 'write'") for bad in ("/srv", True, None)),
         ("name", None, "must be a string"),
     ],

@@ -37,7 +37,10 @@ MAPPED = """
 import ctypes, os, time
 for _ in range(%d):
     fd = os.open(path := os.environ["TMPDIR"] + "/file", os.O_RDWR | os.O_CREAT)
-    os.write(fd, bytes(1 << 20))
+    try:
+        os.write(fd, bytes(1 << 20))
+    except OSError:  # The kernel caps a tmpfs.
+        break
     assert ctypes.CDLL(None).mmap(None, 4096, 1, 1, fd, 0) != -1  # Python's own would keep a descriptor.
     os.close(fd)
     os.unlink(path)

@@ -94,11 +94,15 @@ def value(mode, script, **options):
 )
 def test_a_fork_sees_what_a_whole_sandbox_sees(name, policy, monkeypatch):
     views = []
+    closed = replace(
+        POLICIES[policy], unix_sockets=False, ptys=False, shared_memory=False
+    )  # Only forks have these.
     for forks in (True, False):
-        with CodeMode(policy=POLICIES[policy], backend=usable(name)) as mode:
+        with CodeMode(policy=closed, backend=usable(name)) as mode:
             views.append(value(mode, VIEW))
             assert is_forked(mode) == forks
         monkeypatch.setattr(sandbox, "can_fork", lambda *_: False)
+        monkeypatch.setattr("sandbox.command_server._Servers.launch", lambda *_: "refused")
     for key in views[0]:
         assert views[0][key] == views[1][key], key
     assert views[0]["capabilities"] == [0, "00" * 24]
