@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import codemode.guest
 import sandbox
 from codemode.runtime.workers.environment import environment
-from codemode.runtime.workers.preloads import FULL, Modules
+from codemode.runtime.workers.preloads import FULL, WITH_FILES, Modules
 from codemode.tools import encoding
 
 _GUEST_FOLDER = os.path.dirname(os.path.realpath(codemode.guest.__file__))
@@ -55,9 +55,10 @@ class PythonGuest:
 
     def _command(self, role: dict[str, Any], modules: Modules) -> list[str]:
         python = self._python
+        has_files = modules is FULL and self._policy.scratch and "fork_server" in role
         settings = {
             **role,
-            "modules": sorted(modules),
+            "modules": sorted(modules | WITH_FILES if has_files else modules),
             "preload": python.preload if modules is FULL else (),
             "search_path": python.search_path,
             "locations": python.locations,

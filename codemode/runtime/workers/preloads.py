@@ -16,6 +16,9 @@ FULL = LIGHT | {
 }  # fmt: skip
 """And the caller's packages."""
 
+WITH_FILES: Modules = frozenset({"glob", "shutil", "subprocess", "tempfile", "unittest.mock", "zipfile"})
+"""A fork server adds these to FULL where there is scratch space, for programs with files and their tests."""
+
 PLAIN: Modules = frozenset({"<plain>"})
 """Node's workers for plain programs, which load none of what tool scripts need."""
 
