@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-EXTRAS := mcp,http,ray,otel,pydantic-ai,langchain,smolagents,fastmcp
+EXTRAS := mcp,http,ray,otel,pydantic-ai,langchain,smolagents,fastmcp,inspect
 
 .PHONY: demo test lint bench
 

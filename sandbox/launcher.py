@@ -82,7 +82,7 @@ def prepare(
     require_platform()
     policy = Policy.load(policy)
     arguments = checked_arguments(command)
-    _check_environment(env)
+    check_environment(env)
     cwd = None if cwd is None else os.path.abspath(cwd)
     if cwd and not os.path.isdir(cwd):
         raise NotADirectoryError(f"the working directory {cwd!r} is not a folder")
@@ -134,7 +134,7 @@ def checked_arguments(command: Sequence[StrPath]) -> list[str]:
     return arguments
 
 
-def _check_environment(given: Mapping[str, str]) -> None:
+def check_environment(given: Mapping[str, str]) -> None:
     for name, value in given.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"env must map strings to strings, which it does not for {name!r}")
