@@ -47,6 +47,7 @@ _SECRET = (
     r"|://[^\s\"'<]*([@?]|/(?=[\w-]*\d)[\w-]{16})"
 )
 _URL_SECRET = _SECRET[_SECRET.index("://") :]
+_XML_COMMENT = r"(?s)<!--.*?-->"
 
 Settings = tuple[tuple[str, str], ...]
 
@@ -231,7 +232,12 @@ class _Toolchains(Installs):
         prefix = os.path.dirname(os.path.dirname(self.seen.follow(mvn)[0]))
         for part in ("bin/m2.conf", "conf/logging", "conf/toolchains.xml"):  # Debian keeps these in /etc.
             self.grant(f"{prefix}/{part}")
-        text = re.sub(r"(?s)<!--.*?-->", "", self.seen.text(f"{self._home}/.m2/settings.xml"))
+        # On Landlock, Maven stops at settings that exist and are closed. Its own have examples in comments.
+        text = self.seen.text(file := f"{prefix}/conf/settings.xml")
+        is_stock = set(re.findall(r"<password>([^<]*)", text)) <= {"proxypass", "repopwd"}
+        if is_stock and "<settings" in text and not re.search(_SECRET, re.sub(_XML_COMMENT, "", text)):
+            self.grant(file)
+        text = re.sub(_XML_COMMENT, "", self.seen.text(f"{self._home}/.m2/settings.xml"))
         named = re.search(r"<localRepository>\s*(.*?)\s*<", text)
         cache = named[1].replace("${user.home}", self._home) if named else f"{self._home}/.m2/repository"
         # Maven splits its options at spaces, and expands wildcards in them.
