@@ -7,7 +7,7 @@ from codemode.tools.images import Image
 
 # How the base64 of a PNG, JPEG, GIF or WebP begins, and what comes before that of an MCP blob or sound.
 _PICTURES = (b"iVBORw0KGg", b"/9j/", b"R0lGOD", b"UklGR")
-_BLOBS = (b'"blob": "', b"'blob': '", b'"audio", "data": "', b"'audio', 'data': '")
+_BLOBS = (b'"blob": "', b"'blob': '", b"blob: '", b'"audio", "data": "', b"'audio', 'data': '")
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]*+={0,2}")
 _LONG = 1000
 _MOST_PLACES = 1000  # for each of those starts

@@ -95,7 +95,7 @@ class Inventory:
             if tool.name in tools:
                 _log.warning("a server's tool %r is left out, because another tool has its name", tool.name)
             elif fault := tool.parameters.fault():
-                faults[tool.name] = f"its input schema is broken: {fault}"
+                faults[tool.name] = f"its input schema is broken: {fault!r:.300}"
             else:
                 tools[tool.name] = tool
         absent = withheld | {

@@ -28,7 +28,7 @@ _USE_HEADERS = (
 _USE_POLICY = "the server would run unconfined. Give it a `policy` instead"
 # Any other key with one of these in it bears on credentials, or on whom a connection trusts.
 _SENSITIVE = re.compile(
-    "auth|token(?!s|limit)|secret|credential|passw|apikey|header|bearer|cert|tls|ssl|proxy|audience"
+    "auth(?!ors?$)|token(?!s|limit)|secret|credential|passw|apikey|header|bearer|cert|tls|ssl|proxy|audience"
 )
 # Other clients' keys that it would be wrong to pass over.
 _UNSUPPORTED = {
@@ -184,7 +184,7 @@ def _check_keys(entry: Mapping[str, Any]) -> None:
             raise ValueError(f"unknown key {key!r}; did you mean {close!r}?")
         if key not in known and (kind := restriction_in(key, value)):
             raise ValueError(f"unknown key {key!r}; {_INSTEAD[kind]}")
-        if key not in known and _SENSITIVE.search(letters(key)):
+        if key not in known and value and _SENSITIVE.search(letters(key)):
             raise ValueError(f"`{key}` is not supported, and bears on credentials or trust; {_USE_HEADERS}")
 
 
@@ -196,7 +196,9 @@ def _checked(server: Server) -> Server:
     if server.url and not server.url.startswith(("http://", "https://")):
         raise ValueError("`url` must start with http:// or https://")
     if server.url and server.policy:
-        raise ValueError("a `policy` confines a program, so it cannot hold for a `url`; remove it")
+        raise ValueError(
+            "a `policy` confines a program, so it cannot hold for a `url`; the scripts' own goes at the top"
+        )
     if server.oauth and (server.command or server.has_own_credentials):
         raise ValueError(
             "`oauth` is for a `url` with no `Authorization` in its `headers`; remove one of them"

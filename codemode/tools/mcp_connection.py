@@ -19,6 +19,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 import sandbox
 from codemode.tools import mcp_resources
+from codemode.tools.declarations import one_line
 from codemode.tools.mcp_config import Server
 from codemode.tools.mcp_listing import Listed, for_the_sdk, read_tool
 from codemode.tools.mcp_oauth import how_to_log_in, stored_login
@@ -148,7 +149,8 @@ class Connection:
             with trio.fail_after(self._server.startup_timeout):
                 return await self._negotiate()
         except Exception as error:
-            raise ConnectionRefusedError(f"MCP server {self.name!r} {self._explain(_cause(error))}") from None
+            why = one_line(self._explain(_cause(error)))  # It may quote the server, and it goes to a log.
+            raise ConnectionRefusedError(f"MCP server {self.name!r} {why}") from None
 
     async def _negotiate(self) -> _Link:
         """Tries the newest way to speak to it, and then an older one if its failure calls for that."""

@@ -9,20 +9,18 @@ from mcp import Client, MCPError, types
 from codemode.tools.mcp_listing import Listed
 
 _MAX_PAGES = 10_000
-_TEXT = {"type": "string"}
-_KEYS = ("uri", "uriTemplate", "name", "description", "mimeType")
 
 LIST = Listed(
     "list_resources",
-    "Lists the server's resources, and the templates for the URIs of others.",
+    "Lists resources, each with a `name` and a `uri` or `uriTemplate`.",
     {"type": "object", "properties": {}},
-    {"type": "array", "items": {"properties": dict.fromkeys(_KEYS, _TEXT), "required": ["name"]}},
+    {"type": "array", "items": {"type": "object"}},
     read_only=True,
 )
 READ = Listed(
     "read_resource",
-    "Reads a resource or the `uri` of a `resource_link`, as text or bytes (a list, if it has several parts).",
-    {"type": "object", "properties": {"uri": _TEXT}, "required": ["uri"]},
+    "Reads a resource or a `resource_link`, as text or bytes. Several parts give a list.",
+    {"type": "object", "properties": {"uri": {"type": "string"}}, "required": ["uri"]},
     read_only=True,
 )
 

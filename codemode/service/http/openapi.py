@@ -105,6 +105,13 @@ class CallStartedLine(Struct, tag="call_started"):
     call: StartedCall
 
 
+class CallProgressLine(Struct, tag="call_progress"):
+    call_id: int
+    progress: float
+    total: float | None
+    message: str | None
+
+
 class CallEndedLine(Struct, tag="call_ended"):
     call: Call
 
@@ -129,7 +136,16 @@ class ErrorLine(Refusal, tag="error"):
     pass
 
 
-Line = OutputLine | CallStartedLine | CallEndedLine | ToolCallLine | HeartbeatLine | ResultLine | ErrorLine
+Line = (
+    OutputLine
+    | CallStartedLine
+    | CallProgressLine
+    | CallEndedLine
+    | ToolCallLine
+    | HeartbeatLine
+    | ResultLine
+    | ErrorLine
+)
 _RAN = {_JSON: Result, JSON_LINES: Line}
 _RAN_CODE = {_JSON: RunCodeResponse}
 _OBJECT = {_JSON: dict[str, Any]}

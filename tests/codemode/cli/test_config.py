@@ -185,3 +185,25 @@ def test_other_programs_keys_are_passed_over(saved):
         "mcpServers": {"mine": entry},
     }
     assert list(load(saved("c.json", json.dumps(document)))["mcp_servers"]) == ["mine"]
+
+
+def test_a_servers_policy_has_its_paths_from_the_files_folder(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "own.toml").write_text('extends = "data"\nread = ["data"]')
+    entries = {"a": {"command": "a", "policy": {"read": "data"}}, "b": {"command": "b", "policy": "own.toml"}}
+    (file := tmp_path / "servers.json").write_text(json.dumps({"mcpServers": entries}))
+    assert [entry["policy"].read for entry in load(file)["mcp_servers"].values()] == [
+        (str(tmp_path / "data"),)
+    ] * 2
+
+
+def test_a_clients_rules_on_mcp_tools_are_refused_and_its_others_are_passed_over(tmp_path):
+    def read(rule):
+        (file := tmp_path / "settings.json").write_text(
+            json.dumps({"mcpServers": {}, "permissions": {"deny": [rule]}})
+        )
+        return load(file)
+
+    assert read("Bash(rm:*)") == {"mcp_servers": {}}
+    with pytest.raises(ValueError, match=r"'permissions'.*in 'deny'"):
+        read("mcp__git__git_reset")
