@@ -97,7 +97,7 @@ def of_values(values: list[Any], depth: int = 0) -> Shape:
         return ANY
     options: list[Shape] = []
     for kind in dict.fromkeys(map(type, values)):
-        alike = [value for value in values if type(value) is kind]
+        alike: list[Any] = [value for value in values if type(value) is kind]
         if kind is dict:
             options.append(_of_dicts(alike, depth + 1))
         elif kind is list:
