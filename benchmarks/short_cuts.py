@@ -38,7 +38,7 @@ WORKLOADS = {
     "Node, 2,000 calls": Workload(NODE_CALLS.format(2000), 9, language="javascript"),
     "Node, 50,000 rows": Workload("(await tools.rows()).length", 9, language="javascript"),
 }
-ONE_TIER = {"runtime/workers/preloads.py": "def tier_for(script): return FULL"}
+ONE_TIER = {"runtime/workers/preloads.py": "def tier_for(*_): return FULL"}
 NO_PARTS = {"runtime/calls/replies.py": "_LEAST_PART = 2**60"}
 # Each has its workload, and what to add to which files to turn it off.
 SHORT_CUTS = {

@@ -171,7 +171,7 @@ class Engine:
             raise TypeError(f"a script is a str, not {type(script).__name__}; read or decode it first")
         if self.language != "python" and options.get("plain"):
             return PLAIN
-        return FULL if session else tier_for(script[:MAX_SCRIPT_BYTES])
+        return FULL if session else tier_for(script[:MAX_SCRIPT_BYTES], bool(self.policy.scratch))
 
     def folder_of(self, session: SessionState) -> WorkingFolder:
         """The session's working folder. If it has no worker yet, this blocks while one starts."""

@@ -55,10 +55,10 @@ class PythonGuest:
 
     def _command(self, role: dict[str, Any], modules: Modules) -> list[str]:
         python = self._python
-        has_files = modules is FULL and self._policy.scratch and "fork_server" in role
+        has_files = self._policy.scratch and "fork_server" in role
         settings = {
             **role,
-            "modules": sorted(modules | WITH_FILES if has_files else modules),
+            "modules": sorted(WITH_FILES.get(modules, modules) if has_files else modules),
             "preload": python.preload if modules is FULL else (),
             "search_path": python.search_path,
             "locations": python.locations,

@@ -16,8 +16,9 @@ FULL = LIGHT | {
 }  # fmt: skip
 """And the caller's packages."""
 
-WITH_FILES: Modules = frozenset({"glob", "shutil", "subprocess", "tempfile", "unittest.mock", "zipfile"})
-"""A fork server adds these to FULL where there is scratch space, for programs with files and their tests."""
+_FILES = frozenset({"glob", "shutil", "tempfile"})
+WITH_FILES = {LIGHT: LIGHT | _FILES, FULL: FULL | _FILES | {"subprocess", "unittest.mock", "zipfile"}}
+"""What a tier's fork server imports where there is scratch space, for programs with files and their tests."""
 
 PLAIN: Modules = frozenset({"<plain>"})
 """Node's workers for plain programs, which load none of what tool scripts need."""
@@ -27,9 +28,9 @@ _IMPORT = re.compile(r"\bfrom ++(\w++)[\w.]*+ ++import\b|\bimport ++([\w., ]++)"
 _NAME = re.compile(r"(?:^|,) *+(\w+)")
 
 
-def tier_for(script: str) -> Modules:
+def tier_for(script: str, has_files: bool) -> Modules:
     """The smallest that has all that the script seems to import. A wrong guess costs only time."""
     if "import" not in script:
         return BARE
     names = (name for match in _IMPORT.finditer(script) for name in _NAME.findall(match[1] or match[2]))
-    return LIGHT if LIGHT.issuperset(names) else FULL
+    return LIGHT if (WITH_FILES[LIGHT] if has_files else LIGHT).issuperset(names) else FULL
