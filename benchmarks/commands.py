@@ -1,4 +1,4 @@
-"""Times sandboxed commands beside bare bubblewrap and, if `srt` is on PATH, Anthropic's sandbox-runtime.
+"""Times sandboxed commands beside bare bubblewrap, sandlock and, if it is on PATH, Anthropic's `srt`.
 
 python benchmarks/commands.py [--runs N]
 """
@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import psutil
 
@@ -24,14 +25,17 @@ from sandbox.layout import resolve
 CODEMODE = os.path.join(os.path.dirname(sys.executable), "codemode")
 
 
-def race(runs: int, contestants: dict[str, Callable[[], object]]) -> None:
-    """Takes turns, so that a change of load falls on all alike. Ratios are to the first."""
+def race(runs: int, contestants: dict[str, Callable[[], object]], streak: int = 1) -> None:
+    """Takes turns of `streak` runs, so that a change of load falls on all alike. Ratios are to the first."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(runs + 1):
+    for _ in range(runs // streak + 1):
         for name, action in contestants.items():
+            for _ in range(2 if streak > 1 else 0):  # Its sandbox may have gone cold since its last turn.
+                action()
             started = time.perf_counter()
-            action()
-            times[name].append(1000 * (time.perf_counter() - started))
+            for _ in range(streak):
+                action()
+            times[name].append(1000 * (time.perf_counter() - started) / streak)
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     for name, median in medians.items():
         print(f"  {name:<30}{median:8.1f} ms  {median / next(iter(medians.values())):5.2f}x")
@@ -50,13 +54,32 @@ def bare_bubblewrap() -> Callable[[], object]:
     return call("bwrap", *sandbox.select("bwrap", policy).options(job, None), "--", shutil.which("true"))
 
 
+def sandlock() -> Callable[[], object]:
+    """With the system to read and the working directory to write, as under `workspace`."""
+    from sandlock import Sandbox
+
+    def run() -> None:
+        system = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
+        assert Sandbox(fs_readable=system, fs_writable=[os.getcwd()]).run(["true"]).success
+
+    return run
+
+
 def start_up(backends: list[str], runs: int) -> None:
-    print('Running ["true"]')
-    contestants = {"bare bwrap": bare_bubblewrap()} if "bwrap" in backends else {}
+    contestants = {"sandlock": sandlock()} if sys.platform == "linux" else {}
+    contestants |= {"bare bwrap": bare_bubblewrap()} if "bwrap" in backends else {}
     for name in backends:
-        contestants[f"run_sync, {name}"] = lambda name=name: sandbox.run_sync(["true"], backend=name)
+        for policy in ("workspace", "strict"):
+            contestants[f"{name}, {policy}"] = partial(
+                sandbox.run_sync, ["true"], backend=name, policy=policy
+            )
     with asyncio.Runner() as loop:
-        contestants["await run, auto"] = lambda: loop.get_loop().run_until_complete(sandbox.run(["true"]))
+        contestants["await run, auto, read-only"] = lambda: loop.get_loop().run_until_complete(
+            sandbox.run(["true"])
+        )
+        print('Running ["true"], back to back')
+        race(runs, contestants, streak=20)
+        print('Running ["true"], in turns')
         race(runs, contestants)
 
 
