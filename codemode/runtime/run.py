@@ -411,6 +411,8 @@ class Run:
             result.notes.append("The session's files are gone: later scripts will not find them.")
         if self._helpers and not result.error:
             session.store = self._helpers.store
+        if result.calls:
+            session.remember(self._request.script, result.calls)
         size = sum(map(len, self._output.data.values())) + (
             len(done.value) + len(done.assigned) if done else 0
         )

@@ -1,14 +1,17 @@
 """What the host keeps for a session: its worker, and what outlasts that."""
 
+from collections import deque
+
 from codemode.runtime.concurrency.semaphore import FifoSemaphore
 from codemode.runtime.files.folder import WorkingFolder
 from codemode.runtime.limits import Limits
-from codemode.runtime.result import Result
+from codemode.runtime.result import Call, Result
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.preloads import FULL
 from codemode.runtime.workers.worker import Worker
 
 _CLOSED = "this session is closed; open a new one"
+_RECENT_RUNS, _RECENT_CALLS, _RECENT_BYTES = 3, 10, 2**16
 
 
 class SessionLost(RuntimeError):
@@ -23,6 +26,8 @@ class SessionState:
         self.store: dict[str, bytes] = {}
         self.last_cut: Result | None = None
         """The latest result whose text was cut."""
+        self.recent: deque[tuple[str, list[Call]]] = deque(maxlen=_RECENT_RUNS)
+        """The latest scripts that made calls, whose results its variables may still hold."""
         self.limits: Limits | None = None
         """The usual ones for its runs, once one of those has changed the limit on memory."""
         self.lost: str | None = None
@@ -55,6 +60,16 @@ class SessionState:
                 self.lost = "was killed during an earlier run"
         return is_healthy
 
+    def remember(self, script: str, calls: list[Call]) -> None:
+        """Keeps a little of a run, so that a later error can show the shape of its results."""
+        small = [
+            call
+            for call in calls[-_RECENT_CALLS:]
+            if not call.images
+            and len(call.encoded_arguments) + len(call.encoded_result or b"") <= _RECENT_BYTES
+        ]
+        self.recent.append((script[-_RECENT_BYTES:], small))
+
     def lose(self, how: str) -> SessionLost:
         self.lost = how
         what = "variables and files" if self._pool and self._pool.policy.scratch else "variables"
@@ -74,6 +89,7 @@ class SessionState:
 
     def reset(self) -> None:
         worker, self._worker, self.lost, self.limits = self._worker, None, None, None
+        self.recent.clear()
         if worker and self._pool:
             self._pool.dismiss(worker)
 

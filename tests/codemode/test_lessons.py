@@ -51,6 +51,14 @@ def test_the_shape_of_the_result_that_the_line_touched_is_shown_and_no_other(sho
     assert " gave " not in shop.run_sync(f"{start}1/0").text
 
 
+def test_a_result_from_a_sessions_earlier_script_is_shown_too(shop):
+    with shop.session() as session:
+        session.run_sync("file = await tools.read('a.csv')\nrows = await tools.orders()")
+        text = session.run_sync("file['text']").text
+        assert 'gave {"content": str}' in text and "orders()" not in text
+        assert " gave " not in session.run_sync("{}['text']").text
+
+
 def test_text_shows_its_form_even_through_a_parameter(shop):
     script = "import json\ndef f(x):\n    return json.loads(x['content'])\nf(await tools.read('a.csv'))"
     assert 'Its "content" is "name,age\\nAda,36"' in shop.run_sync(script).text

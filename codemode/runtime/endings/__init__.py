@@ -85,7 +85,7 @@ def raised(error: Raised, request: Request, language: str, policy: sandbox.Polic
 
 def lessons_of(error: Raised, request: Request, calls: Sequence[Call], language: str) -> list[str]:
     """Notes on the tools that a failed script misused, or whose results it misread."""
-    if not (calls or len(request.catalogue)):
+    if not len(request.catalogue):
         return []
     from codemode.runtime.endings.lessons import lessons  # It is slow to import, and most runs succeed.
 

@@ -53,15 +53,19 @@ def _misused(error: Raised, catalogue: Catalogue, calls: Sequence[Call]) -> list
 
 
 def _shapes(error: Raised, request: Request, calls: Sequence[Call], language: str) -> Iterator[str]:
+    recent = tuple(request.session.recent) if request.session else ()
     answered: dict[str, list[Call]] = {}
-    for call in reversed(calls):
+    for call in reversed([*(call for _, earlier in recent for call in earlier), *calls]):
         if call.status in ("ok", "replayed"):
             answered.setdefault(call.tool, []).append(call)
     if not answered or not error.line:
         return
-    names = [name for name in tools_behind(error.line, request.script, request.catalogue) if name in answered]
+    lines = [line for script, _ in recent for line in script.split("\n")] + request.script.split("\n")[
+        : error.line
+    ]
+    names = [name for name in tools_behind(lines, request.catalogue) if name in answered]
     if not names and error.type in _MISREADINGS:  # The value may have come through a function's parameter.
-        names = list(answered)
+        names = list(dict.fromkeys(call.tool for call in reversed(calls) if call.tool in answered))
     for name in names[:_MOST_TOOLS]:
         told: dict[str, str] = {}
         room = _MOST_BYTES

@@ -16,9 +16,9 @@ _FED = re.compile(
 )
 
 
-def tools_behind(line: int, script: str, catalogue: Catalogue) -> list[str]:
-    """Their names, those called nearest to the line first."""
-    *earlier, failing = _statements(script.split("\n"), line)
+def tools_behind(lines: list[str], catalogue: Catalogue) -> list[str]:
+    """The names of those behind the last of `lines`, the nearest first."""
+    *earlier, failing = _statements(lines)
     live, used = set(_WORD.findall(failing)), [failing]
     for statement in reversed(earlier):
         assigned = set(_WORD.findall("".join(_ASSIGNED.findall(statement))))
@@ -30,10 +30,10 @@ def tools_behind(line: int, script: str, catalogue: Catalogue) -> list[str]:
     return list(dict.fromkeys(tool.name for tool in map(catalogue.get, paths) if tool))
 
 
-def _statements(lines: list[str], last: int) -> list[str]:
-    """Those up to line `last`, with the lines joined that open brackets hold together."""
+def _statements(lines: list[str]) -> list[str]:
+    """Joins the lines that open brackets hold together."""
     statements, depth = [""], 0
-    for line in "\n".join(lines[:last])[-_MOST_CHARACTERS:].split("\n"):
+    for line in "\n".join(lines)[-_MOST_CHARACTERS:].split("\n"):
         if depth:
             statements[-1] += f" {line}"
         else:

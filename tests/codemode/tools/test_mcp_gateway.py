@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import sandbox
 from codemode import CodeMode
-from tests.codemode.tools.test_mcp_outcomes import EVENTS, JSON, connected, said, serving
+from tests.codemode.tools.test_mcp_outcomes import EVENTS, JSON, Mock, connected, said, serving
 
 ANYTHING = {"type": "object"}
 FIFTY_MIB = 50 * 2**20
@@ -165,3 +166,35 @@ def test_a_servers_progress_is_an_event_during_the_call(tmp_path, drive):
     started, report, ended = events
     assert (report.progress, report.total, report.message) == (1, 2, "half way")
     assert started.call is report.call is ended.call
+
+
+class Page(Mock):
+    def do_GET(self):
+        self.server.calls += 1
+        self.reply(200, "text/plain", "a page")
+
+
+def test_a_confined_server_reaches_only_the_hosts_on_its_allow_list():
+    with serving(Page) as allowed, serving(Page) as other:
+        grants = {"read": [str(Path(__file__).parent)], "network": [f"127.0.0.1:{allowed.server_port}"]}
+        policies = {"table": grants, "object": sandbox.Policy.load("data").grant(**grants)}
+        servers = {name: peer("get") | {"policy": one, "required": True} for name, one in policies.items()}
+        with CodeMode(mcp_servers=servers) as cm:
+            for name in servers:
+                got = [
+                    cm.run_sync(f"tools.{name}.get(connect={site.url!r})").value for site in (allowed, other)
+                ]
+                assert got == ["a page", "refused"]
+        assert (allowed.calls, other.calls) == (2, 0)
+
+
+def test_a_server_that_cannot_be_confined_is_not_started(tmp_path):
+    (gone := tmp_path / "gone").mkdir()
+    entry = {"command": "touch", "args": [str(tmp_path / "ran")]}
+    entry["policy"] = sandbox.Policy.load("data").grant(write=[tmp_path, gone])
+    gone.rmdir()
+    with CodeMode(mcp_servers={"one": entry}) as cm:
+        assert "could not be confined" in cm.catalogue.absent["one"] and not (tmp_path / "ran").exists()
+        gone.mkdir()
+        cm.run_sync("tools.one.anything()")
+    assert (tmp_path / "ran").exists()
