@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from sandbox import trial
 from sandbox.backends.base import Backend
 from sandbox.forkserver import ForkServer
-from sandbox.needs import standard_library
+from sandbox.needs import Needs, standard_library
+from sandbox.paths import within
 from sandbox.plan import Plan
 from sandbox.policy import Policy
 
@@ -22,11 +23,18 @@ package.__path__ = [settings["package"]]
 from _init.forkserver import serve
 serve(settings, lambda _: (exec(program, {}), sys.stdout.flush()))
 """
+_NO_NEEDS = Needs()
 _refusals: dict[tuple[Backend, Plan], str | None] = {}
 
 
-def can_fork(backend: Backend, policy: Policy) -> bool:
-    """Whether a `ForkServer` works with `backend` under `policy`. If not, each run needs a whole sandbox."""
+def can_fork(backend: Backend, policy: Policy, needs: Needs = _NO_NEEDS, cwd: str | None = None) -> bool:
+    """Whether a `ForkServer` with these arguments is safe and works. If not, a run needs a whole sandbox."""
+    # A server has more power than its forks, so it must never load code that one of them could have changed.
+    writable = [*policy.write, *([cwd or "."] if policy.working_directory == "write" else [])]
+    roots = [os.path.realpath(path) for path in writable]
+    code = [os.path.realpath(path) for path in (*needs.read, *needs.code)] if roots else []
+    if any(within(path, roots) for path in code) or any(within(root, code) for root in roots):
+        return False
     return not why_no_forks(backend, policy)
 
 

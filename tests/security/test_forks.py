@@ -251,3 +251,14 @@ def test_where_forks_are_refused_whole_sandboxes_serve_and_doctor_says_so(monkey
     assert reasons["unshare"] is reasons["landlock"] is None
     cli.main(["doctor", "--policy", "data"])
     assert capsys.readouterr().out.count("starts a whole sandbox") == 1
+
+
+def test_a_package_that_scripts_can_change_is_never_loaded_by_a_server(backend, tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "code" / "changeable.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    for folder, forks in (("data", True), ("code", False)):
+        policy = POLICIES["data"].grant(write=tmp_path / folder)
+        with CodeMode(policy=policy, backend=backend, packages=["changeable"]) as mode:
+            assert is_forked(mode) == forks

@@ -145,7 +145,7 @@ def sources_for(
 
         plain = whole_sandboxes(lambda socket: for_plain_program(guest.command(socket)), is_rare=True)
         return dict.fromkeys(TIERS, whole_sandboxes(guest.command)) | {PLAIN: plain}
-    if not sandbox.can_fork(backend, policy):
+    if not sandbox.can_fork(backend, policy, guest.needs, cwd):
         return {tier: whole_sandboxes(partial(guest.command, modules=tier)) for tier in TIERS}
     server = partial(
         sandbox.ForkServer, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs
