@@ -256,9 +256,10 @@ def test_where_forks_are_refused_whole_sandboxes_serve_and_doctor_says_so(monkey
 def test_a_package_that_scripts_can_change_is_never_loaded_by_a_server(backend, tmp_path, monkeypatch):
     (tmp_path / "code").mkdir()
     (tmp_path / "data").mkdir()
-    (tmp_path / "code" / "changeable.py").write_text("")
+    name = f"changeable_{backend.name}"  # What is found for a name is remembered.
+    (tmp_path / "code" / f"{name}.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path / "code")
     for folder, forks in (("data", True), ("code", False)):
         policy = POLICIES["data"].grant(write=tmp_path / folder)
-        with CodeMode(policy=policy, backend=backend, packages=["changeable"]) as mode:
+        with CodeMode(policy=policy, backend=backend, packages=[name]) as mode:
             assert is_forked(mode) == forks
