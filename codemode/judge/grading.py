@@ -1,5 +1,6 @@
 """Takes a task to its grade: against tests, or case by case."""
 
+import re
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +16,7 @@ from codemode.judge.sandboxes import Kind, tier_for
 from codemode.judge.task import MIB, Case, Task
 from codemode.judge.worker import Worker
 
+_ARRAY = b'["ndarray",'  # Only a worker with the packages can read one.
 _TESTS_AT_LEAST = {"cpu_time": 60, "memory": 2048 * MIB, "processes": 128, "output": 64 * MIB}
 
 
@@ -52,8 +54,10 @@ def _tests_job(role: str, task: Task) -> dict[str, Any]:
 
 
 def _run_apart(jobs: Jobs, task: Task) -> CaseGrade:
-    untrusted = Kind(tier_for(task.solution))
-    trusted = Kind(tier_for(f"{task.setup}\n{task.tests}", is_tests=True), is_trusted=True)
+    tiers = [tier_for(task.solution), tier_for(f"{task.setup}\n{task.tests}", is_tests=True)]
+    if "packages" in tiers:  # Either side may send the other an array.
+        tiers = ["packages", "packages"]
+    untrusted, trusted = Kind(tiers[0]), Kind(tiers[1], is_trusted=True)
     for kind in (untrusted, trusted):
         jobs.sandboxes.source(kind).prepare()
     with ExitStack() as workers:
@@ -72,6 +76,7 @@ def _run_apart(jobs: Jobs, task: Task) -> CaseGrade:
             return graded(solution, "error", f"the tests did not run to their end: {ending(tests)}")
         if report[0] == "lost":
             solution.await_exit()
+            jobs.check_machine(solution)
             return graded(solution, "error", f"the solution ended before the tests did: {ending(solution)}")
         verdict, body = _reported(tests, "passed", "wrong", "compile_error")
         return graded(solution, verdict, _words(body))
@@ -125,11 +130,16 @@ def _compile(jobs: Jobs, task: Task, program: Program) -> Grade | None:
     return Grade("compile_error", message, stderr=graded(worker, "compile_error", "").stderr)
 
 
+def _complaint(worker: Worker) -> str:
+    """The line of standard error that most likely says what went wrong. It decides no verdict."""
+    lines = _words(bytes(worker.stderr[-4096:])).strip().splitlines() or [""]
+    return ([line for line in lines if re.search("Error|Exception|panic", line)] or lines)[-1][:300]
+
+
 def _run(jobs: Jobs, task: Task, program: Program, case: Case) -> CaseGrade:
     with program.running(case.given, task.limits) as worker:
         if not succeeded(worker):
-            last_line = _words(bytes(worker.stderr[-4096:]).strip().rpartition(b"\n")[2][:300])
-            return graded(worker, "error", f"{ending(worker)}: {last_line}".removesuffix(": "))
+            return graded(worker, "error", f"{ending(worker)}: {_complaint(worker)}".removesuffix(": "))
     if task.checker is not None:
         texts = (
             values.dumps(each.decode(errors="replace")) for each in (case.given, case.expected, worker.stdout)
@@ -141,7 +151,8 @@ def _run(jobs: Jobs, task: Task, program: Program, case: Case) -> CaseGrade:
 
 def _call(jobs: Jobs, task: Task, program: Program, case: Case) -> CaseGrade:
     job = {"role": "call", "solution": task.solution, "entry_point": task.entry_point}
-    with jobs.finished(program.kind, job, case.given, task.limits) as worker:
+    kind = Kind("packages") if _ARRAY in case.given else program.kind
+    with jobs.finished(kind, job, case.given, task.limits) as worker:
         verdict, body = _reported(worker, "passed")
     if verdict != "passed" or worker.limit:
         return graded(worker, "error", _words(body))
@@ -156,7 +167,8 @@ def _compare(jobs: Jobs, task: Task, given: bytes, expected: bytes, got: bytes) 
         "role": "compare", "given": given, "expected": expected, "got": got,
         "checker": task.checker, "tolerance": task.tolerance,
     }  # fmt: skip
-    kind = Kind(tier_for(task.checker or ""), is_trusted=True)
+    has_array = any(_ARRAY in value for value in (given, expected, got))
+    kind = Kind("packages" if has_array else tier_for(task.checker or ""), is_trusted=True)
     with jobs.finished(kind, job, b"", _trusted_limits(task.limits)) as worker:
         if passed := breach(worker):
             return passed[0], f"comparing its result passed a limit: {passed[1]}"

@@ -68,7 +68,7 @@ class Program:
             kind = Kind("library") if keep_files and kind.tier == "computing" else kind
             files = self._files
             if kind.tier != "computing" and self._jobs.sandboxes.starts_in_scratch:
-                files = {**files, self._file: (as_bytes(self._source), 0o644)}
+                files = {self._file: (as_bytes(self._source), 0o644), **files}
             job = {"role": "run_python", "solution": self._source, "files": files}
         else:
             # A runtime that gave up before the kernel saw the limit passed would be taken for a crash.

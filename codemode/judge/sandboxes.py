@@ -42,8 +42,8 @@ _MORE = ("dataclasses", "datetime", "decimal", "fractions", "statistics", "trace
 # With only these modules, and none of these words, a source has no way to a file or a process.
 _COMPUTING = frozenset({*_COMMON, "array", "cmath", "enum", "json", "re", "sys", "time"})
 _WORDS_THAT_REACH_OUT = re.compile(r"open(?<!\wopen)\b(?!\([01]\b)|__import__|exec\b|\.modules\b")
-_IMPORT = re.compile(r"from ++(\w++)[\w.]*+ ++import\b|import[ \t]++([\w., \t]++)")
-_NAME = re.compile(r"(?:^|,)\s*+(\w+)")
+_IMPORT = re.compile(r"from\s++(\w++)[\w.]*+\s++import\b|import\b((?:[\w., \t]|\\\r?\n)++)")
+_NAME = re.compile(r"(?:^|,)[\s\\]*+(\w+)")
 _OWNER = re.compile(r"\.(\w++)(?<=[a-z])")  # of an attribute, in reversed text, where the dot comes first
 _NUMPY = ("np", "numpy")
 _SYSTEM_PACKAGES, _LOCAL_PACKAGES = "/usr/lib*/python3*/*-packages", "/usr/local/lib*/python3*/*-packages"

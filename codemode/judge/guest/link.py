@@ -19,9 +19,10 @@ from typing import Any, NoReturn
 
 from . import errors
 from .handles import ARITHMETIC, UNARY, Handle
-from .values import Decoder, Encoder, contents, fill, has_changed, pack, unpack
+from .values import Decoder, Encoder, Headroom, contents, fill, has_changed, pack, unpack
 
 _CHUNK = 1 << 16
+_MOST_BYTES = 256 << 20  # in one message
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "call": lambda function, /, *args: function(*args),
@@ -59,21 +60,28 @@ class Link:
         self._fd, self._operations, self._lose, self._is_trusting = fd, operations, lose, is_trusting
         self._unread = bytearray()
         self._lock = RLock()
+        self.calls = 0
+        """How many times it has asked for more than to find a name."""
         self._lent: dict[int, Any] = {}  # our objects, by number
         self._numbers: dict[int, int] = {}  # their numbers, by identity
         self._borrowed: dict[int, Any] = {}  # handles and mirrored classes, by the other side's number
         self._their_numbers: dict[int, int] = {}
 
     def send(self, message: list[Any]) -> None:
-        data = pack(message)
+        with Headroom():
+            data = pack(message)
         try:
             write_all(self._fd, len(data).to_bytes(8, "little") + data)
         except OSError:
             self._lose("")
 
     def receive(self) -> Any:
+        if (size := int.from_bytes(self._read(8), "little")) > _MOST_BYTES:
+            self._lose(f"it sent a value of more than {_MOST_BYTES >> 20} MiB")
         try:
-            return unpack(self._read(int.from_bytes(self._read(8), "little")))
+            data = self._read(size)
+            with Headroom():
+                return unpack(data)
         except (ValueError, RecursionError, MemoryError):
             self._lose("it sent something that is not a message")
 
@@ -96,15 +104,19 @@ class Link:
         # Tests that have replaced `sys.stdout` want to see what the solution prints.
         wants_output = not self._is_trusting and sys.stdout is not sys.__stdout__
         with self._lock:
+            self.calls += operation != "find"
             encoder = Encoder(self._refer)
-            self.send(["ask", operation, [encoder.tree(each) for each in arguments], wants_output])
+            with Headroom():
+                trees = [encoder.tree(each) for each in arguments]
+            self.send(["ask", operation, trees, wants_output])
             reply = self.serve()
             try:
                 kind, changes, tree, output, description = reply
                 decoder = Decoder(self._resolve, encoder.containers)
-                for number, trees in changes:
-                    fill(encoder.containers[number], decoder.values(trees))
-                value = decoder.value(tree)
+                with Headroom():
+                    for number, trees in changes:
+                        fill(encoder.containers[number], decoder.values(trees))
+                    value = decoder.value(tree)
                 if wants_output:
                     sys.stdout.write(output)
                 if kind == "return":
@@ -126,7 +138,8 @@ class Link:
             decoder = Decoder(self._resolve)
             try:
                 _, name, trees, wants_output = message
-                operation, arguments = self._operations[name], decoder.values(trees)
+                with Headroom():
+                    operation, arguments = self._operations[name], decoder.values(trees)
             except Exception as problem:
                 self._lose(f"its request could not be read ({errors.describe(problem)})")
             self.send(self._answer(operation, arguments, decoder.containers, wants_output))
@@ -145,12 +158,13 @@ class Link:
             sys.stdout = stdout
         encoder = Encoder(self._refer, containers)
         try:
-            changes = [
-                [number, encoder.trees(now)]
-                for number, container in enumerate(containers)
-                if has_changed(before[number], now := contents(container))
-            ]
-            return [kind, changes, encoder.tree(value), output.getvalue() if output else "", description]
+            with Headroom():
+                changes = [
+                    [number, encoder.trees(now)]
+                    for number, container in enumerate(containers)
+                    if has_changed(before[number], now := contents(container))
+                ]
+                return [kind, changes, encoder.tree(value), output.getvalue() if output else "", description]
         except RecursionError as error:
             return ["raise", [], Encoder(self._refer).tree(error), "", "the result is nested too deeply"]
 

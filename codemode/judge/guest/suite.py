@@ -13,7 +13,6 @@ from . import errors
 SETUP, TESTS = "<setup>", "<tests>"
 NO_TEST = "no test ran: the tests must assert something, or define unittest classes or test functions"
 _RAISE = opmap["RAISE_VARARGS"]
-_CHECKS = ("assert", "raises", "fail", "exit")
 
 
 class Suite:
@@ -54,12 +53,7 @@ class Suite:
 
     def _notice_checks(self, frame: FrameType, event: str, _: object) -> None:
         """Watches until code of the tests starts that could fail them."""
-        code = frame.f_code
-        if (
-            event == "call"
-            and code.co_filename in self._sources
-            and (_RAISE in code.co_code[::2] or any(name.startswith(_CHECKS) for name in code.co_names))
-        ):
+        if event == "call" and frame.f_code.co_filename in self._sources and _can_fail(frame.f_code):
             self._has_checked = True
             sys.setprofile(None)
 
@@ -83,9 +77,14 @@ class Suite:
         for name, value in list(self._names.items()):
             if not name.startswith(("test", "Test", "check")) or not self._is_only_defined(name):
                 continue
-            if name == "check" and entry_point:
+            parameters = value.__code__.co_argcount if isinstance(value, FunctionType) else None
+            if name == "check" and parameters == 1:
+                if not entry_point:
+                    raise TypeError(
+                        "the tests define check(candidate) and never call it: give an entry_point"
+                    )
                 yield lambda check=value: check(self._names[entry_point])  # type: ignore[misc]
-            elif name.startswith("test") and callable(value):
+            elif (name.startswith("test") and callable(value)) or (name == "check" and parameters == 0):
                 yield value
             elif name.startswith("Test") and isinstance(value, type) and not _is_unittest_class(value):
                 yield from (
@@ -167,6 +166,16 @@ def _operations_on(code: CodeType, index: int) -> Iterator[int]:
         argument >>= operation == _LOAD_GLOBAL  # Its lowest bit is a flag.
         if argument == index and operation in (_STORE_NAME, _LOAD_NAME, _LOAD_GLOBAL):
             yield operation
+
+
+def _can_fail(code: CodeType) -> bool:
+    """Whether it asserts or raises, or names a function that does so and that it does not merely define."""
+    if _RAISE in code.co_code[::2]:
+        return True
+    defined = {constant.co_name for constant in code.co_consts if isinstance(constant, CodeType)}
+    return any(
+        name.startswith("assert") or name in ("raises", "fail", "exit") for name in {*code.co_names} - defined
+    )
 
 
 def _is_unittest_class(value: object) -> bool:

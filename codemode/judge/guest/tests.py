@@ -113,9 +113,13 @@ def run_apart(job: Job) -> NoReturn:
 
     def bring_solution() -> None:
         if entry_point:
-            names[entry_point] = link.ask("find", entry_point, True)
+            names[entry_point] = found[entry_point] = link.ask("find", entry_point, True)
 
-    job.conclude(*suite.run(entry_point, bring_solution))
+    found: dict[str, Any] = {}
+    verdict, message = suite.run(entry_point, bring_solution)
+    if verdict == "passed" and not link.calls and names.get(entry_point) is not found.get(entry_point):
+        job.conclude("error", f"the tests define {entry_point} themselves, and never call the solution's")
+    job.conclude(verdict, message)
 
 
 def run_together(job: Job) -> NoReturn:

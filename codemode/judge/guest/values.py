@@ -17,6 +17,7 @@ from typing import Any
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _HUGE = 1 << 2000  # Decimal digits take quadratic time, and Python refuses more than a few thousand.
+_DEEPEST = 10_000  # The JSON parser recurses in C, and has stack enough for this.
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo")
 
 # For each type whose instances do not change: its module, and the arguments that make an equal one.
@@ -56,6 +57,17 @@ _TAGS = {kind: name for name, kind in _CLASSES.items() if kind is not object} | 
 
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _from_json = json.JSONDecoder().raw_decode
+
+
+class Headroom:
+    """Raises the recursion limit for a while, since each level of a value takes several frames here."""
+
+    def __enter__(self) -> None:
+        self._limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(self._limit, _DEEPEST))
+
+    def __exit__(self, *_: object) -> None:
+        sys.setrecursionlimit(self._limit)
 
 
 def pack(tree: Any) -> bytes:

@@ -28,6 +28,12 @@ for x in [(1,), [1], {1}, frozenset([1]), {(1, 2): b"\\xff"}, bytearray(b"a"), 1
         "def change(a): a.add(1); raise KeyError('k')",
         "a = set()\ntry: change(a)\nexcept KeyError as e: assert e.args == ('k',)\nassert a == {1}",
     ),
+    "deep values": (SAME, "a = None\nfor n in range(700): a = (n, a)\nassert same(a) == a"),
+    "an array for a solution that imports nothing": (
+        "def double(a): return a * 2",
+        "import numpy\nassert double(numpy.ones(1)).tolist() == [2]",
+    ),
+    "an array for tests that import nothing": ("from numpy import ones", "assert ones(1).tolist() == [1]"),
     "cycles": ("def loop(): a = []; a.append(a); return a", "a = loop(); assert a[0] is a"),
     "objects": (
         "class Stack:\n def __init__(s): s.items = []\n def push(s, x): s.items.append(x); return s\n"
@@ -124,6 +130,8 @@ def test_each_style_of_test_is_run(judge, tests):
         "# assert add(1, 2) == 3",
         "print(add(1, 2))",
         "def verify(f):\n    assert f(1, 2) == 3",
+        "def assertion(got): assert got == 3\nfailures = add(1, 2) != 3",
+        "assert add\ndef check(candidate):\n    assert candidate(1, 2) == 4",
         "import sys\nsys.exit(0)\nassert add(1, 2) == 3",
         "def test_add(fixture):\n    assert add(1, 2) == 3",
         "assert add(1, 2) ==",
@@ -142,6 +150,7 @@ def test_the_entry_point_outranks_the_setup_and_the_built_ins(judge):
     assert judge.grade_sync(**task, tests="assert sum(1, 2) == helper()", entry_point="sum").passed
     assert judge.grade_sync(**task, tests="assert sum(1, 2) == helper()").verdict == "error"
     assert judge.grade_sync(**task, tests="assert helper() == 0", entry_point="helper").passed
+    assert not judge.grade_sync(**task, tests="def sum(): return 1\nassert sum()", entry_point="sum").passed
 
 
 @pytest.mark.parametrize(
