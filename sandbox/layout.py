@@ -60,6 +60,12 @@ class Layout:
         return [path for path in self.having("read") if within(path, self.writable)]
 
     @property
+    def nested(self) -> list[str]:
+        """The shown paths that lie in writable folders, where another sandbox could swap one for a link."""
+        shown = (path for path, access in self.paths.items() if access != "hide" and path != "/")
+        return [path for path in shown if within(os.path.dirname(path), self.writable)]
+
+    @property
     def untrusted(self) -> tuple[str, ...]:
         """The folders in which this sandbox, or an earlier one, may have put anything."""
         return (*self.writable, self.cwd) if self.cwd else self.writable

@@ -2,9 +2,11 @@
 
 import os
 
-from .linux import MS_BIND, MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REC, call, pack
+from .linux import MS_MOVE, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, call, pack
 
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, MNT_DETACH = 442, -100, 0x8000, 2
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2 = 428, 429, 437
+_RESOLVE_NO_SYMLINKS, _AT_EMPTY_PATH, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = 4, 0x1000, 1, 4
 # mount_setattr(2) numbers these attributes as mount(2) does.
 _BIND_FLAGS = {"read": MS_RDONLY | MS_NODEV, "write": MS_NODEV, "device": MS_RDONLY}
 
@@ -73,7 +75,7 @@ def _apply(kind: str, target: str, detail: str) -> None:
     elif kind in _BIND_FLAGS:
         source = "/old" + detail
         _make_mount_point(source, target)
-        call("mount", source, target, None, MS_BIND | MS_REC, None)
+        _bind(source, target)
         _restrict(target, _BIND_FLAGS[kind] | MS_NOSUID, _AT_RECURSIVE)
     else:
         os.makedirs(target, exist_ok=True)
@@ -81,6 +83,15 @@ def _apply(kind: str, target: str, detail: str) -> None:
             _tmpfs(target, detail)
         elif kind == "proc":
             mount_proc(target)
+
+
+def _bind(source: str, target: str) -> None:
+    """`source` was a real path, so a link on the way is one that another sandbox has just put there."""
+    fd = call("syscall", _OPENAT2, _AT_FDCWD, source, pack(os.O_PATH, 0, _RESOLVE_NO_SYMLINKS), 24)
+    tree = call("syscall", _OPEN_TREE, fd, b"", _OPEN_TREE_CLONE | _AT_EMPTY_PATH | _AT_RECURSIVE)
+    call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+    os.close(tree)
+    os.close(fd)
 
 
 def _make_mount_point(source: str, target: str) -> None:

@@ -3,11 +3,12 @@
 import os
 import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 
 import sandbox
-from sandbox import Policy, PolicyError
+from sandbox import Policy, PolicyError, launcher
 from sandbox.patterns import compiled
 
 WORKSPACE = Policy.load("workspace")
@@ -168,3 +169,21 @@ def test_git_finds_its_history_from_a_subfolder(backend, sh, project, tmp_path, 
         assert f"--read {project}" in sh(backend, "git status", cwd=project / "sub").hint
     monkeypatch.setenv("HOME", str(project))
     assert said(sh(backend, script, cwd=project / "sub/deep")) == []
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_a_folder_that_becomes_a_link_as_a_sandbox_starts_opens_nothing(
+    namespaced, project, tmp_path, is_swapped
+):
+    make(project, "sub/.envrc")
+    make(tmp_path, "private/.envrc", "private/key")
+    script = "cat sub/key ../private/key; ls -l /proc/self/fd/ /proc/1/fd/ | grep project; echo ran"
+    backend, job = launcher.prepare(["sh", "-c", script], WORKSPACE, namespaced, project, {})
+    if is_swapped:
+        (project / "sub").rename(project / "old")
+        (project / "sub").symlink_to("../private")
+    output = b""
+    streams = (sandbox.DEVNULL, sandbox.PIPE, sandbox.DEVNULL)
+    with suppress(sandbox.StartError), launcher.launch(backend, job, streams, None) as process:
+        output = process.stdout.read()
+    assert output == (b"" if is_swapped else b"ran\n")
