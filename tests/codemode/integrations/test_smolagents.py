@@ -4,6 +4,7 @@ import os
 import PIL.Image
 import pytest
 from smolagents import ChatMessage, CodeAgent, Model, Tool, tool
+from smolagents.local_python_executor import InterpreterError, LocalPythonExecutor
 
 from codemode import CodeMode
 from codemode.integrations.smolagents import CodeModeExecutor
@@ -113,3 +114,38 @@ def test_patterns_name_the_agents_tools():
     with CodeMode(ask=["send"], approve=lambda call: call.arguments["to"] == "a") as cm:
         agent = agent_for(cm, "send('a'); send('b')", "final_answer(0)", tools=[as_tool(send)])
         assert (agent.run("go"), sent) == (0, ["a"])
+
+
+LAST_BLOCKS = [
+    "x = 3\nif x > 2:\n    x * 2\nelse:\n    0",
+    "if 0: 1\nelif 'é': 'é'; y = ('ü',\n 2)[0]  # a comment\n",
+    "total = 0\nfor n in range(4):\n    total += n\n    print(total)",
+    "seen = {'a': 1}\nfor key in 'aa':\n    if key:\n        seen[key] += 1",
+    "for n in range(9):\n    n * n\n    if n == 3: break",
+    "if True:\n    print('only')",
+    "for n in []: n",
+    "while False: 1",
+]
+
+
+def test_a_last_block_gives_what_smolagents_own_executor_gives(mode):
+    own, ours = LocalPythonExecutor([]), CodeModeExecutor(mode)
+    own.send_tools({})
+    for step in LAST_BLOCKS:
+        with pytest.raises(InterpreterError, match=r"line 3.*\n +n / 0\n"):
+            ours("for n in [1]:\n    n\n    n / 0")
+        expected, got = own(step), ours(step)
+        assert (got.output, got.logs) == (expected.output, expected.logs), step
+    ours.cleanup()
+
+
+def test_with_pillow_a_script_makes_and_gets_real_images():
+    def halve(pictures):
+        return {"small": pictures[0].reduce(2)}
+
+    made = "from PIL import Image\nfinal_answer(Image.new('RGB', (3, 2), 'red'))"
+    passed = "final_answer(halve([photo.resize((8, 4))])['small'].rotate(90, expand=True))"
+    with CodeMode(packages=["PIL"]) as cm:
+        assert agent_for(cm, made).run("go").to_raw().getpixel((2, 1)) == (255, 0, 0)
+        agent = agent_for(cm, passed, tools=[as_tool(halve)])
+        assert agent.run("go", additional_args={"photo": PIL.Image.new("L", (1, 1))}).to_raw().size == (2, 4)

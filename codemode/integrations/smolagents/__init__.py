@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from codemode.facade import CodeMode
+from codemode.integrations.smolagents import last_block
 from codemode.runtime.rendering import report_of
 from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionLost
@@ -30,21 +31,53 @@ _FINAL = "final_answer"
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 # This script has no `await`, so its functions block, as smolagents' tools do, whichever step calls them.
 _BARE_NAMES = """
-def _bind(name, tool):
-    def call(*args, **kwargs):
-        return tool(*args, **kwargs)
+def _bind(names, variables, answer):
+    import builtins, importlib.util, sys
+
+    has_pillow = importlib.util.find_spec("PIL")
+
+    def convert(value, change):
+        if (changed := change(value)) is not value:
+            return changed
+        if type(value) is dict:
+            return {key: convert(item, change) for key, item in value.items()}
+        return [convert(item, change) for item in value] if type(value) in (list, tuple) else value
+
+    def from_pillow(value):
+        if not isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            return value
+        import base64, io
+
+        value.save(png := io.BytesIO(), format="png")
+        return {"type": "image", "mimeType": "image/png", "data": base64.b64encode(png.getvalue()).decode()}
+
+    def to_pillow(value):
+        is_block = type(value) is dict and value.keys() == {"type", "mimeType", "data"}
+        if not is_block or value["type"] != "image":
+            return value
+        import base64, io, PIL.Image
+
+        return PIL.Image.open(io.BytesIO(base64.b64decode(value["data"])))
+
+    def bare(tool):
+        def call(*args, **kwargs):
+            if not has_pillow:
+                return tool(*args, **kwargs)
+            return convert(tool(*convert(args, from_pillow), **convert(kwargs, from_pillow)), to_pillow)
+
+        return call
 
     def finish(*args, **kwargs):
         if len(args) == 1 and not kwargs and answer:  # a lone dict is the answer, not the arguments
             args, kwargs = (), {answer: args[0]}
-        tool(*args, **kwargs)
+        bare(builtins.tools.final_answer)(*args, **kwargs)
         raise SystemExit
 
-    answer = _answer
-    globals()[name] = finish if name == "final_answer" else call
+    own = globals()
+    own.update({name: convert(own[name], to_pillow) for name in variables if has_pillow})
+    own.update({name: finish if name == "final_answer" else bare(builtins.tools[name]) for name in names})
 
-for _name in _names:
-    _bind(_name, __import__("builtins").tools[_name])
+_bind(*_names)
 """
 
 
@@ -74,17 +107,21 @@ class CodeModeExecutor(PythonExecutor):  # type: ignore[misc]
         self.state["_print_outputs"], self._answers = "", []
         if not self._is_prepared:
             self._prepare()
+        rewritten = last_block.keeping_its_value(code_action)
         try:
-            result = self._session.run_sync(code_action, tools=self._tools)
+            result = self._session.run_sync(rewritten or code_action, tools=self._tools)
         except SessionLost as error:
             raise InterpreterError(f"Nothing was run. {self._start_again()}") from error
         logs = truncate_content(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
         self.state["_print_outputs"] = logs
         loss = f"\n{self._start_again()}" if self._session.is_lost else ""
+        if rewritten and result.value is None and not loss:  # A failed step too must leave no value behind.
+            assigned = self._session.run_sync(last_block.SHOW_ASSIGNED)
+            result = assigned if result.ok else result
         if self._answers:
             return CodeOutput(self._answers[0], logs, is_final_answer=True)
         if not result.ok:
-            raise InterpreterError(truncate_content(report_of(result)) + loss)
+            raise InterpreterError(truncate_content(last_block.as_written(report_of(result))) + loss)
         return CodeOutput(_output(result), logs, is_final_answer=False)
 
     def cleanup(self) -> None:
@@ -98,12 +135,13 @@ class CodeModeExecutor(PythonExecutor):  # type: ignore[misc]
 
     def _prepare(self) -> None:
         answer = next((name for t in self._tools if t.name == _FINAL for name in t.parameters.names), None)
-        inputs = {**self._variables, "_names": [tool.name for tool in self._tools], "_answer": answer}
+        inputs = {**self._variables, "_names": [[t.name for t in self._tools], [*self._variables], answer]}
+        script = last_block.SET_UP + _BARE_NAMES
         try:
-            result = self._session.run_sync(_BARE_NAMES, inputs=inputs, tools=self._tools)
+            result = self._session.run_sync(script, inputs=inputs, tools=self._tools)
         except SessionLost:
             self.cleanup()
-            result = self._session.run_sync(_BARE_NAMES, inputs=inputs, tools=self._tools)
+            result = self._session.run_sync(script, inputs=inputs, tools=self._tools)
         if not result.ok:
             self.cleanup()
             raise InterpreterError(f"The agent's tools and variables could not be set up: {result.text}")
@@ -133,6 +171,10 @@ def _output(result: Result) -> Any:
 
 
 def _for_script(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _for_script(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [*map(_for_script, value)]
     if not isinstance(value, PIL.Image.Image):
         return value
     png = io.BytesIO()
@@ -143,4 +185,6 @@ def _for_script(value: Any) -> Any:
 def _for_host(value: Any) -> Any:
     if isinstance(value, dict) and value.keys() == {"type", "mimeType", "data"} and value["type"] == "image":
         return PIL.Image.open(io.BytesIO(Image.parse(value).data), formats=_IMAGE_FORMATS)
-    return value
+    if isinstance(value, dict):
+        return {key: _for_host(item) for key, item in value.items()}
+    return [*map(_for_host, value)] if isinstance(value, list) else value
