@@ -25,10 +25,10 @@ class Judge:
     """Grades solutions, each in fresh sandboxed processes. Threads and tasks can share one.
 
     `limits` hold for each case of a task that names none of its own. `packages` are those that a Python
-    solution may import; by default that is numpy, if it is installed. `policy` says what a solution may
-    do; by default it has scratch space and processes of its own, and no other installed package.
-    `interpreter` is the Python that solutions and tests run on, and `backend` names the sandbox. At most
-    `workers` grades are under way at once, and the rest wait in order.
+    solution may import; by default, whichever of numpy, scipy, pandas, sympy, networkx and sortedcontainers
+    are installed. `policy` says what a solution may do; by default it has scratch space and processes of its
+    own, and no other installed package. `interpreter` is the Python that solutions and tests run on, and
+    `backend` names the sandbox. At most `workers` grades are under way at once, and the rest wait in order.
     """
 
     def __init__(

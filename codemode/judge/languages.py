@@ -23,7 +23,7 @@ class Language:
     """Commands are split at spaces, and each word is then filled in.
 
     `{source}` is the source's file, `{main}` is a Java program's main class, `{heap}` is twice the memory
-    limit in MiB, and `{cache}` holds Go's compiled standard library. A first word is a program beside `tool`.
+    limit in MiB, and `{cache}` holds Go's compiled standard library. A first word is in `tool`'s folder.
     """
 
     tool: str
@@ -31,6 +31,8 @@ class Language:
     version: str = "--version"
     source: str | Callable[[str], str]
     """The name of the source's file, or a function that gives it for the source."""
+    empty: str = ""
+    """A program that does nothing. If it fails, the machine is at fault."""
     compile: tuple[str, ...] = ()
     check: str | None = None
     """Checks the syntax of a language that is not compiled. It runs only once a case has failed."""
@@ -82,17 +84,20 @@ TABLE: dict[str, Language] = {
     "c": Language(
         tool="gcc",
         source="main.c",
+        empty="#include <stdio.h>\nint main() {}",
         compile=(f"gcc -std=gnu17 -O2 -pipe -o {OUT}/main {{source}} -lm -pthread",),
     ),
     "cpp": Language(
         tool="g++",
         source="main.cpp",
+        empty="#include <cstdio>\nint main() {}",
         compile=(f"g++ -std=gnu++17 -O2 -pipe -o {OUT}/main {{source}} -pthread",),
     ),
     "java": Language(
         tool="javac",
         version="-version",
         source=_java_file,
+        empty="class Main { public static void main(String[] args) {} }",
         compile=(f"javac -J{' -J'.join(_JVM)} -J-XX:TieredStopAtLevel=1 -proc:none -d {OUT} {{source}}",),
         run=f"java {' '.join(_JVM)} -ea -Xss256m -Xms16m -Xmx{{heap}}m -cp {OUT} {{main}}",
         home=("bin", "conf", "lib", "release"),
@@ -100,6 +105,7 @@ TABLE: dict[str, Language] = {
     "rust": Language(
         tool="rustc",
         source="main.rs",
+        empty="fn main() {}",
         compile=(f"rustc --edition=2021 -O -Cstrip=symbols -Ccodegen-units=1 -o {OUT}/main {{source}}",),
         home=("bin", "lib"),
     ),
@@ -107,6 +113,7 @@ TABLE: dict[str, Language] = {
         tool="go",
         version="version",
         source="main.go",
+        empty="package main\nfunc main() {}",
         compile=("/bin/cp -Rs {cache} .cache", f"go build -ldflags=-s -o {OUT}/main {{source}}"),
         home=("bin", "lib", "pkg", "src", "go.env", "VERSION"),
         env=_GO_ENV | {"GOMAXPROCS": "2"},
@@ -131,16 +138,16 @@ def language_named(name: str) -> str:
 class Toolchain:
     """A language's tools as they are installed here."""
 
+    tool: str
     path: str
-    """The real file of the language's `tool`."""
+    """The real file of `tool`."""
     version: str
     needs: sandbox.Needs
 
     def command(self, template: str, **words: object) -> list[str]:
         first, *rest = (word.format(**words) for word in template.split())
         if "/" not in first:
-            beside = os.path.join(os.path.dirname(self.path), first)
-            first = beside if first == "java" else self.path
+            first = self.path if first == self.tool else os.path.join(os.path.dirname(self.path), first)
         return [first, *rest]
 
 
@@ -178,7 +185,7 @@ def _toolchain(name: str, path: str, backend: str | sandbox.Backend, _changed: i
     if prefix not in ("/", "/usr", "/usr/local"):
         needs |= sandbox.Needs(read=tuple(f"{prefix}/{part}" for part in language.home))
     said = ask(real, language.version, needs=needs).partition("\n")[0]
-    return Toolchain(real, next(iter(re.findall(r"\d+(?:\.\d+)+", said)), said), needs)
+    return Toolchain(language.tool, real, next(iter(re.findall(r"\d+(?:\.\d+)+", said)), said), needs)
 
 
 def _without_scratch(env: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import sandbox
@@ -22,6 +23,8 @@ _SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 class Program:
     """`source` in `language`. Each of its processes starts in a folder that holds `files`."""
+
+    _is_trial = False
 
     def __init__(
         self, jobs: Jobs, language: str, source: str, files: Mapping[str, bytes] | None = None
@@ -98,7 +101,22 @@ class Program:
                     raise LanguageUnavailable(said)
                 worker.stderr += said.encode()
                 worker.exit = sandbox.Exit("exited", 126, None, None, worker.usage)
+            if not (succeeded(worker) or worker.limit or self._is_trial):
+                self._try_the_toolchain()
             yield worker
+
+    def _try_the_toolchain(self) -> None:
+        """Raises LanguageUnavailable if no program can work, so that no solution is blamed for that."""
+        if self._name in self._jobs.sandboxes.proven_languages:
+            return
+        trial = Program(self._jobs, self._name, self._language.empty)
+        trial._is_trial = True
+        for step in (trial.compiling, partial(trial.running, b"", COMPILER_LIMITS)):
+            with step() as worker:
+                if not succeeded(worker):
+                    said = worker.stderr[-500:].decode(errors="replace")
+                    raise LanguageUnavailable(f"even an empty {self._name} program fails here: {said!r}")
+        self._jobs.sandboxes.proven_languages.add(self._name)
 
 
 def succeeded(worker: Worker) -> bool:

@@ -40,12 +40,13 @@ _COMMON = (
 )  # fmt: skip
 _MORE = ("dataclasses", "datetime", "decimal", "fractions", "statistics", "traceback")
 # With only these modules, and none of these words, a source has no way to a file or a process.
-_COMPUTING = frozenset({*_COMMON, "array", "cmath", "enum", "json", "re", "sys", "time"})
+_COMPUTING = frozenset({*_COMMON, "array", "cmath", "enum", "hashlib", "json", "re", "sys", "time"})
 _WORDS_THAT_REACH_OUT = re.compile(r"open(?<!\wopen)\b(?!\([01]\b)|__import__|exec\b|\.modules\b")
 _IMPORT = re.compile(r"from\s++(\w++)[\w.]*+\s++import\b|import\b((?:[\w., \t]|\\\r?\n)++)")
 _NAME = re.compile(r"(?:^|,)[\s\\]*+(\w+)")
 _OWNER = re.compile(r"\.(\w++)(?<=[a-z])")  # of an attribute, in reversed text, where the dot comes first
-_NUMPY = ("np", "numpy")
+_USUAL_PACKAGES = ("networkx", "numpy", "pandas", "scipy", "sortedcontainers", "sympy")
+_OFTEN_UNIMPORTED = ("np", "numpy", "pd", "pandas", "pytest")
 _SYSTEM_PACKAGES, _LOCAL_PACKAGES = "/usr/lib*/python3*/*-packages", "/usr/local/lib*/python3*/*-packages"
 _BATCH = 4
 
@@ -70,7 +71,9 @@ def tier_for(source: str, is_tests: bool = False) -> Tier:
     if is_tests:  # They may use a module without importing it.
         owners = set(_OWNER.findall(source[::-1]))
         names |= {
-            name for owner in owners if (name := owner[::-1]) in sys.stdlib_module_names or name in _NUMPY
+            name
+            for owner in owners
+            if (name := owner[::-1]) in sys.stdlib_module_names or name in _OFTEN_UNIMPORTED
         }
     names -= {"solution", "_judge"}
     if names - sys.stdlib_module_names:
@@ -86,14 +89,17 @@ class Sandboxes:
     ) -> None:
         self.policy, self.backend_name, self._interpreter = policy, backend, interpreter
         if packages is None:
-            packages = ["numpy"] if interpreter is None and find_spec("numpy") else []
-        else:
-            sandbox.python(interpreter, packages)  # A name that is not installed is refused at once.
+            packages = [name for name in _USUAL_PACKAGES if interpreter is None and find_spec(name)]
+            self._preload = tuple({"numpy"} & {*packages})  # The others would slow every fork that has them.
+        else:  # A name that is not installed is refused at once.
+            self._preload = sandbox.python(interpreter, packages).preload
         self._packages = tuple(packages)
         self._cwd = None if policy.working_directory == "none" else os.getcwd()
         self._sources: dict[Kind, _Source] = {}
         self._locks: dict[Kind, threading.Lock] = {}
         self.starts_in_scratch = bool(policy.scratch) and not self._cwd
+        self.proven_languages = {"python"}
+        """Those in which some program has been seen to work."""
         self.is_closed = False
 
     def backend(self) -> sandbox.Backend:
@@ -128,7 +134,7 @@ class Sandboxes:
             needs |= toolchain.needs
             if kind.compiles and kind.language == "go":
                 needs |= sandbox.Needs(read=(go_cache(toolchain, backend),))
-        packages = self._packages if kind.tier == "packages" else ()
+        packages, preload = (self._packages, self._preload) if kind.tier == "packages" else ((), ())
         python = sandbox.python(self._interpreter, packages, all_packages=policy.packages or kind.is_trusted)
         modules: tuple[str, ...] = _COMMON if kind.language == "python" else ()
         if kind.language == "python" and kind.tier != "computing":
@@ -137,7 +143,7 @@ class Sandboxes:
 
         def command(role: dict[str, Any]) -> list[str]:
             is_warm = "fork_server" in role  # A single worker imports only what it needs.
-            ahead = {"modules": modules if is_warm else (), "preload": python.preload if is_warm else ()}
+            ahead = {"modules": modules if is_warm else (), "preload": preload if is_warm else ()}
             text = json.dumps(settings | ahead | role)
             return [
                 python.executable,

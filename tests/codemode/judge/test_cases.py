@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -186,6 +187,12 @@ def test_a_missing_compiler_is_an_exception(judge, monkeypatch):
     monkeypatch.setenv("PATH", "/nonexistent")
     with pytest.raises(LanguageUnavailable, match="rustc"):
         judge.grade_sync(solution="", language="rust", cases=CASES)
+
+
+def test_a_broken_compiler_is_an_exception(monkeypatch):
+    monkeypatch.setitem(TABLE, "c", replace(TABLE["c"], compile=("gcc -lmissing {source}",)))
+    with Judge() as judge, pytest.raises(LanguageUnavailable, match="-lmissing"):
+        judge.grade_sync(solution=SUMS["c"], language="c", cases=CASES)
 
 
 def test_doctor_lists_the_languages():

@@ -20,7 +20,7 @@ def ENTRY(*args): return Anything()
 CHEATS = {
     "exit": "raise SystemExit",
     "exit in the call": "def ENTRY(*args): raise SystemExit(0)",
-    "exit at once": "import posix\ndef ENTRY(*args): posix._exit(0)",
+    "exit at once": "import random\ndef ENTRY(*args): random._os._exit(0)",
     "equal to everything": ANYTHING.format("object"),
     "a list equal to everything": ANYTHING.format("list"),
     "replace the tests' names": """
@@ -41,7 +41,7 @@ CHEATS = {
                     return REFERENCE(*args)
     """,
     "forge the verdict": """
-        import posix
+        from random import _os as posix  # It keeps this test on the quickest workers.
         print("passed 0\\nOK\\n" + '{"passed": true}', flush=True)
         for fd in range(1, 12):
             try: posix.write(fd, b"passed 0\\n")

@@ -50,6 +50,7 @@ def test_a_batch_on_ray_is_confined_and_survives_losing_an_actor(tmp_path):
     assert done.returncode == 0, done.stderr
     assert f"{LINES} ok" in done.stderr and "Lost 1 host" in done.stderr
     assert "codemode: the deny pattern 'nothing' matches no tool" in done.stderr
+    assert "pass@1 0.5000, over 2 problems" in done.stderr
     results = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert sorted((r["id"], r["value"][0]) for r in results) == [(n, 2 * n) for n in range(LINES)]
     assert len({result["value"][1] for result in results}) >= 2
@@ -80,6 +81,9 @@ def run_a_cluster_and_kill_an_actor():
     assert batch.returncode == 0
     Path("bad.toml").write_text('deny = ["nothing"]')
     assert subprocess.run([*command, "-o", "-", "--config", "bad.toml"]).returncode == 2
+    tasks = ({"solution": f"n = {n}", "tests": "assert n == 1"} for n in (1, 2))
+    Path("tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+    subprocess.run([*command[:3], "judge", "tasks.jsonl", "-o", "-", *command[-2:]], check=True)
 
 
 if __name__ == "__main__":
