@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from codemode.facade import CodeMode
     from codemode.model_tool import ModelTool
+    from codemode.runtime.calls.calls import resumed_call
+    from codemode.runtime.calls.checkpoints import CheckpointFailed
     from codemode.runtime.limits import Limits
     from codemode.runtime.result import Call, CallEnded, CallProgress, CallStarted, Event, Output, Result
-    from codemode.runtime.session_state import SessionLost
+    from codemode.runtime.result.ledger import BadLedger
+    from codemode.runtime.session_state import SessionLost, SessionPaused
     from codemode.session import Session
-    from codemode.tools.gate import Refused
+    from codemode.tools.gate import Pause, Refused
     from codemode.tools.images import Image
     from codemode.tools.tool import Tool
 
@@ -27,26 +30,36 @@ _HOMES = {
         ("Call", "CallEnded", "CallProgress", "CallStarted", "Event", "Output", "Result"), "runtime.result"
     ),
     "Session": "session",
+    "SessionPaused": "runtime.session_state",
+    "BadLedger": "runtime.result.ledger",
+    "CheckpointFailed": "runtime.calls.checkpoints",
+    "resumed_call": "runtime.calls.calls",
+    "Pause": "tools.gate",
     "Refused": "tools.gate",
     "Image": "tools.images",
     "Tool": "tools.tool",
 }
 __all__ = [
+    "BadLedger",
     "Call",
     "CallEnded",
     "CallProgress",
     "CallStarted",
+    "CheckpointFailed",
     "CodeMode",
     "Event",
     "Image",
     "Limits",
     "ModelTool",
     "Output",
+    "Pause",
     "Refused",
     "Result",
     "Session",
     "SessionLost",
+    "SessionPaused",
     "Tool",
+    "resumed_call",
 ]
 
 

@@ -11,6 +11,7 @@ from codemode.runner import Finished, Runner
 from codemode.runtime.engine import Engine
 from codemode.runtime.files.content import PIECE, Content, checked, parts_of, pieces_of, require_scratch
 from codemode.runtime.files.folder import Upload, WorkingFolder, no_such_file
+from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionState
 from codemode.tools.tool import ToolLike
 
@@ -40,6 +41,12 @@ class Session(Runner):
     def is_lost(self) -> bool:
         """Whether a run has found its worker dead, so that the next would raise SessionLost."""
         return self._state.lost is not None
+
+    @property
+    def paused(self) -> Result | None:
+        """The result of the script that is paused, if one is. No other runs until that is resumed."""
+        parked = self._state.parked
+        return parked.result() if parked else None
 
     def put_file(self, name: str, content: Content | BinaryIO) -> None:
         """Stores a file in the session's working folder. `content` is as in `files`, or a stream of bytes.

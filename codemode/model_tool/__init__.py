@@ -11,7 +11,7 @@ from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.files.content import Content
 from codemode.runtime.result import Call, Event, Failure, Result
-from codemode.runtime.session_state import SessionLost, SessionState
+from codemode.runtime.session_state import SessionLost, SessionPaused, SessionState
 from codemode.runtime.workers.environment import time_zone
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.tool import ToolLike, name_of
@@ -28,7 +28,9 @@ Arguments = Mapping[str, Any] | str
 class _Turn:
     """One script from the model, on its way."""
 
-    def __init__(self, script: str, resume_id: str | None = None, resumed: Result | None = None) -> None:
+    def __init__(
+        self, script: str, resume_id: str | None = None, resumed: Result | str | None = None
+    ) -> None:
         self.script, self.resume_id, self.resumed = script, resume_id, resumed
         self.was_reset = False
 
@@ -112,17 +114,29 @@ class ModelTool(ProviderShapes):
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
         files: Mapping[str, Content] | None = None,
+        resume: Result | str | None = None,
+        checkpoint: Callable[[str], object] | None = None,
     ) -> Result:
-        """Runs the model's script. Arguments that make no sense give a failed Result for it to read."""
+        """Runs the model's script. Arguments that make no sense give a failed Result for it to read.
+
+        To go on from a paused result, give the same `arguments`, and that result or its ledger as `resume`.
+        """
         await self._engine.open_async()
-        if isinstance(turn := self._begin(arguments), Result):
+        if isinstance(turn := self._begin(arguments, resume), Result):
             return turn
         options = RunOptions(
-            tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve, files=files
+            tools=self._all(tools),
+            resume=turn.resumed,
+            on_event=on_event,
+            approve=approve,
+            files=files,
+            checkpoint=checkpoint,
         )
         while True:
             try:
                 return self._finish(turn, await self._engine.run(turn.script, self._session, options))
+            except SessionPaused as error:
+                return self._put_off(turn, error)
             except SessionLost:
                 if not self._reset(turn):
                     raise
@@ -135,15 +149,24 @@ class ModelTool(ProviderShapes):
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
         files: Mapping[str, Content] | None = None,
+        resume: Result | str | None = None,
+        checkpoint: Callable[[str], object] | None = None,
     ) -> Result:
-        if isinstance(turn := self._begin(arguments), Result):
+        if isinstance(turn := self._begin(arguments, resume), Result):
             return turn
         options = RunOptions(
-            tools=self._all(tools), resume=turn.resumed, on_event=on_event, approve=approve, files=files
+            tools=self._all(tools),
+            resume=turn.resumed,
+            on_event=on_event,
+            approve=approve,
+            files=files,
+            checkpoint=checkpoint,
         )
         while True:
             try:
                 return self._finish(turn, self._engine.run_sync(turn.script, self._session, options))
+            except SessionPaused as error:
+                return self._put_off(turn, error)
             except SessionLost:
                 if not self._reset(turn):
                     raise
@@ -182,9 +205,9 @@ class ModelTool(ProviderShapes):
         """A framework may pass all its tools, and a script must not start scripts."""
         return [tool for tool in tools if name_of(tool) != self.name]
 
-    def _begin(self, arguments: Arguments) -> _Turn | Result:
+    def _begin(self, arguments: Arguments, resume: Result | str | None) -> _Turn | Result:
         try:
-            return self._read(json.loads(arguments) if isinstance(arguments, str) else arguments)
+            return self._read(json.loads(arguments) if isinstance(arguments, str) else arguments, resume)
         except json.JSONDecodeError as error:
             problem = f"The arguments are not valid JSON: {error}."
         except (ValueError, RecursionError) as error:
@@ -193,19 +216,26 @@ class ModelTool(ProviderShapes):
             "error", self._engine.isolation, error=Failure("InvalidInput", f"{problem} Nothing was run.")
         )
 
-    def _read(self, arguments: object) -> _Turn:
+    def _read(self, arguments: object, resume: Result | str | None) -> _Turn:
         if not isinstance(arguments, Mapping) or not isinstance(arguments.get("script"), str):
             raise ValueError('Give the source code as a string: {"script": "..."}.')
         for key in arguments.keys() - {"script", "resume"}:
             raise ValueError(f"There is no parameter {key!r:.50}; put everything in `script`.")
         if (resume_id := arguments.get("resume")) in (None, ""):
-            return _Turn(arguments["script"])
+            return _Turn(arguments["script"], None, resume)
+        if resume is not None:  # It already holds the run that the model named.
+            return _Turn(arguments["script"], str(resume_id), resume)
         if self._history and (resumed := self._history.take(str(resume_id))):
             return _Turn(arguments["script"], resume_id, resumed)
         raise ValueError(
             f"There is no run to resume with the id {resume_id!r:.50}. Without `resume`, every call in the "
             "script is made anew, so leave out those that must not be repeated."
         )
+
+    def _put_off(self, turn: _Turn, error: SessionPaused) -> Result:
+        if self._history and turn.resume_id and isinstance(turn.resumed, Result):
+            self._history.put_back(turn.resume_id, turn.resumed)
+        return Result("error", self._engine.isolation, error=Failure("SessionPaused", str(error)))
 
     def _reset(self, turn: _Turn) -> bool:
         if self._session is None or turn.was_reset:

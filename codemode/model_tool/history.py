@@ -17,8 +17,15 @@ class History:
         """Removes the run: if its repair is cancelled, the record no longer tells all that was done."""
         return self._resumable.pop(resume_id, None)
 
+    def put_back(self, resume_id: str, result: Result) -> None:
+        """For a repair that never began."""
+        if result.status != "paused":
+            self._resumable[resume_id] = result
+
     def add(self, script: str, resume_id: str | None, result: Result) -> None:
         """Remembers a run, and adds to its notes what the model should do next."""
+        if result.status == "paused":  # Only the host resumes it, so the model cannot answer for a person.
+            return
         if resume_id or (not result.ok and _left_a_trace(result)):
             self._keep(resume_id, result)
         failing = "" if result.ok else script.strip()

@@ -13,7 +13,7 @@ Stream = Literal["stdout", "stderr"]
 class Capture:
     def __init__(self, limit: int | None, events: deque[Event] | None) -> None:
         self._room = math.inf if limit is None else limit
-        self._events = events
+        self.events = events
         self.data: dict[Stream, bytearray] = {}
         self._decoders: dict[Stream, codecs.IncrementalDecoder] = {}
 
@@ -23,11 +23,11 @@ class Capture:
         data = data if fits else data[: int(self._room)]
         self._room -= len(data)
         self.data.setdefault(stream, bytearray()).extend(data)
-        if self._events is not None:
+        if self.events is not None:
             if stream not in self._decoders:  # A character may be split between two reads.
                 self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
             if text := self._decoders[stream].decode(data):
-                self._events.append(Output(stream, text))
+                self.events.append(Output(stream, text))
         return fits
 
     def text(self, stream: Stream) -> str:

@@ -24,7 +24,7 @@ async def run_awaited(request: Request, pool: Pool) -> Result:
         if waiting := pool.places.try_acquire():
             await pool.places.wait(waiting)
         try:
-            run = Run(request, pool, tasks)
+            run = Run.open(request, pool, tasks)
             try:
                 await _drive(run, request, tasks)
             finally:
@@ -55,7 +55,11 @@ async def _drive(run: Run, request: Request, tasks: TaskRunner) -> None:
             await _turn_in_new_tasks(run, tasks)
         # To linger on the thread would keep a waiting tool from the event loop.
         elif not run.turn(linger=not tasks.unfinished) and not tasks.unstarted:
-            await anyio.wait_readable(run.fall_asleep())
+            if run.patience is None:
+                await anyio.wait_readable(run.fall_asleep())
+            else:
+                with anyio.move_on_after(run.patience):
+                    await anyio.wait_readable(run.fall_asleep())
 
 
 async def _turn_in_new_tasks(run: Run, tasks: TaskRunner) -> None:
@@ -102,7 +106,7 @@ def _run_in_turn(request: Request, pool: Pool) -> Result:
 
 
 def _complete(request: Request, pool: Pool) -> Run:
-    run = Run(request, pool, None)
+    run = Run.open(request, pool, None)
     try:
         run.start()
         while not run.is_over:

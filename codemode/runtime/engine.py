@@ -19,6 +19,7 @@ from codemode.runtime.limits import MAX_SCRIPT_BYTES, Limits
 from codemode.runtime.observers import ObserverFactory, Observers, Subject, tracing
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Event, Failure, Isolation, Result
+from codemode.runtime.result.ledger import BadLedger, Ledger, read
 from codemode.runtime.script import apply_options, clean, is_too_long
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest, PythonGuest
@@ -39,8 +40,11 @@ class RunOptions(TypedDict, total=False):
     """They are added for this run."""
     limits: Limits | None
     """Those that it names replace the usual ones for this run."""
-    resume: Result | None
-    """The calls that this earlier run made are answered from its record."""
+    resume: Result | str | None
+    """An earlier run, or its `ledger`. The calls that it made are answered from there."""
+    checkpoint: Callable[[str], object] | None
+    """It is given lines to store, before and after each call that can have an effect. Joined in order, they
+    are a ledger. It may be async. If it raises, the run ends."""
     on_event: Callable[[Event], object] | None
     approve: Callable[[Call], Any] | None
     """It is asked as the CodeMode's own approver is. Where there are two, both must agree."""
@@ -118,7 +122,8 @@ class Engine:
         inputs: Mapping[str, Any] | None = None,
         tools: Iterable[ToolLike] = (),
         limits: Limits | None = None,
-        resume: Result | None = None,
+        resume: Result | str | None = None,
+        checkpoint: Callable[[str], object] | None = None,
         on_event: Callable[[Event], object] | None = None,
         approve: Callable[[Call], Any] | None = None,
         files: Mapping[str, Content] | None = None,
@@ -128,8 +133,9 @@ class Engine:
         """The request, or the result of a script that is refused unread."""
         if not (limits is None or isinstance(limits, Limits)):
             raise TypeError(f"limits must be a Limits, not {type(limits).__name__}")
-        if not (resume is None or isinstance(resume, Result)):
-            raise TypeError(f"resume takes the Result of an earlier run, not {type(resume).__name__}")
+        if not (checkpoint is None or callable(checkpoint)):
+            raise TypeError(f"checkpoint must be a function, not {type(checkpoint).__name__}")
+        earlier = None if resume is None else self._ledger_of(resume)
         usual = (session and session.limits) or self.limits
         limits = limits.over(usual) if limits else usual
         if session and limits.memory != usual.memory:  # What this run allocates outlasts it.
@@ -140,11 +146,11 @@ class Engine:
 
         if is_too_long(script):
             failure = Failure("LimitExceeded", "A script is at most 1 MiB. Pass large data in as inputs.")
-            return _refusal(Result("limit", pool.isolation, error=failure, limit="script"), resume)
+            return _refusal(Result("limit", pool.isolation, error=failure, limit="script"), earlier)
         given = None if files is None else checked_files(files, self.policy)
         source = None if stdin is None else checked_stdin(stdin)
         if plain is not False:
-            _check_plain(plain, session, inputs=inputs, tools=tools, resume=resume)
+            _check_plain(plain, session, inputs=inputs, tools=tools, resume=resume, checkpoint=checkpoint)
             return Request(
                 script, encoded, catalogue, gate, limits, preloads, None, on_event,
                 files=self._with_main(script, given or {}), stdin=source, plain=True,
@@ -154,11 +160,25 @@ class Engine:
             limits = apply_options(script, limits)
         except ValueError as error:
             return _refusal(
-                Result("error", pool.isolation, error=Failure("ValueError", str(error), 1)), resume
+                Result("error", pool.isolation, error=Failure("ValueError", str(error), 1)), earlier
             )
         return Request(
-            script, encoded, catalogue, gate, limits, preloads, resume, on_event, session, (), given, source
-        )
+            script, encoded, catalogue, gate, limits, preloads, earlier, on_event, session, (), given, source,
+            False, checkpoint,
+        )  # fmt: skip
+
+    def _ledger_of(self, resume: object) -> Ledger:
+        if not isinstance(resume, Result | str):
+            raise TypeError(
+                f"resume takes the Result of an earlier run or its ledger, not {type(resume).__name__}"
+            )
+        ledger = read(resume) if isinstance(resume, str) else resume.record
+        if ledger.language not in ("", self.language):  # Each language has values of its own.
+            raise BadLedger(
+                f"this is the ledger of a {ledger.language:.20} script, and this CodeMode runs "
+                f"{self.language}. Resume it in its own language. Nothing was run"
+            )
+        return ledger
 
     def _with_main(self, script: str, files: dict[str, bytes | str]) -> dict[str, bytes | str]:
         name = "main.py" if self.language == "python" else "main.js"
@@ -259,9 +279,9 @@ def _check_plain(plain: object, session: SessionState | None, **conveniences: ob
         raise BadInput(f"a plain program takes no `{name}`; give it `stdin` or `files`, or drop `plain`")
 
 
-def _refusal(result: Result, resume: Result | None) -> Result:
-    if resume:  # so that resuming this result still repeats nothing
-        result.unused_calls = (*resume.calls, *resume.unused_calls)
+def _refusal(result: Result, earlier: Ledger | None) -> Result:
+    if earlier:  # so that resuming this result still repeats nothing
+        result.record = earlier
     return result
 
 

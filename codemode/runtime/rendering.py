@@ -24,7 +24,9 @@ _OUTCOMES = {
     "replayed": "completed earlier, and was not repeated",
     "denied": "was refused",
     "error": "failed",
+    "pending": "is waiting for an answer, and has not been made",
 }
+_PAUSED = "The script is paused, and will go on once the calls that wait are answered. Do not send it again."
 _DROPPED = "was dropped, and never started"
 _RUNNING = "was still running, so it may or may not have taken effect"
 _OPEN = "failed, but may or may not have taken effect"
@@ -111,7 +113,7 @@ def report_of(result: Result) -> str:
 
 def _failure_of(result: Result) -> str:
     if not (error := result.error):
-        return ""
+        return _PAUSED if result.status == "paused" else ""
     where = f" (line {error.line})" if error.line and not error.traceback else ""
     text = error.traceback or f"{error.type}{where}: {error.message}"
     advice = error.message.rpartition("\n")[2]
@@ -152,7 +154,7 @@ def _list_calls(result: Result, room: float) -> str:
     settled = [
         call
         for call in result.calls
-        if (result.error or call.status == "replayed") and call.status != "unknown" and not call.was_dropped
+        if (not result.ok or call.status == "replayed") and call.status != "unknown" and not call.was_dropped
     ]
     calls = unsettled + settled[::-1]  # Those that matter most come first.
     if not calls:
@@ -186,4 +188,4 @@ def _count_calls(calls: list[Call], groups: int) -> list[str]:
 def _outcome_of(call: Call) -> str:
     if call.status == "unknown":
         return _OPEN if call.error else _RUNNING
-    return _DROPPED if call.was_dropped else _OUTCOMES[call.status]
+    return _DROPPED if call.was_dropped and call.status != "pending" else _OUTCOMES[call.status]

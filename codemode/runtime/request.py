@@ -6,7 +6,8 @@ from typing import NamedTuple
 from codemode.runtime.files.stdin import Source
 from codemode.runtime.limits import Limits
 from codemode.runtime.observers import Observer
-from codemode.runtime.result import Event, Result
+from codemode.runtime.result import Event
+from codemode.runtime.result.ledger import Ledger
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.preloads import Modules
 from codemode.tools.catalogue import Catalogue
@@ -20,7 +21,7 @@ class Request(NamedTuple):
     gate: Gate
     limits: Limits
     preloads: Modules
-    resume: Result | None = None
+    resume: Ledger | None = None
     on_event: Callable[[Event], object] | None = None
     session: SessionState | None = None
     observers: Sequence[Observer] = ()
@@ -28,3 +29,4 @@ class Request(NamedTuple):
     """The bytes of each, or its path on the host."""
     stdin: Source | None = None
     plain: bool = False
+    checkpoint: Callable[[str], object] | None = None

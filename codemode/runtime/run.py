@@ -1,7 +1,9 @@
 """One run, from taking a worker to the `Result`. A driver calls `turn` until the run is over."""
 
+import math
 import os
 import select
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +23,8 @@ from codemode.runtime.result import Event, Result
 from codemode.runtime.script import mentioned_tools
 from codemode.runtime.transfer import Transfer
 from codemode.runtime.workers.channel import READ_BYTES
-from codemode.runtime.workers.pool import Pool
+from codemode.runtime.workers.idleness import IDLE_SECONDS, cpu_time_if_asleep
+from codemode.runtime.workers.pool import Pool, _runs_that_descriptors_allow
 from codemode.runtime.workers.protocol import (
     Cancel,
     Done,
@@ -33,16 +36,27 @@ from codemode.runtime.workers.protocol import (
     unpack,
     unpack_value,
 )
-from codemode.runtime.workers.worker import State
+from codemode.runtime.workers.worker import State, StopReason
 from codemode.tools import encoding
 from codemode.tools.pieces import LARGE
 
 _HOLD_MILLISECONDS = 1
 _MAX_STARTS = 16  # more than a dead fork server takes with it: its spares, and those ordered as it died
+_PAUSING_SECONDS = 1  # A script's other tasks may start calls for this long after its latest was paused.
+_BRIEF_APPROVAL_SECONDS = 0.05  # A run that waits no longer than this keeps its place among the workers.
 
 
 class Run:
     is_over = False
+    patience: float | None = None
+    """The most seconds that the driver may wait before the next turn."""
+
+    _is_paused = False
+    _parked_result: Result | None = None
+    _idle: tuple[float, float] | None = None
+    """The worker's CPU time when it was first seen asleep, and when that was."""
+    _asking_since: float | None = None
+    _has_stepped_aside = False
 
     # What the run has learnt.
     _done: Done | None = None
@@ -53,6 +67,7 @@ class Run:
     _line: int | None = None
     """Where the script was when its time ran out."""
     _starts = 0
+    _stop_reason: StopReason | None = None
     _chore: Iterator[object] | None = None
     """Long work on a large message. Each turn does a step of it, so that other runs are served meanwhile."""
 
@@ -71,6 +86,29 @@ class Run:
         if pool.policy.scratch or request.plain or request.stdin is not None or pool.language != "python":
             self._transfer = Transfer(request)
         self._take_worker()
+
+    @classmethod
+    def open(cls, request: Request, pool: Pool, tasks: TaskRunner | None) -> "Run":
+        """A new run, or the paused one of a session that `request` resumes."""
+        session = request.session
+        parked = session and session.run_to_resume(request.script, request.resume)
+        if session and isinstance(parked, Run):
+            session.lend_worker(pool)
+            session.parked = None
+            parked._go_on(request, tasks)
+            return parked
+        return cls(request, pool, tasks)
+
+    def _go_on(self, request: Request, tasks: TaskRunner | None) -> None:
+        assert self._scheduler
+        assert self._calls
+        self._request = request._replace(limits=self._request.limits, resume=self._request.resume)
+        self.events = self._output.events = deque() if request.on_event else None
+        self.is_over = self._is_paused = False
+        self._parked_result = self._idle = None
+        self._scheduler.go_on(tasks)
+        self._calls.serve(request, self.events)
+        self._worker.resume_clock()
 
     def _take_worker(self) -> None:
         request = self._request
@@ -155,7 +193,7 @@ class Run:
         else:
             ready = channel.poll(_HOLD_MILLISECONDS if self._pool.places.held == 1 else 0)
         if block and not ready and not had_work:
-            ready = channel.poll()
+            ready = channel.poll(None if self.patience is None else math.ceil(self.patience * 1000))
         try:
             for fd, events in reversed(ready):  # Output comes first: it was printed before the call after it.
                 if fd == channel.fd:
@@ -171,7 +209,67 @@ class Run:
                 self._work()
         except ProtocolError as error:
             worker.stop("protocol", str(error))
+        if (scheduler := self._scheduler) and (
+            scheduler.waiting or scheduler.approvals or self._asking_since
+        ):
+            self._see_to_waits(scheduler)
+            return had_work or bool(ready) or self.is_over or self._has_work()
+        self.patience = None
         return had_work or bool(ready)
+
+    def _see_to_waits(self, scheduler: Scheduler) -> None:
+        """Does what depends on how long calls have waited: for a person, or for their turn in a replay."""
+        calls, worker, now = self._calls, self._worker, time.monotonic()
+        assert calls
+        waits = [self._count_among_workers(scheduler.approvals, now)]
+        if worker.state is State.RUNNING and not (worker.stop_reason or self._chore):
+            if calls.replay and (left := calls.replay.patience) is not None:
+                if left <= 0:
+                    calls.replay.stop_catching_up()
+                waits.append(left)
+            if calls.pending:
+                scheduler.is_frozen |= now > calls.paused_at + _PAUSING_SECONDS
+                if scheduler.is_at_rest:
+                    waits.append(IDLE_SECONDS)
+                    if scheduler.is_frozen or self._is_idle(now):
+                        self._pause()
+        self.patience = min((max(wait, 0) for wait in waits if wait is not None), default=None)
+
+    def _count_among_workers(self, approvals: int, now: float) -> float | None:
+        """Lets another run in while an approver takes long. Gives the seconds until that is due."""
+        if not approvals:
+            self._asking_since = None
+            if self._has_stepped_aside:
+                self._has_stepped_aside = False
+                self._pool.places.resize(-1)
+        elif not self._has_stepped_aside:
+            self._asking_since = self._asking_since or now
+            if (left := self._asking_since + _BRIEF_APPROVAL_SECONDS - now) > 0:
+                return left
+            if self._pool.places.places < _runs_that_descriptors_allow():
+                self._has_stepped_aside = True
+                self._pool.places.resize(1)
+        return None
+
+    def _is_idle(self, now: float) -> bool:
+        """Whether the script has sent all the calls that it can without an answer."""
+        assert self._worker.process
+        cpu_time = cpu_time_if_asleep(self._worker.process)
+        if cpu_time is None or self._channel.backlog or self._has_work() or self._channel.poll(0):
+            self._idle = None
+            return False
+        if not self._idle or self._idle[0] != cpu_time:
+            self._idle = cpu_time, now
+        return now >= self._idle[1] + IDLE_SECONDS
+
+    def _pause(self) -> None:
+        self._drain_output()
+        if self._request.session:
+            self._worker.pause_clock()
+            self.is_over = self._is_paused = not self._worker.stop_reason
+        else:
+            self._usage = self._worker.end_run()
+            self.is_over = self._is_paused = bool(self._usage)  # Without one, its exit will say why.
 
     def fall_asleep(self) -> int:
         """A descriptor for an event loop to wait on, which is readable when there is work for `turn`."""
@@ -249,9 +347,12 @@ class Run:
         self._worker.claim_id(message.id)
         if not (self._calls and self._scheduler):
             request = self._request
-            self._calls = Calls(request, self._open_replies(), self.events)
             most_at_once, has_hooks = request.limits.concurrent_calls, request.gate.has_hooks
-            self._scheduler = Scheduler(self._pool, self._worker, self._tasks, most_at_once, has_hooks)
+            scheduler = Scheduler(self._pool, self._worker, self._tasks, most_at_once, has_hooks)
+            self._calls = Calls(
+                request, self._pool.language, self._open_replies(), self.events, scheduler.wake
+            )
+            self._scheduler = scheduler
         job = self._calls.admit(message)
         if isinstance(job, str):
             self._worker.stop(job)
@@ -284,6 +385,10 @@ class Run:
             raise ProtocolError("a message out of turn")
         self._assigned = unpack(done.assigned, dict) if done.assigned else None
         self._done = done
+        # A script that has left a pending call behind must still not seem to have succeeded.
+        self._is_paused = bool(
+            self._calls and self._calls.pending and not (done.error or self._request.session)
+        )
         self._drain_output()
         usage = self._worker.end_run()
         if len(done.value) > LARGE:
@@ -328,14 +433,28 @@ class Run:
     def close(self) -> None:
         """Every way out comes here, before any await."""
         self.is_over = True
-        if self._calls and self._scheduler:
-            self._scheduler.close()
+        if self._asking_since:
+            self._count_among_workers(0, 0)
+        if self._calls:
             self._calls.close()
+        if self._is_paused and (session := self._request.session) and not self._worker.stop_reason:
+            if not self._parked_result:
+                self._stop_reason = None
+                self._parked_result = self.result()
+                session.park(self)
+                self._pool.park(self._worker)
+            return
+        self.discard()
+        self._stop_reason = self._worker.stop_reason
+        self._give_back_worker()
+
+    def discard(self) -> None:
+        """Lets go of all but the worker."""
+        if self._scheduler:
+            self._scheduler.close()
         if self._transfer:
             self._chore = None  # It may hold descriptors.
             self._transfer.close()
-        self._stop_reason = self._worker.stop_reason
-        self._give_back_worker()
 
     def _give_back_worker(self) -> None:
         worker, session = self._worker, self._request.session
@@ -350,10 +469,14 @@ class Run:
         return not worker.stop_reason and (bool(self._usage) or 0 < worker.runs == self._runs_before)
 
     def result(self) -> Result:
+        if self._parked_result:
+            return self._parked_result
         request, worker, done, reason = self._request, self._worker, self._done, self._stop_reason
         ending: endings.Ending = "ok", None, None
         exit_code = None
-        if request.plain and not reason and worker.exit and not worker.exit.error:
+        if self._is_paused and not reason:
+            done, ending = None, ("paused", None, None)
+        elif request.plain and not reason and worker.exit and not worker.exit.error:
             ending, exit_code = endings.exited(worker.exit), worker.exit.exit_code
         elif not done or reason not in (None, "closed"):
             done, ending = (
@@ -366,7 +489,7 @@ class Run:
         result = Result(
             status,
             self._pool.isolation,
-            None if error else self._value,
+            self._value if status == "ok" else None,
             "",
             "",
             error,
@@ -377,6 +500,8 @@ class Run:
             output_tokens=request.limits.output_tokens,
             in_session=request.session is not None,
             exit_code=exit_code,
+            script=request.script,
+            language=self._pool.language,
         )
         if self._transfer and (written := self._transfer.written):
             result.files, result.files_left_out = written.files, written.left_out
@@ -386,13 +511,13 @@ class Run:
                 f"The sandbox refused to reach {', '.join(refused[:10])}: not on its allow list."
             )
         for stream, data in self._output.data.items():
-            result.set_output(stream, data)
+            result.set_output(stream, data.copy() if self._is_paused else data)
         if self._calls:
-            result.calls = self._calls.ledger
+            result.calls, result.pending = self._calls.outcome(status == "paused")
         if self._calls and self._calls.replay:
             result.unused_calls = self._calls.replay.unused
         elif request.resume:
-            result.unused_calls = (*request.resume.calls, *request.resume.unused_calls)
+            result.unused_calls = request.resume.entries
         if done and done.error:
             result.notes += endings.lessons_of(done.error, request, result.calls, self._pool.language)
         if self._replies:
@@ -409,7 +534,7 @@ class Run:
         result.keeps_files = bool(self._worker.folder and self._usage and not self._stop_reason)
         if session.lost and self._worker.folder and self._worker.folder.has_files:
             result.notes.append("The session's files are gone: later scripts will not find them.")
-        if self._helpers and not result.error:
+        if self._helpers and result.ok:
             session.store = self._helpers.store
         if result.calls:
             session.remember(self._request.script, result.calls)

@@ -1,11 +1,13 @@
 """What the host keeps for a session: its worker, and what outlasts that."""
 
 from collections import deque
+from typing import Protocol
 
 from codemode.runtime.concurrency.semaphore import FifoSemaphore
 from codemode.runtime.files.folder import WorkingFolder
 from codemode.runtime.limits import Limits
 from codemode.runtime.result import Call, Result
+from codemode.runtime.result.ledger import BadLedger, Ledger
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.preloads import FULL
 from codemode.runtime.workers.worker import Worker
@@ -16,6 +18,16 @@ _RECENT_RUNS, _RECENT_CALLS, _RECENT_BYTES = 3, 10, 2**16
 
 class SessionLost(RuntimeError):
     """The session's worker was killed, and its variables and files with it. `reset()` starts afresh."""
+
+
+class SessionPaused(RuntimeError):
+    """A script of this session is paused, so no other can run until that is resumed or the session reset."""
+
+
+class ParkedRun(Protocol):
+    def result(self) -> Result: ...
+
+    def discard(self) -> None: ...
 
 
 class SessionState:
@@ -32,9 +44,34 @@ class SessionState:
         """The usual ones for its runs, once one of those has changed the limit on memory."""
         self.lost: str | None = None
         """How its worker ended, if it has."""
+        self.parked: ParkedRun | None = None
+        """The run that is paused. Its script is still alive in the worker."""
+        self._pause_ids: set[str] = set()  # all that this worker has been paused with
         self._worker: Worker | None = None
         self._pool: Pool | None = None
         self._is_closed = False
+
+    def park(self, run: ParkedRun) -> None:
+        self.parked = run
+        self._pause_ids |= run.result().record.pause_ids
+
+    def run_to_resume(self, script: str, ledger: Ledger | None) -> ParkedRun | None:
+        """The parked run, if this is its ledger. To run its script again would change variables twice."""
+        paused = self.parked.result() if self.parked else None
+        ids = ledger.pause_ids if ledger else set()
+        if paused and ids == paused.record.pause_ids and script == paused.script:
+            return self.parked
+        if ids & self._pause_ids and not (paused and ids == paused.record.pause_ids):
+            raise BadLedger(
+                "this session has already gone on from this ledger. Use the ledger of its latest result. "
+                "Nothing was run"
+            )
+        if paused:
+            raise SessionPaused(
+                f"a script of this session is paused at {paused.pending[0]}, so nothing was run. First "
+                "resume that script, unchanged, with an approval or a refusal, or else reset the session"
+            )
+        return None
 
     def lend_worker(self, pool: Pool) -> Worker:
         if self._is_closed:
@@ -90,6 +127,9 @@ class SessionState:
     def reset(self) -> None:
         worker, self._worker, self.lost, self.limits = self._worker, None, None, None
         self.recent.clear()
+        parked, self.parked, self._pause_ids = self.parked, None, set()
+        if parked:
+            parked.discard()
         if worker and self._pool:
             self._pool.dismiss(worker)
 

@@ -18,6 +18,13 @@ class Refused(PermissionError):
     """Raised by a hook to refuse a call. The script sees the message."""
 
 
+class Pause(Exception):
+    """Raised by an approver, a `before` hook or a tool that has done nothing yet, to put its call off.
+
+    The run ends with the status `paused`, and can be resumed later. The script cannot catch it.
+    """
+
+
 class Gate:
     def __init__(
         self,
@@ -36,6 +43,8 @@ class Gate:
         self.deny, self.ask = self._read("deny", deny), self._read("ask", ask)
         self.approvers: tuple[Hook, ...] = () if approve is None else (approve,)
         """Each must agree to a call that the gate asks about."""
+        self.run_approver: Hook | None = None
+        """The last of those, if it is the run's own."""
         self.before, self.after = before, after
 
     @property
@@ -47,6 +56,7 @@ class Gate:
         _check_hook("approve", approve)
         gate = copy.copy(self)
         gate.approvers += (approve,)
+        gate.run_approver = approve
         return gate
 
     def names(self, name: str) -> bool:

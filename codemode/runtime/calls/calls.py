@@ -1,42 +1,101 @@
 """The life of one tool call: check the arguments, pass the gate, run the tool, record it, reply."""
 
+import copy
+import os
+import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import Any, Literal
 
+from codemode.runtime.calls.checkpoints import Checkpoints
 from codemode.runtime.calls.replay import Replay
-from codemode.runtime.calls.replies import Replies, message_of
-from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, Job, Step
+from codemode.runtime.calls.replies import Replies, encode_error, message_of
+from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, WAIT, Job, Step, reserve, run_hook, same
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
-from codemode.runtime.result import Call, CallEnded, CallProgress, CallStarted, CallStatus, Event
+from codemode.runtime.result import (
+    NEVER_STARTED,
+    Call,
+    CallEnded,
+    CallProgress,
+    CallStarted,
+    CallStatus,
+    Event,
+    Pauser,
+)
+from codemode.runtime.result.ledger import Ledger, digest
 from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, unpack
 from codemode.tools import encoding, pieces, progress
 from codemode.tools.arguments import Arguments
-from codemode.tools.gate import Refused
+from codemode.tools.gate import Pause, Refused
+from codemode.tools.images import Image
 from codemode.tools.outcomes import may_have_acted
-from codemode.tools.tool import OutcomeUnknown, Place, Tool, is_async
+from codemode.tools.tool import OutcomeUnknown, Place, Tool
 
 _ENTRY_BYTES = 32
 _BRIEF_BYTES = 2000
 _MOST_EVENTS = 1000
+_ERROR_CHARACTERS = 1000
+_resumed: ContextVar[Call | None] = ContextVar("resumed", default=None)
 Steps = Generator[Step, Outcome, Any]
 """It yields each piece of the user's code for the scheduler to run, and is sent the outcome."""
+
+
+def resumed_call() -> Call | None:
+    """For a tool that raises `Pause`: its call, if that is the very one it paused before, and else None."""
+    return _resumed.get()
+
+
+class _Paused(Exception):
+    def __init__(self, by: Pauser, pause: Pause) -> None:
+        self.by, self.pause = by, pause
 
 
 class Calls:
     """Keeps the ledger of one run's calls."""
 
-    def __init__(self, request: Request, replies: Replies, events: deque[Event] | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        language: str,
+        replies: Replies,
+        events: deque[Event] | None,
+        wake: Callable[[Call], None],
+    ) -> None:
         self.ledger: list[Call] = []
-        self.replay = Replay(request.resume, request.catalogue) if request.resume else None
-        self._catalogue, self._gate, self._limits = request.catalogue, request.gate, request.limits
-        self._replies, self._events, self._observers = replies, events, request.observers
+        self.pending: dict[Call, None] = {}
+        self.paused_at = 0.0
+        """When the latest of the pending calls began to wait."""
+        self._script, self._language, self._limits = request.script, language, request.limits
+        self._replies, self._wake = replies, wake
         self._argument_bytes = self._result_bytes = 0
         self._unread: dict[Call, ToolCall] = {}
         self._under_way: dict[Call, None] = {}
+        self._rewritten: dict[Call, Call] = {}
+        self._clock, self.replay = count(1), None
+        if earlier := request.resume:
+            self._clock = count(1 + max((max(c.began, c.ended, c.turn) for c in earlier.entries), default=0))
+            self.replay = Replay(earlier, request.script, request.catalogue, self._clock, wake)
+        self.serve(request, events)
+
+    def serve(self, request: Request, events: deque[Event] | None) -> None:
+        """Takes the tools, gate and listeners of the caller, which changes when a paused session goes on."""
+        self._catalogue, self._gate = request.catalogue, request.gate
+        self._events, self._observers = events, request.observers
+        store = request.checkpoint
+        self._checkpoints = Checkpoints(store, self._so_far, self._wake) if store else None
+        for call in self.pending:
+            call.status, call.error, call.pause = "error", NEVER_STARTED, None
+            self._wake(call)
+        self.pending.clear()
+
+    def _so_far(self) -> Ledger:
+        carried = self.replay.unused if self.replay else ()
+        return Ledger(self._language, digest(self._script), True, self.ledger, carried)
 
     def admit(self, message: ToolCall) -> Job | Literal["tool_calls", "ledger"]:
         """Enters a call in the ledger, or names the limit that this would pass."""
@@ -51,9 +110,9 @@ class Calls:
         self.ledger.append(call)
         self._unread[call] = message
         values = message.most_values()
-        return Job(message.id, call, self._perform(message, call, tool, values), values)
+        return Job(message.id, call, self._perform(message, call, values), values)
 
-    def _perform(self, message: ToolCall, call: Call, tool: Tool | None, most_values: int) -> Steps:
+    def _perform(self, message: ToolCall, call: Call, most_values: int) -> Steps:
         del self._unread[call]
         is_too_large = most_values > MAX_VALUES and _count_values(message) > MAX_VALUES
         encoded = b"{}" if is_too_large else bytes(message.kwargs)
@@ -61,14 +120,24 @@ class Calls:
         arguments = unpack(encoded, dict)
         positional = unpack(bytes(message.args), list) if message.args and not is_too_large else None
         call.encoded_arguments = encoded
+        while True:
+            try:
+                return (yield from self._attempt(message, call, arguments, positional, is_too_large))
+            except _Paused as paused:
+                yield from self._pause(call, paused.by, paused.pause)
+            arguments, positional = call.arguments, None  # Only a session's run comes this far.
+
+    def _attempt(
+        self, message: ToolCall, call: Call, arguments: Arguments, positional: Any, is_too_large: bool
+    ) -> Steps:
         for observer in self._observers:
             observer.call_asked(call)
         if self._events is not None:
             self._under_way[call] = None
             self._events.append(CallStarted(call))
-        gate = self._gate
+        gate, number, checkpoints = self._gate, message.id, self._checkpoints
         try:
-            tool = tool or self._catalogue.find(message.tool)
+            tool = self._catalogue.get(message.tool) or self._catalogue.find(message.tool)
             if gate.deny and self._catalogue.hides(tool):
                 raise Refused(f"the host does not allow calls to {tool.name}")
             if is_too_large:
@@ -78,81 +147,165 @@ class Calls:
                 arguments = tool.parameters.bind(positional, arguments)
                 call.encoded_arguments = encoding.encode(arguments)
             checked = tool.parameters.check(arguments)
-            if self.replay and (earlier := self.replay.answer(tool, call)):
-                return self._repeat_answer(message.id, call, earlier)
-            if gate.has_hooks:
+            if not call.began:
+                call.began = next(self._clock)
+                if self.replay and (earlier := (yield from self.replay.answer(tool, call))):
+                    return self._repeat_answer(number, call, earlier)
+            if gate.has_hooks or call.pause_id:
                 checked = yield from self._pass_gate(tool, call, checked)
+        except _Paused:
+            raise
         except Exception as error:
-            return self._fail(message.id, call, error, "denied" if isinstance(error, Refused) else "error")
+            return (
+                yield from self._fail(
+                    number, call, error, "denied" if isinstance(error, Refused) else "error"
+                )
+            )
 
         handler = tool.handler
         if tool.reports_progress and self._events is not None:
             handler = progress.reporting(handler, partial(self._report_progress, call, self._replies.waker()))
+        if call.paused_by == "tool" or _resumed.get():  # A run that such a tool starts must not inherit it.
+            handler = partial(_as_resumed, call if call.paused_by == "tool" else None, handler)
         for observer in self._observers:
-            handler = observer.call_allowed(call, handler, gate.asks(tool))
+            handler = observer.call_allowed(call, handler, gate.asks(tool) or call.paused_by == "approver")
+        if must_save := checkpoints and not tool.read_only:
+            assert checkpoints
+            yield reserve(tool.place)  # Else a crash would leave in doubt all the calls that only queued.
+            yield from checkpoints.save(call, is_starting=True)
         result, failure = yield Step("tool", tool.place, handler, (checked,), tool.function)
         if isinstance(result, Awaitable):  # A plain function may hand back a coroutine.
-            result, failure = yield Step("tool", Place.LOOP, _same, (result,), tool.function)
+            result, failure = yield Step("tool", Place.LOOP, same, (result,), tool.function)
         if failure is not None:
+            if pause := _pause_in(failure):
+                raise _Paused("tool", pause)
             call.allows_correction = isinstance(failure, OutcomeUnknown) and failure.allows_correction
             is_open = not tool.read_only and may_have_acted(failure)
-            return self._fail(message.id, call, failure, "unknown" if is_open else "error")
+            return (yield from self._fail(number, call, failure, "unknown" if is_open else "error"))
         call.took_effect = True
         try:
             if gate.after:
                 rewritten = yield from _consult("hook", gate.after, call, result)
                 result = result if rewritten is None else rewritten
-            encoded, call.images = self._replies.send_value(message.id, result)
+            replies = self._replies
+            encoded, images = replies.encode(result) if must_save else replies.send_value(number, result)
+        except _Paused:
+            late = Refused(
+                f"{tool.name} completed, and it is too late for the host's `after` hook to pause it"
+            )
+            return (yield from self._fail(number, call, late, "denied"))
         except Refused as error:
-            return self._fail(message.id, call, error, "denied")
+            return (yield from self._fail(number, call, error, "denied"))
         except Exception as error:
             problem = TypeError(f"{tool.name} completed, but its result is of no use: {message_of(error)}")
-            return self._fail(message.id, call, problem, "error")
-        return self._succeed(call, encoded, "ok")
+            return (yield from self._fail(number, call, problem, "error"))
+        self._succeed(call, encoded, images, "ok")
+        if checkpoints and must_save:
+            yield from checkpoints.save(call)
+            replies.send_encoded(number, encoded, images)
+        return None
 
     def _pass_gate(self, tool: Tool, call: Call, checked: Arguments) -> Steps:
         """Gives the arguments that the tool is to get."""
-        gate = self._gate
+        gate, shown = self._gate, call
         if gate.before and (rewritten := (yield from _consult("hook", gate.before, call))) is not None:
             if not isinstance(rewritten, dict):
                 raise Refused("the host's `before` hook gave neither None nor a dict of arguments")
             # The ledger keeps the script's own arguments: the model reads it, and a hook may add secrets.
-            call = Call(call.id, call.tool, encoding.encode(rewritten))
+            shown = self._rewritten[call] = _with_arguments(call, encoding.encode(rewritten))
             try:
                 checked = tool.parameters.check(rewritten)
             except TypeError:
                 raise Refused(
                     f"the host's `before` hook gave arguments that {tool.name} does not take"
                 ) from None
-        if gate.asks(tool):
+        if call.paused_by in ("approver", "tool") and call.rewritten_digest != self._rewritten_digest(call):
+            raise Refused(
+                f"the host's `before` hook has changed the call to {tool.name} since it was paused, so no "
+                "approval covers it"
+            )
+        answerer = gate.run_approver if call.pause_id else None
+        if gate.asks(tool) or call.paused_by == "approver":
+            if not gate.approvers and call.paused_by == "approver":
+                raise _Paused("approver", Pause())
             if not gate.approvers:
                 raise Refused(f"a call to {tool.name} needs approval, and there is nobody to ask")
-            for approve in gate.approvers:
-                if (yield from _consult("approver", approve, call)) is not True:
+            approvers = gate.approvers
+        else:
+            approvers = (answerer,) if answerer else ()
+        for place, approve in enumerate(approvers, 1):
+            try:
+                if (yield from _consult("approver", approve, shown)) is not True:
                     raise Refused(f"the call to {tool.name} was not approved")
+            except _Paused:
+                # The run's own approver brings the answer for which the CodeMode's has paused.
+                if not answerer or place == len(approvers):
+                    raise
         return checked
 
-    def _repeat_answer(self, number: int, call: Call, earlier: Call) -> None:
-        assert earlier.encoded_result is not None
-        call.took_effect, call.images = True, earlier.images
-        self._replies.send_encoded(number, earlier.encoded_result, earlier.images)
-        self._succeed(call, earlier.encoded_result, "replayed")
+    def _rewritten_digest(self, call: Call) -> str | None:
+        rewritten = self._rewritten.get(call)
+        return digest(encoding.canonical(rewritten.encoded_arguments)) if rewritten else None
 
-    def _succeed(self, call: Call, encoded: bytes, status: CallStatus) -> None:
-        room = self._limits.ledger
-        if room is None or self._argument_bytes + self._result_bytes + len(encoded) <= room:
-            self._result_bytes += len(encoded)
-            call.encoded_result = encoded if len(encoded) > 4096 else bytes(memoryview(encoded))  # unpadded
+    def _pause(self, call: Call, by: Pauser, pause: Pause) -> Steps:
+        """The script gets no reply, so it has nothing to catch."""
+        if by != call.paused_by:  # This is a new question.
+            call.pause_id, call.paused_by = os.urandom(12).hex(), by
+        call.status, call.error, call.was_dropped, call.pause = "pending", None, True, pause
+        call.rewritten_digest, call.turn = self._rewritten_digest(call), next(self._clock)
+        if self._checkpoints:
+            yield from self._checkpoints.save(call)
+        self.pending[call], self.paused_at = None, time.monotonic()
+        self._report_end(call)
+        yield WAIT
+        self._rewritten.pop(call, None)
+
+    def _repeat_answer(self, number: int, call: Call, earlier: Call) -> None:
+        call.took_effect, call.was_replayed, call.ended = earlier.took_effect, True, earlier.ended
+        if earlier.encoded_result is not None:
+            self._replies.send_encoded(number, earlier.encoded_result, earlier.images)
+            self._succeed(call, earlier.encoded_result, earlier.images, "replayed")
         else:
-            call.images = ()
-        call.status, call.error, call.was_dropped = status, None, False
+            assert earlier.encoded_error
+            call.error, call.encoded_error, call.was_dropped = earlier.error, earlier.encoded_error, False
+            call.allows_correction = earlier.allows_correction
+            self._result_bytes += len(earlier.encoded_error)
+            self._replies.send_encoded_error(number, earlier.encoded_error)
+            self._settle(call, earlier.status)
+
+    def _has_room(self, encoded: bytes) -> bool:
+        """If the ledger has, this takes it."""
+        room = self._limits.ledger
+        if has_room := room is None or self._argument_bytes + self._result_bytes + len(encoded) <= room:
+            self._result_bytes += len(encoded)
+        return has_room
+
+    def _succeed(self, call: Call, encoded: bytes, images: Sequence[Image], status: CallStatus) -> None:
+        if self._has_room(encoded):
+            call.encoded_result = encoded if len(encoded) > 4096 else bytes(memoryview(encoded))  # unpadded
+            call.images = images
+        call.error, call.was_dropped = None, False
+        self._settle(call, status)
+
+    def _fail(self, number: int, call: Call, error: BaseException, status: CallStatus) -> Steps:
+        message = message_of(error)
+        encoded = encode_error(error, message)
+        call.error, call.was_dropped = message[:_ERROR_CHARACTERS], error is CANCELLED
+        call.encoded_error = encoded if self._has_room(encoded) else encode_error(error, call.error)
+        self._settle(call, status)
+        if self._checkpoints and call.began:
+            yield from self._checkpoints.save(call)
+        self._replies.send_encoded_error(number, encoded)
+
+    def _settle(self, call: Call, status: CallStatus) -> None:
+        call.status, call.turn = status, next(self._clock)
+        call.ended = call.ended or call.turn
+        if self._rewritten:
+            self._rewritten.pop(call, None)
+        if self._checkpoints:
+            self._checkpoints.note(call)
         if self._observers or self._events is not None:
             self._report_end(call)
-
-    def _fail(self, number: int, call: Call, error: BaseException, status: CallStatus) -> None:
-        call.status, call.error = status, self._replies.send_error(number, error)[:1000]
-        call.was_dropped = error is CANCELLED
-        self._report_end(call)
 
     def _report_progress(self, call: Call, wake: Callable[[], None], *report: Any) -> None:
         """Runs on the tool's thread. A listener that has fallen behind misses some reports."""
@@ -175,6 +328,22 @@ class Calls:
             if len(message.kwargs) + len(message.args) <= _BRIEF_BYTES:
                 self._name_arguments(call, message)
 
+    def outcome(self, is_paused: bool) -> tuple[list[Call], list[Call]]:
+        """All the calls, and those that wait, as an approver sees them. A session goes on with its own."""
+        if not is_paused:
+            for call in self.pending:
+                call.status, call.error = "error", NEVER_STARTED
+            return self.ledger, []
+        copies = {call: copy.copy(call) if call.was_dropped else call for call in self.ledger}
+        pending = [
+            _with_arguments(call, self._rewritten[call].encoded_arguments)
+            if call in self._rewritten
+            else kept
+            for call, kept in copies.items()
+            if call in self.pending
+        ]
+        return list(copies.values()), pending
+
     def _name_arguments(self, call: Call, message: ToolCall) -> None:
         """For a call that never had its turn, so that the model can tell it from the others."""
         with suppress(ProtocolError, TypeError):
@@ -185,18 +354,42 @@ class Calls:
 
 
 def _consult(role: Literal["hook", "approver"], hook: Callable[..., Any], *args: Any) -> Steps:
-    """Gives what a hook or an approver says. If it fails in any way, the call is refused."""
-    answer, error = yield Step(role, Place.LOOP if is_async(hook) else Place.SERIAL, hook, args, hook)
-    if isinstance(answer, Awaitable):
-        answer, error = yield Step(role, Place.LOOP, _same, (answer,), hook)
+    """Gives what a hook or an approver says. If it fails in any way but a pause, the call is refused."""
+    answer, error = yield from run_hook(role, hook, *args)
     if error is not None:
+        if pause := _pause_in(error):
+            raise _Paused(role, pause)
         raise Refused(message_of(error))
     return answer
 
 
+def _pause_in(error: BaseException) -> Pause | None:
+    """A task group wraps what its tasks raise."""
+    if isinstance(error, BaseExceptionGroup):
+        pauses = list(map(_pause_in, error.exceptions))
+        return pauses[0] if all(pauses) else None
+    return error if isinstance(error, Pause) else None
+
+
+def _with_arguments(call: Call, encoded: bytes) -> Call:
+    changed = copy.copy(call)
+    changed.encoded_arguments = encoded
+    return changed
+
+
+def _as_resumed(call: Call | None, handler: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+    token = _resumed.set(call)
+    try:
+        result = handler(arguments)
+    finally:
+        _resumed.reset(token)
+    return _await_as_resumed(call, result) if isinstance(result, Awaitable) else result
+
+
+async def _await_as_resumed(call: Call | None, awaitable: Awaitable[Any]) -> Any:
+    _resumed.set(call)  # The task has a context of its own, so there is nothing to undo.
+    return await awaitable
+
+
 def _count_values(message: ToolCall) -> int:
     return sum(pieces.count_values(bytes(raw)) - 1 for raw in (message.kwargs, message.args))
-
-
-def _same(awaitable: Any) -> Any:
-    return awaitable

@@ -44,14 +44,19 @@ class Replies:
 
     def send_value(self, number: int, value: Any) -> tuple[bytes, Sequence[Image]]:
         """Gives the value's encoding and its images. If this raises, the request is still to be answered."""
-        self._found.clear()
         if type(value) is list and len(value) > 2 * _LEAST_PART:
-            encoded, last = self._send_in_parts(number, value), b"[]"
+            self._found.clear()
+            encoded = self._send_in_parts(number, value)
+            images: Sequence[Image] = tuple(self._found.values())
+            self.send_encoded(number, b"[]", images)
         else:
-            encoded = last = self._encode(value, MAX_MESSAGE_TO_WORKER)
-        images = tuple(self._found.values())
-        self.send_encoded(number, last, images)
+            encoded, images = self.encode(value)
+            self.send_encoded(number, encoded, images)
         return encoded, images
+
+    def encode(self, value: Any) -> tuple[bytes, Sequence[Image]]:
+        self._found.clear()
+        return self._encode(value, MAX_MESSAGE_TO_WORKER), tuple(self._found.values())
 
     def _send_in_parts(self, number: int, items: list[Any]) -> bytes:
         """So that the worker decodes the first while we encode the rest."""
@@ -74,14 +79,11 @@ class Replies:
             self.images_left_out += not self.show(image)
         self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, encoded, b"}\n")
 
-    def send_error(self, number: int, error: BaseException) -> str:
-        """Gives the message. The script gets that and the nearest built-in kind, but never a traceback."""
-        error = _unwrapped(error)
-        errno = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
-        message = message_of(error)
-        described = orjson.dumps({"type": _kind_of(error), "message": message, "errno": errno})
-        self._channel.send(b'{"type":"tool_result","id":%d,"error":' % number, described, b"}\n")
-        return message
+    def send_error(self, number: int, error: BaseException) -> None:
+        self.send_encoded_error(number, encode_error(error, message_of(error)))
+
+    def send_encoded_error(self, number: int, encoded: bytes) -> None:
+        self._channel.send(b'{"type":"tool_result","id":%d,"error":' % number, encoded, b"}\n")
 
     def _encode(self, value: Any, room: int) -> bytes:
         encoded = encoding.encode(value, doubles_only=self._doubles_only, convert=self._convert)
@@ -98,6 +100,13 @@ class Replies:
 def _marshal(encoded: bytes) -> bytes:
     """Python reads this three times as fast as JSON. It is made from the JSON, so it holds the same data."""
     return b2a_base64(marshal.dumps(encoding.decode(encoded), _MARSHAL_VERSION), newline=False)
+
+
+def encode_error(error: BaseException, message: str) -> bytes:
+    """The script gets the message and the nearest built-in kind, but never a traceback."""
+    error = _unwrapped(error)
+    errno = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
+    return bytes(memoryview(orjson.dumps({"type": _kind_of(error), "message": message, "errno": errno})))
 
 
 def message_of(error: BaseException) -> str:

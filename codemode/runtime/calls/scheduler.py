@@ -6,7 +6,7 @@ All of its state belongs to the run's own thread. Other threads only post outcom
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ from codemode.runtime.limits import MIB
 from codemode.runtime.result import Call
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.worker import Worker
-from codemode.tools.tool import Place
+from codemode.tools.tool import Place, is_async
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further step starts
 MAX_VALUES = 500_000
@@ -25,10 +25,13 @@ CANCELLED = RuntimeError("the script cancelled it before it started")
 """What a step raises in place of starting."""
 
 
+Role = Literal["hook", "approver", "checkpoint", "tool", "reserve", "wait"]
+
+
 class Step(NamedTuple):
     """A piece of the user's code that a call has to run."""
 
-    role: Literal["hook", "approver", "tool"]
+    role: Role
     place: Place
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -36,10 +39,41 @@ class Step(NamedTuple):
     """The user's own function, which shows what kind of event loop it needs."""
 
 
+def same(awaitable: Any) -> Any:
+    return awaitable
+
+
+WAIT = Step("wait", Place.INLINE, same, (), same)
+"""It runs nothing, and ends when the call is woken."""
+
+
+def reserve(place: Place) -> Step:
+    """It runs nothing, and ends when the call holds the places that its tool will need."""
+    return Step("reserve", place, same, (), same)
+
+
+def run_hook(role: Role, hook: Callable[..., Any], *args: Any) -> Generator[Step, Outcome, Outcome]:
+    answer, error = yield Step(role, Place.LOOP if is_async(hook) else Place.SERIAL, hook, args, hook)
+    if isinstance(answer, Awaitable):
+        answer, error = yield Step(role, Place.LOOP, same, (answer,), hook)
+    return answer, error
+
+
 class Job:
     """One call on its way through its steps."""
 
-    __slots__ = ("call", "interrupt", "is_cancelled", "number", "queues", "step", "steps", "values", "wanted")
+    __slots__ = (
+        "call",
+        "interrupt",
+        "is_cancelled",
+        "number",
+        "queues",
+        "reserved",
+        "step",
+        "steps",
+        "values",
+        "wanted",
+    )
     step: Step
     queues: tuple["_Queue", ...]
     """Those in which its step needs a place, in order."""
@@ -50,6 +84,7 @@ class Job:
         self.number, self.call, self.steps = number, call, steps
         self.values, self.is_cancelled = values, False
         self.interrupt: Cancel | None = None
+        self.reserved: tuple[_Queue, ...] = ()
 
 
 class _Queue:
@@ -67,6 +102,11 @@ class Scheduler:
         """`tasks` is the caller's event loop, if it has one."""
         self.is_asleep = False
         """Whether the run is waiting on the event loop, where a task that ends has to wake it."""
+        self.is_frozen = False
+        """Whether calls that have not begun are left as they are, because the run is about to pause."""
+        self.waiting: dict[Call, Job] = {}
+        self.approvals = 0
+        """How many approvers are being asked."""
         self._pool, self._worker, self._tasks = pool, worker, tasks
         self._context = copy_context()
         # Hooks and approvers have queues of their own, so that they never wait for a tool.
@@ -78,7 +118,15 @@ class Scheduler:
         self._new: deque[Job] = deque()
         self._unblocked: deque[Job] = deque()
         self._posted: deque[tuple[Job, Outcome]] = deque()
+        self._woken: deque[Job] = deque()
         self._fault: BaseException | None = None
+
+    def go_on(self, tasks: TaskRunner | None) -> None:
+        """After a pause, for what may be another caller."""
+        self._tasks, self._context, self.is_frozen = tasks, copy_context(), False
+
+    def wake(self, call: Call) -> None:
+        self._woken.append(self.waiting.pop(call))
 
     def add(self, job: Job) -> None:
         self._jobs[job.number] = job
@@ -88,21 +136,28 @@ class Scheduler:
         """A tool that has started goes on."""
         if job := self._jobs.get(number):
             job.is_cancelled = True
+            if job.call.status == "pending":  # The script must not get round a pause by giving up on it.
+                self.is_frozen = True
 
     @property
     def is_busy(self) -> bool:
         return bool(self._jobs)
 
     @property
+    def is_at_rest(self) -> bool:
+        """Whether no call is under way, or about to be."""
+        return len(self._jobs) == len(self.waiting) + (len(self._new) if self.is_frozen else 0)
+
+    @property
     def has_work(self) -> bool:
         return bool(self._posted or self._fault or self._next_in_line())
 
     def _next_in_line(self) -> deque[Job] | None:
-        if not (self._unblocked or self._new) or self._worker.channel.backlog >= MAX_BACKLOG:
+        if not (self._unblocked or self._new or self._woken) or self._worker.channel.backlog >= MAX_BACKLOG:
             return None
-        if self._unblocked:
-            return self._unblocked
-        return self._new if self._entrance.free and self._values < MAX_VALUES else None
+        if line := self._unblocked or self._woken:
+            return line
+        return self._new if self._entrance.free and self._values < MAX_VALUES and not self.is_frozen else None
 
     def work(self) -> None:
         """Raises what must end the run: a Ctrl-C in a tool, or the failure of an observer."""
@@ -116,6 +171,8 @@ class Scheduler:
             if line is self._new:
                 self._values += job.values
                 self._advance(job, None)
+            elif line is self._woken:
+                self._advance(job, None)
             else:
                 self._start_step(job)
             if time.monotonic() > until:
@@ -128,14 +185,23 @@ class Scheduler:
         except StopIteration:
             self._values -= job.values
             del self._jobs[job.number]
-            return
-        shared = self._tools if step.role == "tool" else self._hooks
-        if step.place is Place.SERIAL:
-            job.queues = (shared, self._serial_tools if step.role == "tool" else self._serial_hooks)
+            return None
+        if step is WAIT:
+            self.waiting[job.call] = job
+            return None
+        is_tool = step.role == "tool" or step.role == "reserve"
+        shared = self._tools if is_tool else self._hooks
+        if job.reserved and is_tool:
+            job.queues, job.reserved, job.wanted = job.reserved, (), 0
+            return self._start_step(job)
+        if step.role == "checkpoint":  # They come one at a time, and must not wait for a person.
+            job.queues = ()
+        elif step.place is Place.SERIAL:
+            job.queues = (shared, self._serial_tools if is_tool else self._serial_hooks)
         else:
             job.queues = (shared,)
         job.wanted = len(job.queues)
-        self._start_step(job)
+        return self._start_step(job)
 
     def _start_step(self, job: Job) -> None:
         while job.wanted:
@@ -147,8 +213,12 @@ class Scheduler:
         role, place, function, args, as_written = job.step
         call = job.call
         if role == "approver":
+            self.approvals += 1
             self._worker.pause_clock()
-        if call.was_dropped and (job.is_cancelled or self._worker.stop_reason):
+        elif role == "reserve":
+            job.reserved = job.queues
+            return self._advance(job, None)
+        if call.was_dropped and (job.is_cancelled or self._worker.stop_reason) and role != "checkpoint":
             return self._posted.append((job, (None, CANCELLED)))
         if role == "tool":
             call.status, call.error, call.was_dropped = "unknown", None, False
@@ -169,6 +239,7 @@ class Scheduler:
     def _finish_step(self, job: Job, outcome: Outcome) -> None:
         job.interrupt = None  # It refers back to the job.
         if job.step.role == "approver":
+            self.approvals -= 1
             self._worker.resume_clock()
         for queue in job.queues:
             if queue.waiting:  # The place passes straight on, so that nothing overtakes.

@@ -23,6 +23,10 @@ class FifoSemaphore:
         self._lock = threading.Lock()
 
     @property
+    def places(self) -> int:
+        return self._places
+
+    @property
     def held(self) -> int:
         return len(self._holders)
 
@@ -57,6 +61,12 @@ class FifoSemaphore:
 
     def release(self) -> None:
         self._leave(self._task_tokens.pop())  # One task's place is as good as another's.
+
+    def resize(self, change: int) -> None:
+        """Whoever holds a place keeps it, even if there are now too few."""
+        with self._lock:
+            self._places += change
+        self._leave(None)
 
     def _join(self, token: object) -> Future[None] | None:
         with self._lock:

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 _OWNER_ONLY = 0o600
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
 _BLANKS = str.maketrans("\t\r", "  ")  # A worker may put these between values.
-_DECISIONS = {"denied": "denied", "replayed": "replayed", "error": "invalid"}
+_DECISIONS = {"denied": "denied", "pending": "paused", "error": "invalid"}
 
 
 class AuditLog:
@@ -95,7 +95,7 @@ class _Entries(Observer):
         return handler
 
     def call_ended(self, call: Call) -> None:
-        self._end_call(call, _DECISIONS.get(call.status))
+        self._end_call(call, "replayed" if call.was_replayed else _DECISIONS.get(call.status))
 
     def run_ended(self, outcome: Result | BaseException) -> None:
         for call in list(self._is_on_record):

@@ -75,7 +75,9 @@ class Spans(Observer):
 
     def call_ended(self, call: Call) -> None:
         if span := self._calls.pop(call, None):
-            self._end(span, call.status, None if call.status in ("ok", "replayed") else call.status)
+            self._end(
+                span, call.status, None if call.status in ("ok", "replayed", "pending") else call.status
+            )
 
     def run_ended(self, outcome: Result | BaseException) -> None:
         for call in list(self._calls):
@@ -90,7 +92,7 @@ class Spans(Observer):
                 }
             )
         status = status_of(outcome)
-        self._end(self._run, status, None if status == "ok" else status)
+        self._end(self._run, status, None if status in ("ok", "paused") else status)
 
     def _end(self, span: "Span", status: str, error: str | None) -> None:
         span.set_attribute("codemode.status", status)

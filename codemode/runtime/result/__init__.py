@@ -5,19 +5,25 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
 
 from codemode.tools import encoding, large_values, pieces
+from codemode.tools.gate import Pause
 from codemode.tools.images import Image
 from codemode.tools.large_values import Encoded
 from codemode.tools.pieces import LARGE, Bytes, Pieces
 from sandbox import Usage
 
-Status = Literal["ok", "error", "timeout", "limit", "crashed"]
-CallStatus = Literal["ok", "error", "denied", "replayed", "unknown"]
+if TYPE_CHECKING:
+    from codemode.runtime.result.ledger import Ledger
 
+Status = Literal["ok", "error", "timeout", "limit", "crashed", "paused"]
+CallStatus = Literal["ok", "error", "denied", "replayed", "unknown", "pending"]
+Pauser = Literal["hook", "approver", "tool"]
+
+NEVER_STARTED = "it was never started"
 _MANY_CALLS = 1000
 _MANY_MEMBERS = 10_000
 _BRIEF_BYTES = 2000
@@ -28,15 +34,24 @@ class Call:
 
     __slots__ = (
         "allows_correction",
+        "began",
         "encoded_arguments",
+        "encoded_error",
         "encoded_result",
+        "ended",
         "error",
         "id",
         "images",
+        "pause",
+        "pause_id",
+        "paused_by",
+        "rewritten_digest",
         "status",
         "took_effect",
         "tool",
+        "turn",
         "was_dropped",
+        "was_replayed",
     )
 
     def __init__(self, id: int, tool: str, encoded_arguments: bytes) -> None:
@@ -44,18 +59,32 @@ class Call:
         """Its place among the run's calls, from 1."""
         self.tool = tool
         self.status: CallStatus = "error"
-        self.error: str | None = "it was never started"
+        self.error: str | None = NEVER_STARTED
         self.took_effect = False
         """Whether the tool returned, in this run or one that it resumes, even if the script got an error."""
         self.was_dropped = True
         """True until its tool begins, or it is refused or replayed. So it stays true of a call that the
-        script cancelled in time, or that the run did not live to make. Its status is then `error`."""
+        script cancelled in time, or that the run did not live to make. Its status is then `error`,
+        or `pending` while it waits."""
         self.allows_correction = False
         """Whether, though its outcome is unknown, a resumed script may call its tool in another way."""
         self.images: Sequence[Image] = ()
         """The images in its result, which are shown again if it is replayed."""
         self.encoded_arguments = encoded_arguments
         self.encoded_result: bytes | None = None
+        self.encoded_error: bytes | None = None
+        self.was_replayed = False
+        """Whether the ledger answered it, with a result or with the error that it had before."""
+        self.pause_id: str | None = None
+        """Given when it is paused. On resuming, the very same call has it again, and no other does."""
+        self.paused_by: Pauser | None = None
+        self.pause: Pause | None = None
+        """The exception that paused it. A ledger does not keep this."""
+        self.rewritten_digest: str | None = None
+        """Of the arguments that a `before` hook had given it when it was paused."""
+        self.began = self.ended = self.turn = 0
+        """On a counter that goes on through resumes: when it was first asked, when it first ended, and when
+        this run answered or paused it."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -80,6 +109,7 @@ class Call:
             "arguments": arguments,
             "status": self.status,
             "error": self.error,
+            **({"pause_id": self.pause_id} if self.status == "pending" else {}),
         }
 
     def __str__(self) -> str:
@@ -169,6 +199,10 @@ class Result:
     """Of a plain program that ended by itself. As in a shell, it is 128 + n after signal n."""
     refused_hosts: list[str] = field(default_factory=list)
     """Each `host:port` that the policy's allow list refused during the run, and at most 100 of them."""
+    pending: list[Call] = field(default_factory=list)
+    """If it is paused, the calls that wait, with the arguments that their tools would get."""
+    script: str = field(default="", repr=False)
+    language: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         if type(self.value) is Encoded:
@@ -201,6 +235,19 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    @cached_property
+    def record(self) -> "Ledger":
+        """The ledger before it is made into text."""
+        from codemode.runtime.result.ledger import Ledger, digest
+
+        is_paused = self.status == "paused"
+        return Ledger(self.language, digest(self.script), is_paused, self.calls, self.unused_calls)
+
+    @cached_property
+    def ledger(self) -> str:
+        """Text from which any process can `resume` this run. It holds the calls' arguments and results."""
+        return self.record.text()
 
     @cached_property
     def text(self) -> str:
@@ -247,6 +294,7 @@ class Result:
             "error": self.error and asdict(self.error),
             "limit": self.limit,
             "calls": calls,
+            **({"pending": [call.to_dict() for call in self.pending]} if self.pending else {}),
             "images": [
                 {"mime_type": image.mime_type, "data": data}
                 for image, data in zip(self.images, images, strict=True)
