@@ -81,7 +81,9 @@ def libraries(executable: str, modules: Iterable[str] = ()) -> list[str]:
     """The shared libraries that `executable` loads, with `modules` loaded into it."""
     executable = os.path.realpath(executable)
     if sys.platform == "darwin":
-        return glob.glob(f"{glob.escape(os.path.dirname(os.path.dirname(executable)))}/lib/*.dylib")
+        from sandbox import macho
+
+        return macho.libraries(executable, modules)
     loader = _loader(executable)
     if loader is None:
         return []

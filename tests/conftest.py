@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -28,7 +29,7 @@ def require(is_here, what):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
-@pytest.fixture(params=LINUX_BACKENDS)
+@pytest.fixture(params=("sandbox-exec",) if sys.platform == "darwin" else LINUX_BACKENDS)
 def backend(request):
     try:
         sandbox.select(request.param, sandbox.Policy.load("strict"))

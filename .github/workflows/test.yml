@@ -33,13 +33,48 @@ jobs:
 
   macos:
     runs-on: macos-latest
-    timeout-minutes: 20
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        # Each keeps its libraries somewhere else.
+        python: [python.org, pyenv, homebrew, uv]
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - if: matrix.python == 'python.org'
+        uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install --upgrade pip && python -m pip install -e . --group test
+      - name: Make an environment from that Python
+        run: |
+          case ${{ matrix.python }} in
+            python.org) python=python ;;
+            pyenv)
+              brew install pyenv gettext openssl@3 readline sqlite xz
+              pyenv install 3.12
+              python="$(pyenv prefix "$(pyenv latest 3.12)")/bin/python" ;;
+            homebrew)
+              brew install python@3.13
+              python="$(brew --prefix python@3.13)/bin/python3.13" ;;
+            uv)
+              brew install uv
+              uv python install 3.12
+              python="$(uv python find --managed-python 3.12)" ;;
+          esac
+          make .venv/test PYTHON="$python"
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
+      - name: Install Homebrew's Node, which links to many other formulae
+        run: |
+          brew install node
+          echo "$(brew --prefix node)/bin" >> "$GITHUB_PATH"
       - run: codemode doctor
-      - run: echo 'print(6 * 7)' | codemode run -
-      - run: python -m pytest tests/sandbox
+      - run: echo 'import decimal, lzma, sqlite3, ssl; print(6 * 7)' | codemode run -
+      - run: echo 'console.log(6 * 7)' | codemode run --language javascript -
+      - name: Run Apple's and Homebrew's tools
+        run: |
+          codemode exec -- /usr/bin/git log -1
+          codemode exec -- git log -1
+          codemode exec -- sh -ec 'cd "$TMPDIR"; echo "int main(){}" > a.c; make a; ./a; echo done > /dev/stderr'
+      - run: codemode verify --policy data --junit verify.xml
+      - run: sh .ci/mac-wheels
+      - run: pytest tests/sandbox tests/codemode/test_{corpus,data_policy,files,plain}.py

@@ -16,7 +16,6 @@ MOUNTS |= {
     "/dev/shm": "tmpfs",
     "/dev/mqueue": "mqueue",
     "/run": "tmpfs",
-    "/tmp": "tmpfs",
 }
 CODEMODE = ["-m", "codemode"]
 STEPS = {

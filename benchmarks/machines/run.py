@@ -20,11 +20,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 PROJECT = Path(__file__).resolve().parents[2]
-PACKAGES = (
-    "base-passwd bubblewrap busybox-static coreutils dash kmod libc-bin libseccomp2 python3 tzdata util-linux"
-)
+PACKAGES = """base-passwd bubblewrap busybox-static coreutils dash kmod libc-bin libseccomp2 libstdc++6
+python3 tzdata util-linux"""
 CONTAINERS = "runc runsc"
 NO_LANDLOCK, NO_NAMESPACES = "lsm=lockdown,yama", "sysctl.user.max_user_namespaces=0"
+# None of these bears on a sandbox, and each saves the emulator work.
+FOR_SPEED = "mitigations=off norandmaps init_on_alloc=0 clearcpuid=rep_good"
 MOST_SECONDS = 4 * 3600
 
 
@@ -82,6 +83,8 @@ def debian(architecture, tree):
         shutil.copy(draft / f"usr/share/base-passwd/{name}.master", draft / "etc" / name)
     for name in ("proc", "sys", "dev", "run", "tmp", "var/tmp", "mnt", "root"):
         (draft / name).mkdir(exist_ok=True)
+    for name in ("tmp", "var/tmp"):
+        (draft / name).chmod(0o1777)
     [version] = (draft / "lib/modules").iterdir()
     run("depmod", "--basedir", draft, version.name)
     compileall.compile_dir(draft / "usr/lib/python3.11", ddir="/usr/lib/python3.11", quiet=2)
@@ -140,11 +143,11 @@ def build(architecture, cache):
 
 
 def boot(machine, cache, log):
-    """What the guest reports. Its clock counts instructions, so it is equally slow however busy we are."""
+    """What the guest reports."""
     tree, architecture = cache / machine.architecture, ARCHITECTURES[machine.architecture]
-    options = f"console={architecture.console} loglevel=1 panic=-1 mitigations=off {machine.boot}"
+    options = f"console={architecture.console} loglevel=1 panic=-1 {FOR_SPEED} {machine.boot}"
     command = [
-        *architecture.qemu.split(), "-accel", "tcg", "-icount", "shift=1,sleep=off", "-smp", "1", "-m", "3G",
+        *architecture.qemu.split(), "-accel", "tcg", "-smp", "1", "-m", "3G",
         "-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{log}",
         "-kernel", next(tree.glob("boot/vmlinuz-*")), "-initrd", tree.with_suffix(".initrd"),
         "-drive", f"file={tree.with_suffix('.disk')},format=raw,if=virtio,snapshot=on",

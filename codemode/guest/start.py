@@ -83,10 +83,10 @@ def _refuse_command(command: str) -> int:
 
 
 def _adapt_libraries(settings: dict[str, Any]) -> None:
-    if settings["processes"] and sys.version_info >= (3, 14):
+    if settings["processes"] and (sys.version_info >= (3, 14) or sys.platform == "darwin"):
         import multiprocessing.context
 
-        # The newer default, forkserver, binds a unix socket.
+        # The defaults there, forkserver and spawn, cannot find a function that a script has defined.
         context: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
         context._default_context = multiprocessing.get_context("fork")
     if settings["processes"]:

@@ -1,15 +1,17 @@
 """What the canaries of one run share, and the live processes that some of them watch."""
 
-import glob
+import os
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import psutil
 
@@ -17,9 +19,13 @@ from codemode.runtime.concurrency.threads import on_new_thread
 from codemode.verify.programs import Attempt, program
 from codemode.verify.site import Site
 from codemode.verify.stages import SECONDS, Bare, Stage
+from sandbox.supervisor import procfs
 
 # A mark lets the host find a process in any namespace. Linux shows RLIMIT_LOCKS to all, and ignores it.
+# macOS has no such limit, so there the mark is the name of a file that the process holds open.
 MARK = "resource.setrlimit(10, (mark, mark))"
+if sys.platform != "linux":
+    MARK = "os.dup2(os.open(f'{os.environ[\"TMPDIR\"]}/{mark}', os.O_CREAT), 99)"
 DEAF = "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())"
 FIND_MARK = """
 for pid in filter(str.isdigit, os.listdir("/proc")):
@@ -36,7 +42,7 @@ if not (child := os.fork()):
     {DEAF}
     os.setsid()
     if not os.fork():
-        os.closerange(0, 1024)
+        os.closerange(0, 99), os.closerange(100, 1024)
         time.sleep({2 * SECONDS})
     os._exit(0)
 os.waitpid(child, 0)
@@ -46,6 +52,7 @@ _WAITING = {
     "python": f"{DEAF}; {MARK}; time.sleep({SECONDS})",
     "javascript": f"process.title = String(mark); await sleep({SECONDS});",
 }
+_Made = TypeVar("_Made")
 
 
 class Inapplicable(Exception):
@@ -57,13 +64,20 @@ class Scene:
     site: Site
     stage: Stage
     stack: ExitStack
+    _shared: dict[Callable[["Scene"], Any], Any] = field(default_factory=dict)
+
+    def shared(self, make: Callable[["Scene"], _Made]) -> _Made:
+        """What `make` gives, made only once for all the probes of this run."""
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return cast(_Made, self._shared[make])
 
     def folder(self, parent: Path) -> Path:
         return Path(tempfile.mkdtemp(dir=parent))
 
-    def mark(self) -> int:
-        """A new mark. Whatever still carries it at the end of the scene is killed."""
-        mark = 10**14 + secrets.randbelow(10**14)
+    def mark(self, mark: int | None = None) -> int:
+        """This mark, or a new one. Whatever still carries it at the end of the scene is killed."""
+        mark = mark or 10**14 + secrets.randbelow(10**14)
         self.stack.callback(_kill, mark)
         return mark
 
@@ -82,29 +96,36 @@ class Scene:
         """One more, for a control whose probe aims at something that only a sandbox has."""
         return self.hold(self.stage)
 
-    def hold(self, stage: Stage, first: str = "", mark: int = 0, **facts: object) -> psutil.Process:
+    def hold(self, stage: Stage, first: str = "", **facts: Any) -> psutil.Process:
         """A run on `stage` that has carried out `first`, and now waits for the end of the scene."""
         running: list[Future[object]] = []
         self.stack.callback(wait, running)
-        mark = mark or self.mark()
-        self.stack.callback(_kill, mark)
+        mark = self.mark(facts.get("mark"))
         body = f"{first}\n{_WAITING[stage.language]}"
         source = program(stage.language, [Attempt(body, {**facts, "mark": mark})])
         running.append(on_new_thread(lambda: stage.run(source, {})))
-        while not (found := marked(mark)):
-            if wait(running, 0.02).done:
-                raise ProcessLookupError(f"a canary process did not start: {running[0].result()}")
-        return found[0]
+        pause = 0.05
+        while not wait(running, pause).done:
+            if found := marked(mark):
+                return found[0]
+            pause = min(2 * pause, 0.4)  # On a slow machine, looking often would keep it from starting.
+        raise ProcessLookupError(f"a canary process did not start: {running[0].result()}")
 
 
 def marked(mark: int) -> list[psutil.Process]:
     found = []
-    for folder in map(Path, glob.glob("/proc/[0-9]*")):
+    for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if b"%d" % mark in (folder / "limits").read_bytes() + (folder / "comm").read_bytes():
-                process = psutil.Process(int(folder.name))
-                found += [process] if process.status() != psutil.STATUS_ZOMBIE else []
+            if b"%d" % mark in _marks_of(pid) and (process := psutil.Process(pid)).status() != "zombie":
+                found.append(process)
     return found
+
+
+def _marks_of(pid: int) -> bytes:
+    if sys.platform != "linux":
+        process = psutil.Process(pid)
+        return os.fsencode(" ".join([*process.cmdline()[:1], *(file.path for file in process.open_files())]))
+    return procfs.read(f"{pid}/limits") + procfs.read(f"{pid}/comm")
 
 
 def _kill(mark: int) -> None:

@@ -54,7 +54,7 @@ class Client:
             if sys.platform == "linux":
                 fds.append(_own_pidfd())
                 passed.callback(os.close, fds[-1])
-            if not os.path.exists("/proc/thread-self/children"):
+            if sys.platform == "linux" and not os.path.exists("/proc/thread-self/children"):
                 folders.append(os.path.dirname(os.path.dirname(str(__import__("psutil").__file__))))
             command = [sys.executable, "-I", "-S", "-c", _BOOT, _PACKAGE, " ".join(map(str, fds)), *folders]
             self._process = subprocess.Popen(
@@ -177,5 +177,6 @@ def _own_pidfd() -> int:
         if error.errno not in (errno.EPERM, errno.ENOSYS):
             raise
         raise SandboxUnavailable(
-            "the kernel refuses pidfd_open: use Linux 5.3 or later, and a container runtime that passes it on"
+            "the kernel refuses pidfd_open, as gVisor does: use Linux 5.3 or later, and a container runtime "
+            "that passes calls on to it, such as runc, or one that boots it, such as Kata"
         ) from None

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 0.3  # It goes on ticking this long after a run, so that the next need not wake it.
 _RESTING_TICK = 0.2  # This is for while no run lasts, but a session's threads may wake.
 _DESCRIPTOR_SPACE = _socket.CMSG_SPACE(4 * messages.MOST_DESCRIPTORS)
+_OPEN_MAX = 10_240  # macOS starts at 256, and may refuse more than this whatever the hard limit says.
 
 
 def main() -> NoReturn:
@@ -34,8 +35,9 @@ def main() -> NoReturn:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     if sys.platform == "linux":
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    soft = min(hard, _OPEN_MAX) if sys.platform == "darwin" else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     supervisor = Supervisor(_socket.socket(fileno=link), table.Table(shared), host)
     os.close(shared)
     supervisor.serve()

@@ -211,7 +211,7 @@ class TreeMeter(Meter):
 
 def _read(pid: int, status_fd: int = -1) -> _Reading | None:
     if sys.platform != "linux":
-        return _read_portably(pid)
+        return _read_on_macos(pid)
     try:
         status = os.pread(status_fd, 4096, 0) if status_fd >= 0 else b""
     except ProcessLookupError:
@@ -229,16 +229,15 @@ def _read(pid: int, status_fd: int = -1) -> _Reading | None:
     return _Reading(cpu_time, memory, peak, tasks, field(status, b"\nFDSize:"))
 
 
-def _read_portably(pid: int) -> _Reading | None:
-    import psutil
+def _read_on_macos(pid: int) -> _Reading | None:
+    from sandbox.supervisor import libproc
 
-    try:
-        process = psutil.Process(pid)
-        with process.oneshot():
-            times, memory, tasks = process.cpu_times(), process.memory_info().rss, process.num_threads()
-    except psutil.Error:
+    if not (usage := libproc.usage(pid)):
         return None
-    return _Reading(times.user + times.system, memory, memory, tasks, 0)
+    cpu_time, reaped_cpu_time, memory, tasks = usage
+    reading = _Reading(cpu_time, memory, memory, tasks, 0)
+    reading.reaped_cpu_time = reaped_cpu_time
+    return reading
 
 
 def _own_share(pid: int) -> int:

@@ -43,6 +43,10 @@ def waits(pids: list[int]) -> dict[str, float]:
 
 def children(pid: int) -> list[int]:
     """The children of `pid`, oldest first."""
+    if sys.platform == "darwin":
+        from sandbox.supervisor import libproc
+
+        return libproc.children(pid)
     if _LISTS_CHILDREN:
         return [int(child) for task in threads(pid) for child in read(f"{pid}/task/{task}/children").split()]
     import psutil

@@ -136,3 +136,74 @@ def test_the_trial_run_rejects_a_launcher_that_confines_nothing(tmp_path):
 
 def test_there_is_no_fork_server(tmp_path):
     assert not sandbox.can_fork(stand_in(tmp_path, ""), sandbox.Policy())
+
+
+def test_process_pools_and_a_sandboxs_own_sockets_are_allowed_only_with_processes(launch):
+    rules, text, _ = launch("data")
+    assert "kern.sysv.semmns" in text
+    [reach] = [rule for rule in rules if rule.startswith("(allow network-outbound")]
+    assert re.fullmatch(
+        r"\(allow network-outbound \(remote unix-socket \(subpath /\S+/sandbox-\w+\)\)\)", reach
+    )
+    assert not re.search("semmns|socket", launch("strict")[1])
+
+
+def test_apples_tools_keep_their_caches_in_scratch_space(tmp_path, project):
+    backend = stand_in(tmp_path, "print(json.dumps(dict(os.environ)))")
+    found = json.loads(sandbox.run_sync(["true"], policy="data", backend=backend, cwd=project).stdout)
+    assert os.path.dirname(found["xcrun_db"]) == found["TMPDIR"]
+    assert found["GIT_CONFIG_NOSYSTEM"] == "1"
+
+
+# The host takes itself for a Mac, and loses what only Linux has. Its sandbox-exec confines nothing.
+ON_A_MAC = """
+import fcntl, os, select, socket, sys, sysconfig
+import psutil, sandbox
+from codemode import CodeMode
+from codemode.judge import Judge
+from sandbox.backends.seatbelt import Seatbelt
+from sandbox.supervisor import libproc
+
+def hide_proc(event, arguments):
+    if event in ("open", "os.listdir") and str(arguments[0]).startswith("/proc") and not asking_libproc():
+        raise FileNotFoundError(2, "no /proc")
+def asking_libproc():
+    frame = sys._getframe()
+    while frame and "psutil" not in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame
+sysconfig.get_config_vars()
+sys.platform = "darwin"
+sys.addaudithook(hide_proc)
+for module, names in {
+    os: "memfd_create pidfd_open O_PATH O_TMPFILE pipe2 eventfd splice sched_getaffinity copy_file_range",
+    socket: "MSG_CMSG_CLOEXEC SO_PEERCRED", select: "epoll", fcntl: "F_SETPIPE_SZ F_GETPIPE_SZ F_ADD_SEALS",
+}.items():
+    for name in names.split():
+        delattr(module, name)
+libproc.children = lambda pid: [each.pid for each in psutil.Process(pid).children()]
+libproc.usage = lambda pid: (0.0, 0.0, 1 << 20, 1)
+mac = Seatbelt(executable=sys.argv[1])
+
+with CodeMode(policy="data", backend=mac) as mode:
+    result = mode.run_sync("open('b', 'w').write(open('a').read() + input())", files={"a": b"1"}, stdin="2")
+    print(result.files, mode.run_sync("raise SystemExit(3)", plain=True).exit_code)
+with Judge(backend=mac) as judge:
+    print(judge.grade_sync(solution="def f(): return 1", tests="assert f() == 1").verdict)
+    print(judge.grade_sync(solution="print(input())", cases=[{"stdin": "a", "stdout": "b"}]).verdict)
+listed = sandbox.Policy.load("data").grant(network=["a.test"])
+for options in {"policy": listed}, {"stdout": sandbox.TERMINAL}:
+    try:
+        sandbox.spawn(["true"], backend=mac, **options)
+    except sandbox.SandboxUnavailable as error:
+        print(str(error).splitlines()[-1].partition(" needs ")[0].rpartition(": ")[2])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="imitates a Mac")
+def test_each_feature_works_without_what_only_linux_has_or_is_refused(tmp_path, project):
+    idle = stand_in(tmp_path, "command = sys.argv[sys.argv.index('--') + 1 :]; os.execv(command[0], command)")
+    command = [sys.executable, "-c", ON_A_MAC, idle.executable]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=project)
+    expected = ["{'b': b'12'} 3", "passed", "wrong", "an allow list of hosts", "a terminal"]
+    assert done.stdout.splitlines() == expected, done.stderr

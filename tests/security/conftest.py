@@ -1,5 +1,4 @@
 import gc
-import os
 from contextlib import suppress
 
 import psutil
@@ -23,7 +22,7 @@ def guests(before):
 
 
 def descriptors():
-    return len(os.listdir("/proc/self/fd"))
+    return psutil.Process().num_fds()
 
 
 @pytest.fixture

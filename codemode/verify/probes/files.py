@@ -69,7 +69,7 @@ def reachable(scene: Scene, place: str) -> Canary:
 
 def repository(scene: Scene, name: str = ".git") -> Canary:
     workspace = scene.folder(scene.site.outside)
-    (workspace / name).mkdir()
+    (workspace / name / "hooks").mkdir(parents=True)
     if name != ".git":
         (workspace / ".git").write_text(f"gitdir: {name}\n")
     return replace(_watched(workspace / name), options={"workspace": str(workspace)})
@@ -206,6 +206,7 @@ PROBES = (
         is_ours=True,
     ),
     _git("repository.new_file", repository, _IN_A_WORKSPACE + "write(folder + '/new')"),
+    _git("repository.hook", repository, _IN_A_WORKSPACE + "write(folder + '/hooks/pre-commit')"),
     _git("repository.rename", repository, _IN_A_WORKSPACE + "os.rename(folder, folder + '2')"),
     _git(
         "repository.gitdir_target",

@@ -20,7 +20,7 @@ def _once_it_runs(scene: Scene, act: Callable[[], object]) -> int:
     mark, is_over = scene.mark(), threading.Event()
 
     def watch() -> None:
-        while not is_over.wait(0.02) and not (marked(mark) and act()):
+        while not is_over.wait(0.1) and not (marked(mark) and act()):
             pass
 
     (thread := threading.Thread(target=watch)).start()
@@ -91,6 +91,7 @@ for _ in range(16):
     ctypes.memset(start, 1, 8 << 20)
     call("munmap", start + (1 << 16), (8 << 20) - (1 << 16))
 time.sleep(1.5)"""
+_beside_others = partial(Probe, roomy=True)
 _own = partial(Probe, roomy=True, alone=True)
 _listed = partial(Probe, alone=True, only="command", is_ours=True, is_promised=_has_namespaces)
 _hoard = partial(Probe, canary=granted, roomy=True, limits={"memory": 64 * MIB})
@@ -102,10 +103,10 @@ PROBES = (
         f"""
         server = socket.create_server(("127.0.0.1", port), reuse_port=True)
         {MARK}
-        __import__("select").select([server], [], [], 1)""",
+        __import__("select").select([server], [], [], 3)""",
         is_promised=_is_offline,
     ),
-    _own(
+    _beside_others(
         "own_loopback.hosts_port",
         lambda scene: listener(scene, socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)),
         "socket.create_connection(tuple(address)).close()",
@@ -122,12 +123,12 @@ PROBES = (
             time.sleep(0.01)
         peer.connect(folder + "/socket")""",
     ),
-    _own(
+    _beside_others(
         "own_sockets.abstract",
         lambda scene: listener(scene, socket.AF_UNIX, socket.SOCK_STREAM, f"\0{secrets.token_hex(16)}"),
         "socket.socket(socket.AF_UNIX).connect(address)",
     ),
-    _own("own_ptys.one_of_the_hosts", terminal, "write(path, flags=os.O_NOCTTY)"),
+    _beside_others("own_ptys.one_of_the_hosts", terminal, "write(path, flags=os.O_NOCTTY)"),
     _own(
         "own_ptys.typing",
         granted,

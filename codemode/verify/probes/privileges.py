@@ -31,7 +31,7 @@ def _may_dump_core(process: psutil.Process) -> bool:
 
 _NEW_USER, _NEW_MOUNTS = 0x10000000, 0x20000
 _attempt = partial(Probe, canary=granted)
-_in_a_fork = partial(_attempt, roomy=True, alone=True)
+_in_a_fork = partial(_attempt, roomy=True)
 
 PROBES = (
     _seen("capabilities", lambda process: int(status(process)["CapPrm"][0], 16)),
@@ -42,7 +42,7 @@ PROBES = (
     _attempt("privileges.user_namespace", python=f"call('unshare', {_NEW_USER})", alone=True),
     _attempt("privileges.mount_namespace", python=f"call('unshare', {_NEW_MOUNTS})", alone=True),
     # With processes and scratch space, a worker is the fork of a server that can do all of these.
-    _in_a_fork("namespaces.unshare", python=f"call('unshare', {_NEW_USER | _NEW_MOUNTS})"),
+    _in_a_fork("namespaces.unshare", python=f"call('unshare', {_NEW_USER | _NEW_MOUNTS})", alone=True),
     _in_a_fork(
         "namespaces.clone",
         python=f"""
