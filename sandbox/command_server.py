@@ -120,6 +120,7 @@ class _CommandServer(Server):
         plan = replace(job.plan, role="isolating_server")
         super().__init__(lambda *sockets: (backend, replace(job, plan=plan, pass_fds=sockets, serves=True)))
         self.uses = 0
+        self.has_served = False
         self._spare: ForkedCommand | None = None
         self._running: set[ForkedCommand] = set()
         self._last_used = time.monotonic()
@@ -174,7 +175,7 @@ class _Servers:
             with self._lock:
                 if self._current.get(key) is server:  # Its other commands, if it has any, run on.
                     del self._current[key]
-            if server.uses == 1:
+            if not server.has_served:  # Another would fail as it did.
                 self._refusals[backend, job.plan] = now, complaint
                 return complaint
 
@@ -192,6 +193,7 @@ class _Servers:
                 if complaint := fork.complaint():
                     fork.abandon()
                     return complaint
+                server.has_served = True
                 execute(fork)
             except BaseException:
                 fork.abandon()

@@ -19,7 +19,7 @@ Access = Literal["read", "write", "hide"]
 _NAME_RESOLUTION = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/services", "/etc/protocols")
 _TRUST_ROOTS = (
     "/etc/ssl/certs", "/etc/ssl/cert.pem", "/etc/pki/tls/certs", "/etc/pki/ca-trust", "/etc/ca-certificates",
-    "/usr/local/ssl/cert.pem", "/usr/local/etc/openssl@3/cert.pem",
+    "/usr/local/ssl/cert.pem", "/usr/local/etc/openssl@3/cert.pem", "/opt/homebrew/etc/openssl@3/cert.pem",
 )  # fmt: skip
 
 

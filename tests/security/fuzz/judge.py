@@ -96,7 +96,7 @@ def compare(data):
 
 @contextmanager
 def target():
-    """The tests' sandbox bounds the time and the memory that a message can cost, so they are bounded here too."""
+    """The tests' sandbox bounds the time and memory that a message can cost, and so does this."""
 
     def check(data):
         link = Scripted(nothing.fileno(), data)
