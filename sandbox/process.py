@@ -85,6 +85,11 @@ class Process:
             pass
         self._client, (self._id, self._row) = supervisor, place
 
+    @property
+    def launchers(self) -> int:
+        """How many processes of our own stand above it."""
+        return self._generations
+
     def _supervisor(self) -> client.Client:
         return client.current()
 

@@ -234,8 +234,10 @@ class Engine:
             stop = weakref.finalize(self, _stop, pool, self.inventory)
             try:
                 if preloads is None:
-                    pool.stock()
-                self._try_out(pool, FULL if preloads is None or self.packages else preloads)
+                    pool.start_sources()
+                self._try_out(pool, FULL if self.packages else BARE if preloads is None else preloads)
+                if preloads is None:
+                    pool.rest()
             except BaseException:
                 stop.detach()
                 pool.close()

@@ -53,7 +53,7 @@ class Job:
             return None
         import tempfile
 
-        path = f"{os.path.realpath(tempfile.gettempdir())}/sandbox-{os.urandom(8).hex()}"
+        path = f"{os.path.realpath(tempfile.gettempdir())}/sandbox_{os.urandom(8).hex()}"
         return Scratch("folder", path, self.plan.scratch)
 
 

@@ -34,6 +34,7 @@ class Bubblewrap(NamespaceBackend):
         options += ["--cap-drop", "ALL", "--new-session", "--die-with-parent"]
         for name in linux.SERVER_CAPABILITIES if self.capabilities(job) else ():
             options += ["--cap-add", f"CAP_{name}"]
+        options += ["--as-pid-1"] if job.plan.fork_server else []  # It reaps its own children.
         for step in self.mounts(job):
             if opened and step.kind in ("read", "write") and step.detail in opened:
                 options += [f"{_BINDS[step.kind]}-fd", str(opened[step.detail]), step.path]
@@ -83,7 +84,7 @@ class Bubblewrap(NamespaceBackend):
             [helper("bwrap", "bubblewrap"), "--args", str(arguments), "--", *job.command],
             (reporting, *files, *opened.values()),
             reports,
-            generations=2,  # the monitor outside, and PID 1 inside
+            generations=1 if job.plan.fork_server else 2,  # the monitor outside, and PID 1 inside
             scratch=job.tmpfs(),
             protects_devices=job.plan.writable and os.stat("/dev/null").st_uid == os.geteuid(),
         )

@@ -31,7 +31,7 @@ class Family:
             return [each for each in everyone if each not in self._before and each.parent() not in servers]
         return self.members()
 
-    def spares(self, count=12):
+    def spares(self, count=1):
         for _ in range(500):
             time.sleep(0.02)
             with suppress(psutil.NoSuchProcess):
@@ -123,6 +123,21 @@ def test_an_idle_spare_is_small_and_an_idle_pool_sleeps():
         time.sleep(0.3)
         assert [process.num_ctx_switches() for process in family.members()] == switches
         assert all(spare.memory_full_info().uss < 5 * 2**20 for spare in spares)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"policy": "data"}, {"language": "javascript"}, {"language": "javascript", "policy": "data"}],
+)
+def test_an_idle_pool_holds_few_processes(options):
+    family = Family()
+    with CodeMode(**options) as cm:
+        for script in ("1", "import re", "import decimal") if "language" not in options else ("1",):
+            assert cm.run_sync(script).ok
+        deadline = time.monotonic() + 30
+        while len(family.members()) > 8:
+            assert time.monotonic() < deadline, family.members()
+            time.sleep(0.05)
 
 
 def test_only_the_named_packages_can_be_imported(cm):

@@ -15,6 +15,6 @@ def test_scratch_space_outlasts_its_sandbox_for_as_long_as_the_host_holds_it(bac
         assert note.read() == "made\n"
     os.close(folder)
     deadline = time.monotonic() + 20
-    while b"/sandbox-" in path and os.path.exists(path):
+    while b"/sandbox_" in path and os.path.exists(path):
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -22,6 +22,7 @@ _START_SECONDS = 120
 _DYING_SECONDS = 0.05
 _TICK_SECONDS = 0.01
 _LINGER_SECONDS = 0.3  # The upkeep thread stays awake this long after a run, so the next need not wake it.
+_IDLE_PROCESSES = 8  # An idle pool keeps one spare, if that leaves it with no more than these.
 _DESCRIPTORS_A_RUN, _DESCRIPTORS_KEPT_FREE = 10, 110  # The latter are for spares, and for the program itself.
 
 
@@ -29,17 +30,18 @@ class Spares:
     """The spares from one source, oldest and so warmest first. The pool's lock guards them."""
 
     def __init__(self, source: Source) -> None:
-        self.is_started = False
-        self._source = source
+        self.is_in_use = False
+        self.source = source
         self._workers: deque[Worker] = deque()
 
     @property
     def are_low(self) -> bool:
-        return len(self._workers) < self._source.spares - 1
+        return len(self._workers) < self.source.spares - 1
 
     def take(self) -> Worker:
-        if self._source.refresh():
-            self._discard()
+        self.is_in_use = True
+        if self.source.refresh():
+            self._trim(0)
         if not self._workers:
             self._stock(1, in_a_hurry=True)
         return self._workers.popleft()
@@ -57,21 +59,26 @@ class Spares:
                 except OSError:
                     self._workers.remove(worker)
                     worker.close()
-        if self.is_started or not is_busy:
-            self._stock(self._source.spares - is_busy, is_busy)  # The last need not take a core from a run.
+        if self.is_in_use:
+            self._stock(self.source.spares - is_busy, is_busy)  # The last need not take a core from a run.
+
+    def rest(self, count: int) -> None:
+        """Keeps just so many until the next run."""
+        self.is_in_use = False
+        self._trim(count)
+        self._stock(count, in_a_hurry=False)
 
     def _stock(self, count: int, in_a_hurry: bool) -> None:
-        self.is_started = True
         if len(self._workers) < count:
-            self._workers += self._source.order(count - len(self._workers), in_a_hurry)
+            self._workers += self.source.order(count - len(self._workers), in_a_hurry)
 
-    def _discard(self) -> None:
-        while self._workers:
+    def _trim(self, count: int) -> None:
+        while len(self._workers) > count:
             self._workers.pop().close()
 
     def close(self) -> None:
-        self._discard()
-        self._source.close()
+        self._trim(0)
+        self.source.close()
 
 
 class Pool:
@@ -91,6 +98,7 @@ class Pool:
         spares = {source: Spares(source) for source in sources.values()}
         self._spares = {preloads: spares[source] for preloads, source in sources.items()}
         self._all_spares = list(spares.values())
+        self._latest: Spares | None = None
         self._lent: dict[Worker, float] = {}  # to runs, with when each was taken
         self._parked: set[Worker] = set()  # with sessions, between their runs
         self._finished: deque[Worker] = deque()
@@ -99,11 +107,20 @@ class Pool:
         self._awake_until = 0.0
         threading.Thread(target=self._keep_up, name="codemode-pool", daemon=True).start()
 
-    def stock(self) -> None:
-        """Does now what the upkeep thread would once the pool is idle."""
+    def start_sources(self) -> None:
         with self._lock:
             for spares in self._all_spares:
-                spares.restock(is_busy=False)
+                spares.source.start()
+
+    def rest(self) -> None:
+        """Lets its spares go, but for one of the kind that was last used."""
+        with self._lock, suppress(Exception):  # The run that finds no spare will meet the error again.
+            held = 1 + sum(
+                spares.source.count_processes() for spares in self._all_spares
+            )  # 1 is the supervisor.
+            for spares in () if self.is_closed else self._all_spares:
+                has_room = held + spares.source.processes_each <= _IDLE_PROCESSES
+                spares.rest(int(spares is self._latest and has_room))
 
     def look_for_free_core(self) -> bool:
         self.had_free_core = self._load.leaves_a_core(self.places.held)
@@ -113,7 +130,8 @@ class Pool:
         with self._lock:
             if self.is_closed:
                 raise RuntimeError("this CodeMode is closed; make a new one")
-            worker = self._spares[preloads].take()
+            self._latest = self._spares[preloads]
+            worker = self._latest.take()
             self._lent[worker] = time.monotonic()
         return worker
 
@@ -183,6 +201,8 @@ class Pool:
         """The upkeep thread does the chores that would otherwise fall on a run. It enforces no limit."""
         while not self.is_closed:
             if time.monotonic() > self._awake_until:
+                if not self._lent:
+                    self.rest()
                 self._alarm.wait()
                 self._alarm.clear()
             time.sleep(_TICK_SECONDS)

@@ -19,7 +19,14 @@ class Source(Protocol):
     """The pool's lock guards it."""
 
     spares: int
-    """How many workers are worth keeping ready."""
+    """How many workers are worth keeping ready while runs keep coming."""
+    processes_each: int
+
+    def count_processes(self) -> int:
+        """Those that it holds besides its workers'."""
+
+    def start(self) -> None:
+        """Starts what its first order would otherwise wait for."""
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
 
@@ -35,10 +42,16 @@ class Forks:
 
     spares = 4
 
-    def __init__(self, start: Callable[[], sandbox.ForkServer]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], sandbox.ForkServer], are_isolated: bool) -> None:
+        self._start, self.processes_each = start, 2 if are_isolated else 1
         self._server: sandbox.ForkServer | None = None
         self._retired: list[sandbox.ForkServer] = []
+
+    def count_processes(self) -> int:
+        return self._server.process.launchers + 1 if self._server else 0
+
+    def start(self) -> None:
+        self._server = self._server or self._start()
 
     def refresh(self) -> bool:
         if not (self._server and self._server.is_outdated()):
@@ -88,25 +101,26 @@ class Forks:
 class WholeSandboxes:
     """Starts each worker on a thread, since preparing a sandbox takes some milliseconds."""
 
-    spares = 2
+    spares, processes_each = 2, 3
 
-    def __init__(
-        self, start: Callable[..., sandbox.Process], threads: Threads, has_stdin: bool, is_rare: bool
-    ) -> None:
-        """`start` is given the far ends of a channel. Rare workers have no spares until one is used."""
+    def __init__(self, start: Callable[..., sandbox.Process], threads: Threads, has_stdin: bool) -> None:
+        """`start` is given the far ends of a channel."""
         self._start, self._threads, self._has_stdin = start, threads, has_stdin
-        if is_rare:
-            self.spares = 0
         self._living: set[Future[None]] = set()
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]:
-        self.spares = WholeSandboxes.spares
         for _ in range(count):
             worker, gone = Worker(Channel(self._has_stdin)), Future[None]()
             self._living.add(gone)
             gone.add_done_callback(self._living.discard)
             self._threads.start(self._launch, worker, gone)
             yield worker
+
+    def count_processes(self) -> int:
+        return 0
+
+    def start(self) -> None:
+        pass
 
     def refresh(self) -> bool:
         return False
@@ -131,23 +145,27 @@ def sources_for(
         None if policy.working_directory == "none" else os.getcwd()
     )  # A later chdir must not move the grant.
 
-    def whole_sandboxes(command: Callable[[int], list[str]], is_rare: bool = False) -> Source:
+    def whole_sandboxes(command: Callable[[int], list[str]]) -> Source:
         def start(socket: int, stdout: int, stderr: int, stdin: int = DEVNULL) -> sandbox.Process:
             return sandbox.spawn(
                 command(socket), policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs,
                 limits=None, inherit_env=False, pass_fds=[socket], stdin=stdin, stdout=stdout, stderr=stderr,
             )  # fmt: skip
 
-        return WholeSandboxes(start, threads, not isinstance(guest, PythonGuest), is_rare)
+        return WholeSandboxes(start, threads, not isinstance(guest, PythonGuest))
 
     if not isinstance(guest, PythonGuest):
         from codemode.runtime.workers.node import for_plain_program
 
-        plain = whole_sandboxes(lambda socket: for_plain_program(guest.command(socket)), is_rare=True)
+        plain = whole_sandboxes(lambda socket: for_plain_program(guest.command(socket)))
         return dict.fromkeys(TIERS, whole_sandboxes(guest.command)) | {PLAIN: plain}
     if not sandbox.can_fork(backend, policy, guest.needs, cwd):
         return {tier: whole_sandboxes(partial(guest.command, modules=tier)) for tier in TIERS}
     server = partial(
         sandbox.ForkServer, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs
     )
-    return {tier: Forks(partial(server, partial(guest.server_command, modules=tier))) for tier in TIERS}
+    are_isolated = sandbox.Plan.of(policy, fork_server=True).isolates_forks
+    return {
+        tier: Forks(partial(server, partial(guest.server_command, modules=tier)), are_isolated)
+        for tier in TIERS
+    }
