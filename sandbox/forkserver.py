@@ -50,7 +50,7 @@ class ForkServer(Server):
         self._granted += [] if policy.working_directory == "none" else [os.path.abspath(cwd or ".")]
         self._granted += [path for path in self.job.layout.paths if within(path, self._granted)]
         self._may_change = bool(self.job.layout.having("write") or policy.hide)
-        self._files = identify(self._granted)
+        self._files = identify(self._granted, self.job.layout)
 
     def fork(self, descriptors: Sequence[Sequence[int]], byte: int = 0) -> list["Fork"]:
         """Orders a worker for each socket, stdout and stderr. A dead server raises ConnectionError."""
@@ -73,7 +73,7 @@ class ForkServer(Server):
         if not self._granted:
             return False
         try:
-            if identify(self._granted) != self._files:
+            if identify(self._granted, self.job.layout) != self._files:
                 return True
             return self._may_change and self._prepare_again()[1].layout.paths != self.job.layout.paths
         except (OSError, PolicyError, SandboxUnavailable):

@@ -99,7 +99,7 @@ class Backend(ABC):
         layout = job.layout
         paths, links = tuple(layout.paths.items()), tuple(layout.links.items())
         program = layout.relocatable and job.command[0]
-        return paths, links, layout.listed, layout.cwd, program, identify(layout.paths)
+        return paths, links, layout.listed, layout.cwd, program, identify(layout.paths, layout)
 
     def can_fork(self, plan: Plan) -> bool:
         """Whether it has a way to confine the forks of a fork server with this plan."""
@@ -119,9 +119,16 @@ class Backend(ABC):
         return None
 
 
-def identify(paths: Iterable[str]) -> tuple[tuple[int, int], ...]:
-    """A mount or a rule stays with a file when another takes its name. These numbers then change."""
-    return tuple((info.st_dev, info.st_ino) for info in map(os.stat, paths))
+def identify(paths: Iterable[str], layout: Layout) -> tuple[tuple[int, int, int], ...]:
+    """A mount or a rule does not pass to a file that takes another's name. These numbers then change.
+
+    A hidden or protected file loses its mount when replaced, so its inode number can come round again.
+    """
+    covered = {*layout.having("hide"), *layout.protected}
+    found = ((path, os.stat(path)) for path in paths)
+    return tuple(
+        (info.st_dev, info.st_ino, info.st_ctime_ns if path in covered else 0) for path, info in found
+    )
 
 
 def helper(name: str, package: str) -> str:

@@ -224,3 +224,14 @@ def test_commands_from_many_threads_get_their_own_results(backend, project):
         thread.join()
     for number in range(8):
         assert {(done.stdout, done.exit_code) for done in results[number]} == {(b"%d\n" % number, number)}
+
+
+def test_a_hidden_file_stays_hidden_however_often_the_host_saves_it(namespaced, project, sh):
+    (project / ".env").write_text("secret")
+    for _ in range(3):
+        done = sh(namespaced, "cat .env", policy=WORKSPACE.grant(hide=".env"))
+        assert (done.exit_code, done.stdout) == (1, b"")
+        for _ in range(2):  # The second save gets the first inode's number again.
+            (project / "new").write_text("secret")
+            (project / "new").replace(project / ".env")
+    assert sh(namespaced, "cat .env", policy=WORKSPACE).stdout == b"secret"

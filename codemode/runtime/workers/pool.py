@@ -108,19 +108,23 @@ class Pool:
         threading.Thread(target=self._keep_up, name="codemode-pool", daemon=True).start()
 
     def start_sources(self) -> None:
+        """Starts the smallest, and then as many as an idle pool has room for, the slowest to start first."""
+        smallest, *others = (spares.source for spares in self._all_spares)
         with self._lock:
-            for spares in self._all_spares:
-                spares.source.start()
+            smallest.start()
+            for source in reversed(others):
+                if self._has_room_for(smallest.count_processes() + source.processes_each):
+                    source.start()
 
     def rest(self) -> None:
         """Lets its spares go, but for one of the kind that was last used."""
         with self._lock, suppress(Exception):  # The run that finds no spare will meet the error again.
-            held = 1 + sum(
-                spares.source.count_processes() for spares in self._all_spares
-            )  # 1 is the supervisor.
             for spares in () if self.is_closed else self._all_spares:
-                has_room = held + spares.source.processes_each <= _IDLE_PROCESSES
-                spares.rest(int(spares is self._latest and has_room))
+                spares.rest(int(spares is self._latest and self._has_room_for(spares.source.processes_each)))
+
+    def _has_room_for(self, processes: int) -> bool:
+        held = 1 + sum(spares.source.count_processes() for spares in self._all_spares)  # 1 is the supervisor.
+        return held + processes <= _IDLE_PROCESSES
 
     def look_for_free_core(self) -> bool:
         self.had_free_core = self._load.leaves_a_core(self.places.held)
