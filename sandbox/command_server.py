@@ -6,6 +6,8 @@ while commands with the same plan and layout keep coming.
 
 import marshal
 import os
+import select
+import signal
 import socket
 import struct
 import threading
@@ -51,6 +53,10 @@ class ForkedCommand(Forked):
         said = ""
         with self._lock, suppress(ConnectionError, TimeoutError):
             if not self.exited.done():
+                greeting = select.poll()
+                greeting.register(self._channel, select.POLLIN)
+                if not greeting.poll(1000):  # Someone may have stopped its server.
+                    self.send_signal(signal.SIGCONT)
                 if self.attach(self._channel):
                     return None
                 said = self._answer()

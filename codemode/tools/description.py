@@ -36,8 +36,8 @@ class Setting:
     isolation: str = ""
     """What the sandbox allows, as whole sentences."""
     has_files: bool = False
-    has_network: bool = False
     """Whether it starts in a folder of scratch space."""
+    has_network: bool = False
     time_zone: str = ""
     timeout: float | None = None
     persistent: bool = False
@@ -104,7 +104,7 @@ def describe(catalogue: Catalogue, setting: Setting, budget: int = BUDGET) -> st
     """At most `budget` tokens. The guide leaves a quarter of them to the tools."""
     room = int(budget * _BYTES_PER_TOKEN)
     absences = _absences(catalogue, room // 5)
-    guide, _ = _fit(_guide(setting), room * 3 // 4 - size(absences))
+    guide, _ = _fit(_guide(catalogue, setting), room * 3 // 4 - size(absences))
     text = guide + absences
     return text + _tools(catalogue, setting, room - size(text))
 
@@ -119,7 +119,7 @@ def describe_in_two(catalogue: Catalogue, setting: Setting, budget: int, most: i
     absences = _absences(catalogue, most // 5)
     heading = f"{absences}\n\nThe tools are below. The description of `script` says more."
     names = listing.names(catalogue, most // 2 - size(absences))
-    guide, later = _fit(_guide(setting), most - size(heading + names))
+    guide, later = _fit(_guide(catalogue, setting), most - size(heading + names))
     first, rest = guide + heading + names, "\n- ".join(["The script's source code.", *later])
     if setting.mode == "on":
         return first, rest
@@ -174,7 +174,17 @@ def _words(setting: Setting) -> _Wording:
     return _PYTHON if setting.language == "python" else _JAVASCRIPT
 
 
-def _guide(setting: Setting) -> list[str]:
+def _calling(catalogue: Catalogue, setting: Setting) -> str:
+    """A model copies this form to the letter, so it must be one that works."""
+    form = f"`{_words(setting).calling}`"
+    depths = {catalogue.spelling(tool).count(".") for tool in catalogue}
+    grouped = form.replace("tools.name", "tools.server.name")
+    if max(depths, default=1) < 2:
+        return form
+    return grouped if min(depths) > 1 else f"{form} or, under a server's heading, {grouped}"
+
+
+def _guide(catalogue: Catalogue, setting: Setting) -> list[str]:
     """The lines that matter most come first, since a small budget drops the last."""
     words = _words(setting)
     results = "Results are already parsed."
@@ -199,7 +209,7 @@ def _guide(setting: Setting) -> list[str]:
     lines = [
         f"Run a {words.name} script that calls tools. Chain, loop and filter in one script, and return only "
         "what you need to see.",
-        f"Call a tool as `{words.calling}`, and several at once with {words.together}. "
+        f"Call a tool as {_calling(catalogue, setting)}, and several at once with {words.together}. "
         f"A failed call {words.failure}.",
         f"Top-level `await` and `return` work. You see what the script returns, what it passes to "
         f"`{words.output}` or `text`, and pictures passed to `image`. Long output is cut.",

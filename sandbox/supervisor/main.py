@@ -156,6 +156,7 @@ class Supervisor:
             if isinstance(command, Init) and command.folder:
                 self._unheard[command.reports] = command
             if fds[own:]:
+                command.is_fork_server = True
                 self._servers[command] = _socket.socket(fileno=fds.pop(own))
                 self._servers[command].setblocking(False)
             self._tell("started", id, pid, started)

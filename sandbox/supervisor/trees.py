@@ -134,6 +134,7 @@ class Command(Tree):
     """Its launcher is the supervisor's child, so the launcher's pid cannot be reused before it is reaped."""
 
     meter: Meter
+    is_fork_server = False
     has_shared_memory = False
     """Whether it is a fork server whose forks may make some."""
 
@@ -168,6 +169,8 @@ class Command(Tree):
         if not has_started and number != _signal.SIGCONT:
             self._unsent_signals.append(number)
             return
+        if number == _signal.SIGCONT and has_started and self.is_fork_server:
+            line += procfs.children(line[-1])  # A fork's init must run too, to report for it.
         for pid in line if number == _signal.SIGCONT else line[-1:]:
             try:
                 os.kill(pid, number)

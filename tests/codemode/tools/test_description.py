@@ -79,7 +79,9 @@ def test_detail_shrinks_by_steps_and_never_passes_the_budget(language, signature
 def test_for_a_client_that_cuts_descriptions_the_names_come_first_and_the_signatures_apart():
     first, rest = describe_in_two(catalogue(many(50, 5)), Setting(persistent=True), BUDGET, 2048)
     assert len(first) <= 2048 and count_tokens(first + rest) <= BUDGET
-    assert "await tools.name(" in first and "`resume` id" in first + rest
+    assert (
+        "await tools.server.name(" in first and "tools.name(" not in first and "`resume` id" in first + rest
+    )
     for name in many(50, 5):
         assert name.partition(".")[2] in first and f"{name.partition('.')[2]}(" in rest
     assert describe_in_two(catalogue("a"), Setting(), BUDGET, 2048) == (
