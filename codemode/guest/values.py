@@ -109,11 +109,11 @@ def untag(data: dict[str, Any]) -> Any:
     """The JSON object hook that undoes `pack`."""
     if TAG not in data:
         return data
-    tag, content = data[TAG], data["v"]
+    if (tag := data[TAG]) == "str":  # The base64 is freed first, since the text may take more room than it.
+        return "".join(_decode_utf16(a2b_base64(data.pop("v"))))
+    content = data["v"]
     if tag == "bytes":
         return a2b_base64(content)
-    if tag == "str":
-        return "".join(_decode_utf16(a2b_base64(content)))
     if tag == "int":
         return int(content, 16)
     if tag == "float":

@@ -43,8 +43,11 @@ class Encoded:
     """As compact, standard JSON, by the rule of `encoding.plain`. With no tags, this is `data` itself."""
 
 
-def check(data: bytes | msgspec.Raw) -> Steps[Encoded]:
-    """Raises ValueError unless `encoding.decode` would take `data`. Its depth is already checked."""
+def check(data: bytes | msgspec.Raw, plain: bytearray | None = None) -> Steps[Encoded]:
+    """Raises ValueError unless `encoding.decode` would take `data`. Its depth is already checked.
+
+    A caller that gives the buffer `plain` may take what has been written from it between steps.
+    """
     compact: bytes = msgspec.json.format(data, indent=-1)
     del data
     # That has checked all but the UTF-8, the range of the numbers, and the tags.
@@ -53,7 +56,7 @@ def check(data: bytes | msgspec.Raw) -> Steps[Encoded]:
     yield
     if not encoding.is_tagged(compact) and not _may_overflow(compact):
         return Encoded(compact, compact)
-    plain = bytearray()
+    plain = bytearray() if plain is None else plain
     separators = yield from _find_separators(compact)
     yield from _Writer(compact, separators, plain).write(0, len(compact), 1)
     return Encoded(compact, plain)
@@ -72,10 +75,12 @@ def plain_pieces(data: bytes) -> Pieces:
     if len(data) <= PIECE:
         yield msgspec.json.encode(encoding.plain(encoding.decode(data)))
         return
-    steps = check(data)
+    steps = check(data, plain := bytearray())
     try:
-        while True:
+        while True:  # It is passed on as it is made, since it can be several times the size of the data.
             next(steps)
+            yield from pieces.cut(plain)
+            plain.clear()
             yield b""
     except StopIteration as stop:
         yield from pieces.cut(stop.value.plain)
@@ -147,7 +152,8 @@ class _Writer:
         if tag == b"bytes":
             self._plain += memoryview(self._data)[start - 1 : end + 1]
             return
-        size = PIECE // 8  # Each lone surrogate costs a call to the codec's error handler.
+        # Base64 is cut only between groups of four. Each lone surrogate costs a call to the error handler.
+        size = PIECE // 32 * 4
         units = (a2b_base64(self._data[at : min(at + size, end)]) for at in range(start, end, size))
         for piece in pieces.quote(map(encoding.plain, pieces.decode(units, "surrogatepass", "utf-16-le"))):
             self._plain += piece

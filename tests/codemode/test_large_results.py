@@ -6,7 +6,7 @@ from itertools import groupby
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from codemode import Call, Image, Result
@@ -34,12 +34,15 @@ values = st.recursive(
 
 @quick
 @given(values, st.sampled_from([48, 64, 200]))
+@example(":::::::::\ud800", 48)
+@example("😀\ud800" * 40, 200)
 def test_a_value_reads_alike_whole_and_in_pieces(value, size):
     encoded = encoding.encode([value, value])
     with pytest.MonkeyPatch.context() as patch:
         for module in (pieces, large_values):
             patch.setattr(module, "PIECE", size)
         plain = large_values.finish(large_values.check(encoded)).plain
+        assert json.loads(b"".join(large_values.plain_pieces(encoded))) == json.loads(plain)
         text = "".join(pieces.unquote(b"".join(pieces.quote(plain))))
     assert text.encode() == plain
     assert json.loads(plain) == encoding.plain(encoding.decode(encoded))
@@ -138,6 +141,11 @@ def test_images_and_arguments_are_written_without_being_held_again():
     assert peak_of(lambda: read_as_a_server_does(result)) < 2 * SIZE
     assert json.loads(b"".join(result.to_json())) == result.to_dict()
     assert str(calls[0]).startswith("save(rows=[{},{},") and str(calls[0]).endswith('..., to="YQ==")')
+
+
+def test_arguments_that_grow_as_plain_json_are_never_held_in_that_form():
+    call = Call(1, "save", encoding.encode({"text": SHAPES["surrogates"]()}))
+    assert peak_of(lambda: sum(map(len, call.outline()["arguments"]))) < 3.5 * len(call.encoded_arguments)
 
 
 def test_a_helper_shows_a_large_value_but_decodes_none():
