@@ -23,7 +23,7 @@ from .plain import run_plain
 from .position import current_line
 from .sketch import sketch
 from .toplevel import TopLevel
-from .values import pack
+from .values import pack, usual_form
 from .wire import encode
 
 TYPE_CHECKING = False
@@ -136,9 +136,7 @@ class Worker:
             has_exited = True
         value = namespace.pop(VALUE, None)
         if type(value).__name__ == "coroutine":
-            value.close()
-            message = f"{value.__name__}() never ran: put `await` before it"
-            raise Slip("RuntimeError", message, script.filename, script.statements[-1].lineno)
+            _refuse_unawaited(value, script)
         self._finish_work(request["last"])
         self._caller.finish()
         if exit_functions is not False and not request["last"] and atexit._ncallbacks() > exit_functions:
@@ -150,7 +148,7 @@ class Worker:
             if not request["last"]:
                 modules["matplotlib.pyplot"].close("all")  # as in a notebook, each run starts a new figure
         if value is not None:
-            return b',"value":' + encode(pack(value, True))
+            return b',"value":' + encode(pack(value, True, lambda item: _form_of(item, script)))
         if not has_exited and (names := script.assigned()):
             return b',"assigned":' + encode(pack(sketch(names, namespace), True))
         return b""
@@ -223,3 +221,17 @@ class Worker:
             pass
         if not self.bridge.sending.locked():
             self.bridge.send(encode({"type": "position", "line": line}) + b"\n")
+
+
+def _form_of(item: Any, script: Script) -> Any:
+    """`usual_form`, for a part of the script's value."""
+    if type(item).__name__ == "coroutine":
+        _refuse_unawaited(item, script)
+    return usual_form(item)
+
+
+def _refuse_unawaited(coroutine: Any, script: Script) -> None:
+    if getattr(coroutine, "cr_frame", None) and not coroutine.cr_suspended:
+        coroutine.close()
+        message = f"{coroutine.__name__}() never ran: put `await` before it"
+        raise Slip("RuntimeError", message, script.filename, script.statements[-1].lineno)

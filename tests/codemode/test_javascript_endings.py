@@ -284,3 +284,21 @@ def test_generated_scripts_do_what_they_do_in_plain_node():
 
     with CodeMode([save], language="javascript", limits=Limits(timeout=20)) as js, js.session() as session:
         compare()
+
+
+@pytest.mark.parametrize(
+    "use", ["'x' + a[0]", "`${a[0]}`", "a.join()", "a[0].toString()", "a[0] * 2", "JSON.stringify({v: a[0]})"]
+)
+def test_a_calls_promise_refuses_to_become_text_or_json(session, use):
+    saved.clear()
+    result = session.run_sync(f"var a = [tools.allowed()];\nawait tools.save(String({use}).length)")
+    assert (result.error.type, result.error.line, saved) == ("TypeError", 2, [])
+    assert "put `await` before it" in result.text
+    assert session.run_sync(f"var a = [await tools.allowed()];\n{use}").ok
+
+
+def test_any_other_promise_becomes_text_as_in_node_and_is_named(session):
+    result = session.run_sync("var a = [1].map(async () => await tools.allowed());\na + JSON.stringify(a)")
+    assert result.value == "[object Promise][{}]"
+    assert "A promise became text or JSON at line 2" in result.text
+    assert session.run_sync("console.log('%s', Promise.resolve(1))").text == "Promise { 1 }"

@@ -203,3 +203,15 @@ def test_a_forked_child_that_runs_off_the_end_exits_with_its_own_status():
     )
     with CodeMode(policy="data") as cm:
         assert cm.run_sync(script).value == 7
+
+
+@pytest.mark.parametrize(
+    "value", ["[f(), f()]", "{'a': (1, f())}", "{f()}", "{f(): 1}", "Box([f() for _ in 'ab'])"]
+)
+def test_a_coroutine_that_never_ran_fails_the_run_from_anywhere_in_its_value(cm, desk, value):
+    start = "import dataclasses\nBox = dataclasses.make_dataclass('Box', ['item'])\n"
+    start += "async def f(): await tools.send('a')\n"
+    result = cm.run_sync(start + value)
+    assert (result.error.message, result.error.line) == ("f() never ran: put `await` before it", 4)
+    assert not desk.sent
+    assert cm.run_sync(f"{start}done = f()\nawait done\n[done]").ok and desk.sent == ["a"]

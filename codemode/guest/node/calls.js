@@ -77,6 +77,8 @@ class Call {
 }
 
 class Caller {
+  /** Where this run has made text of a promise that was not a call's. */
+  conversions = [];
   #made = 0;
 
   constructor(bridge, pending) {
@@ -86,6 +88,30 @@ class Caller {
 
   begin() {
     this.#made = 0;
+    this.conversions.length = 0;
+  }
+
+  /**
+   * Keeps a call's promise from becoming "[object Promise]" or `{}`. Any other does so as in Node, and is
+   * noted. These go on the prototype, since a promise with properties of its own is slower to make and await.
+   */
+  guardPromises() {
+    const check = (promise) => {
+      if (callOf(promise)) throw new TypeError("this call has no result yet: put `await` before it");
+      if (this.conversions.length < TRACED_CALLS) this.conversions.push({ kind: "text", site: new Error() });
+      return promise;
+    };
+    const methods = {
+      toString() {
+        return toString.call(check(this));
+      },
+      toJSON() {
+        return check(this);
+      },
+    };
+    for (const [name, value] of Object.entries(methods)) {
+      Object.defineProperty(Promise.prototype, name, { value, writable: true, configurable: true });
+    }
   }
 
   /** `quoted` is the tool's name as JSON. */

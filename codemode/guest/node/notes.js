@@ -11,10 +11,11 @@ const WORDING = {
   timer: (where) => `The timer set${where} was dropped: the script ended before it was due.`,
   interval: (where) => `The interval set${where} was still running when the script ended, and was dropped.`,
   unref: (where) => `The timer set${where} was dropped: after \`unref\`, nothing waits for it.`,
+  text: (where) => `A promise became text or JSON${where}, in place of its result: \`await\` it first.`,
   immediate: () => "A `setImmediate` callback was dropped: the script ended before its turn.",
 };
 
-/** `unfinished` is from `Pending`. */
+/** `unfinished` is from `Pending`, and from `Caller.conversions`. */
 function notesOn(unfinished, filename, source) {
   if (!unfinished.length) return [];
   const lines = source.split("\n");
@@ -26,7 +27,7 @@ function notesOn(unfinished, filename, source) {
   const notes = [...new Set(unfinished.map(({ kind, site }) => WORDING[kind](where(site))))];
   if (notes.length <= MAX_NOTES) return notes;
   const others = notes.splice(MAX_NOTES - 1);
-  return [...notes, `Timers or racers were dropped on ${others.length} more lines.`];
+  return [...notes, `Timers, racers or results were dropped on ${others.length} more lines.`];
 }
 
 module.exports = { notesOn };

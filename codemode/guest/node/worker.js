@@ -63,6 +63,7 @@ class Worker {
     this.caller = new Caller(bridge, this.pending);
     this.tools = new Tools(bridge, this.caller);
     installExactIntegers();
+    this.caller.guardPromises();
     this.dropStdin = installStdin();
     const print = installOutput(bridge, this.caller);
     this.forgetAllTools = installHelpers(bridge, this.caller, this.tools.root, print);
@@ -222,7 +223,8 @@ class Worker {
     if (run !== this.#run) return; // a listener has called `process.exit`
     const outcome = this.#outcome(run);
     const hasFailed = Boolean(run.failure);
-    const notes = notesOn(this.pending.unfinished(), run.filename, this.#sources.get(run.filename));
+    const mishaps = [...this.pending.unfinished(), ...this.caller.conversions];
+    const notes = notesOn(mishaps, run.filename, this.#sources.get(run.filename));
     this.#run = null;
     this.bridge.isOpen = false;
     this.dropStdin();
