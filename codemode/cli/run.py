@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     script, inputs = _read(args.script), dict(map(_parse_input, args.input))
     settings = options.settings(args)
-    if args.script.lower().endswith((".js", ".mjs", ".ts", ".mts")):
+    if args.script.lower().endswith((".js", ".cjs", ".mjs", ".ts", ".cts", ".mts")):
         settings.setdefault("language", "javascript")
     with options.importing(settings):
         from codemode.cli import files

@@ -17,8 +17,10 @@ _MT_WORDS = 624
 _MT_REFILLS = 100  # how far a Mersenne Twister is followed from its seed
 
 
-def import_and_find_generators(names: list[str]) -> list[Callable[[], object]]:
-    """Imports the modules. Gives what a fork must call for its generators to be as after a fresh import."""
+def import_and_find_generators(
+    names: list[str], load: Callable[[str], object] = __import__
+) -> list[Callable[[], object]]:
+    """Has `load` import each. Gives what a fork must call for its generators to be as after that."""
     if not names:
         return []
     random: Any = __import__("random")
@@ -44,7 +46,7 @@ def import_and_find_generators(names: list[str]) -> list[Callable[[], object]]:
     base.seed, base.setstate, random._urandom = watch_seed, watch_setstate, watch_urandom
     try:
         for name in names:
-            __import__(name)
+            load(name)
     finally:
         base.seed, base.setstate, random._urandom = seed, setstate, urandom
 

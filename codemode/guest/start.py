@@ -27,7 +27,9 @@ def start(settings: dict[str, Any]) -> NoReturn:
             __import__(name)
         except ImportError:  # some builds leave a module out
             pass
-    settings["reseeding"] = import_and_find_generators(settings["preload"])
+    settings["reseeding"] = import_and_find_generators(
+        settings["preload"], lambda name: _preload(name, settings)
+    )
 
     if "fork_server" in settings:
         from .forks import serve
@@ -41,6 +43,17 @@ def start(settings: dict[str, Any]) -> NoReturn:
     worker = Worker(bridge, settings)
     bridge.send(b'{"type":"ready"}\n')
     worker.serve()
+
+
+def _preload(name: str, settings: dict[str, Any]) -> None:
+    """The host reports what we print as we exit, so a failure is put in a few words."""
+    try:
+        __import__(name)
+    except Exception as error:
+        problem = f"`packages` has {name}, and importing it raised {type(error).__name__}: {error!s:.500}"
+        if not (settings["writable"] and settings["processes"]):
+            problem += '\nMany packages need to write files or start processes: pass policy="data".'
+        sys.exit(problem)
 
 
 def _imitate_a_plain_run(settings: dict[str, Any]) -> None:

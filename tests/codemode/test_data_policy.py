@@ -130,3 +130,9 @@ def test_the_working_directory_is_the_one_at_opening(tmp_path, monkeypatch):
     with CodeMode(policy="read-only") as cm:
         monkeypatch.chdir(tmp_path / "second")
         assert [cm.run_sync("import os\nos.listdir()").value for _ in range(4)] == [["first.txt"]] * 4
+
+
+def test_a_package_that_strict_cannot_import_names_the_policy_that_can():
+    with pytest.raises(sandbox.SandboxUnavailable, match=r'(?s)has matplotlib.*policy="data"') as raised:
+        CodeMode(packages=["matplotlib"]).run_sync("1")
+    assert 'File "' not in str(raised.value)

@@ -44,6 +44,11 @@ JAVASCRIPT = [
     "require('readline').createInterface({ input: process.stdin }).on('line', console.log)",
     "console.log({ a: { b: { c: { d: 1 } } } }, JSON.parse('12345678901234567890')); process.exitCode = 3",
     "setTimeout(() => text(1)); console.log(1)",
+    "await 1; console.log(1)",
+    "#!/bin/node\nimport fs from 'fs'; console.log(await fs.readFileSync(0), import.meta.url.slice(-8))",
+    "console.log(1); await Promise.reject(new Error('no'))",
+    "await new Promise(() => {})",
+    "await 1; process.exit()",
 ]
 
 
@@ -138,3 +143,19 @@ def test_each_run_of_a_javascript_session_has_its_own_stdin(node):
         assert session.run_sync(read).value == ""
         assert session.run_sync(read, stdin="b" * 200_000).value == "b" * 200_000
         assert session.run_sync("require('fs').readFileSync('/dev/stdin', 'utf8')", stdin="c").value == "c"
+
+
+def test_an_uncaught_error_quotes_the_programs_own_line(node):
+    for source in ("null.x // here", "await 1; null.x // here"):
+        assert f"\n{source}\n" in node.run_sync(source, plain=True).stderr
+
+
+def test_worker_threads_need_a_policy_with_processes(node):
+    source = """const { Worker } = require('worker_threads')
+new Worker('require("worker_threads").parentPort.postMessage(7)', { eval: true })
+  .on('message', console.log)"""
+    result = node.run_sync(source, plain=True)
+    if node.policy.processes:
+        assert (result.stdout, result.exit_code) == ("7\n", 0)
+    else:
+        assert "ERR_ACCESS_DENIED" in result.stderr

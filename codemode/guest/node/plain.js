@@ -3,11 +3,13 @@
 
 const { closeSync, readSync, writeSync } = require("node:fs");
 const Module = require("node:module");
-const { resolve } = require("node:path");
+const { dirname, resolve } = require("node:path");
+const { pathToFileURL } = require("node:url");
 const { FOLDER, enterFolder } = require("./folder");
 const { answerToNames } = require("./streams");
 
 const NEWLINE = 10;
+const UNSETTLED_AWAIT = 13; // Node's exit code for a top-level `await` that never ends
 
 /** Greets the host, reads its one message, and hangs up: a plain program has nothing to say to it. */
 function receive(socket) {
@@ -19,6 +21,21 @@ function receive(socket) {
   } while (pieces.at(-1).at(-1) !== NEWLINE);
   closeSync(socket);
   return JSON.parse(Buffer.concat(pieces));
+}
+
+/** Runs a module that has a top-level `await`. Only `import` can, and that takes a URL. */
+function importFromMemory(source, path) {
+  const url = pathToFileURL(path).href;
+  const meta = JSON.stringify({ url, filename: path, dirname: dirname(path) });
+  const prelude = source.includes("import.meta") ? `Object.assign(import.meta, ${meta});` : "";
+  const text = `${prelude}${source.replace(/^#!/, "//")}\n//# sourceURL=${url}`;
+  const reportUnsettled = () => (process.exitCode ??= UNSETTLED_AWAIT);
+  const { exit } = process;
+  process.exit = (...code) => exit.apply(process.off("exit", reportUnsettled), code);
+  process.on("exit", reportUnsettled);
+  import(`data:text/javascript;base64,${Buffer.from(text).toString("base64")}`).finally(() =>
+    process.off("exit", reportUnsettled),
+  );
 }
 
 answerToNames();
@@ -35,6 +52,14 @@ if (process.env.TMPDIR) {
   // With no scratch space there is no file for Node to load.
   const main = Object.assign(new Module(path), { id: ".", filename: path, paths: [] });
   process.mainModule = main;
-  main._compile(script.replace(/^\ufeff/, ""), path);
+  const source = script.replace(/^\ufeff/, "");
+  // Catching this and throwing the others again would have Node quote our line in place of the program's.
+  const watch = (error) => {
+    if (error?.code !== "ERR_REQUIRE_ASYNC_MODULE") return;
+    process.once("uncaughtException", () => importFromMemory(source, path)); // None of it has run.
+  };
+  process.once("uncaughtExceptionMonitor", watch);
+  main._compile(source, path);
+  process.off("uncaughtExceptionMonitor", watch);
   main.loaded = true;
 }

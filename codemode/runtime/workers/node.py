@@ -137,6 +137,6 @@ def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:
     return [
         *(f"--allow-fs-read={path}" for path in dict.fromkeys(reads)),
         *(f"--allow-fs-write={path}" for path in writes),
-        *(["--allow-child-process"] if policy.processes else []),
+        *(["--allow-child-process", "--allow-worker"] if policy.processes else []),
         *(["--allow-net"] if (policy.network != "deny" or policy.processes) and node.guards_network else []),
     ]

@@ -23,6 +23,7 @@ from codemode.judge.grading import grade
 from codemode.judge.languages import language_named
 from codemode.judge.task import MIB, as_bytes, checked_task, full_limits
 from codemode.runtime.files.content import checked_files
+from codemode.runtime.json_options import Base64, decode_file
 from codemode.service.http.admission import Admission
 from codemode.service.http.lifetimes import cancelled_on_departure
 from codemode.service.http.messages import Strict, blaming_the_client, read, reply
@@ -60,7 +61,7 @@ class RunCodeRequest(msgspec.Struct, kw_only=True):
     compile_timeout: _Seconds = 10
     run_timeout: _Seconds = 10
     memory_limit_MB: Annotated[int, Meta(le=2**40)] | None = -1
-    files: dict[str, bytes | None] = {}
+    files: dict[str, Base64 | None] = {}
     fetch_files: list[str] = []
 
 
@@ -119,7 +120,7 @@ class Judging:
         named: dict[str, float | None] = {"timeout": order.run_timeout, "cpu_time": None}
         named["memory"] = order.memory_limit_MB * MIB if (order.memory_limit_MB or 0) > 0 else None  # type: ignore[operator]
         with blaming_the_client():
-            given = {path: data for path, data in order.files.items() if data is not None}
+            given = {path: decode_file(path, text) for path, text in order.files.items() if text is not None}
             files = {path: as_bytes(data) for path, data in checked_files(given, self._judge.policy).items()}
         work = partial(
             run_code, language=language, code=order.code, stdin=as_bytes(order.stdin or ""), files=files,

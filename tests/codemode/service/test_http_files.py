@@ -3,7 +3,7 @@
 import hashlib
 import random
 import sys
-from base64 import b64decode, b64encode
+from base64 import b64decode, b64encode, encodebytes
 from urllib.parse import quote
 
 import pytest
@@ -57,7 +57,7 @@ def test_a_plain_program_reads_its_input_and_has_an_exit_code(server, stream):
     [
         ({"files": {"../a": ""}}, "relative path"),
         ({"files": {"/a": ""}}, "relative path"),
-        ({"files": {"a": "not base64!"}}, "base64"),
+        ({"files": {"a": "not base64!"}}, "'a' is not base64"),
         ({"files": {"a": "", "a/b": ""}}, "rename one"),
         ({"files": {"main.py": ""}, "plain": True}, "main.py"),
         ({"plain": True, "inputs": {"x": 1}}, "inputs"),
@@ -174,3 +174,9 @@ def test_a_file_of_100_mib_goes_in_and_out_while_the_servers_memory_stays_flat(d
             fetched.update(piece)
     assert fetched.digest() == sent.digest()
     assert data.peak_memory() - before < 20 * MIB
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_base64_may_be_wrapped(data, line_end):
+    wrapped = encodebytes(bytes(range(200))).decode().replace("\n", line_end)
+    assert data.run("list(open('a', 'rb').read())", files={"a": wrapped}).json()["value"] == list(range(200))
