@@ -7,6 +7,12 @@ from collections.abc import Callable, Iterable
 _MAX_HOPS = 40
 
 
+def state_folder() -> str:
+    """Where our own logins are kept. No sandbox sees it unless it is granted by name."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "codemode")
+
+
 def within(path: str, roots: Iterable[str]) -> bool:
     """Whether `path` is one of `roots` or lies under one."""
     return any(path == root or path.startswith(root.rstrip("/") + "/") for root in roots)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sandbox import git
 from sandbox.errors import PolicyError
 from sandbox.layout import Access, Layout, nearest
-from sandbox.paths import ancestors, within
+from sandbox.paths import ancestors, state_folder, within
 from sandbox.patterns import Found, compiled, is_pattern, search
 from sandbox.policy import Policy
 from sandbox.seen import Seen
@@ -56,7 +56,10 @@ def environments(seen: Seen, layout: Layout) -> tuple[str, ...]:
 
 def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
     """`layout`, with what must stay closed or read-only made so."""
-    if not (layout.writable or policy.hide):
+    granted = layout.named + layout.writable
+    folder = seen.real(state_folder()) if granted else None
+    state = [folder] if folder and folder not in granted and layout.shows(folder) else []
+    if not (layout.writable or policy.hide or state):
         return layout
     paths, guarded = dict(layout.paths), _guarded(seen, layout)
     protected = [real for path in guarded if (real := _default(seen, layout, path))]
@@ -64,7 +67,7 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
     protected += [venv for venv in environments(seen, layout) if _is_stranded(seen, layout, venv)]
     protected = [path for path in protected if path not in layout.writable]
     protected += _matches(seen, layout, "protect", policy.protect, layout.writable)
-    hidden = _matches(seen, layout, "hide", policy.hide, layout.named + layout.writable)
+    hidden = _matches(seen, layout, "hide", policy.hide, granted) + state
 
     # What the policy grants by name inside these keeps its access.
     paths.update({path: "write" for path in layout.writable if within(path, protected + hidden)})

@@ -91,7 +91,12 @@ class Inventory:
     def _gather(self, offer: "Offer") -> Catalogue:
         faults, withheld = dict(offer.left_out), self._withheld(offer)
         tools = {tool.name: tool for tool in self._own}
+        # A resource may hold the very data that a tool was denied to keep from scripts.
+        guarded = [own for own in offer.tools.values() if any(map(self._gate.denies, own))]
+        closed = offer.unasked.intersection(tool.name for own in guarded for tool in own)
         for tool in (tool for name, own in offer.tools.items() if name not in withheld for tool in own):
+            if tool.name in closed:
+                continue
             if tool.name in tools:
                 _log.warning("a server's tool %r is left out, because another tool has its name", tool.name)
             elif fault := tool.parameters.fault():

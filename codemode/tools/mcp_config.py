@@ -73,6 +73,7 @@ class Server(msgspec.Struct, frozen=True, rename="camel"):
     disabled_tools: list[str] = []
     startup_timeout: Annotated[float, msgspec.Meta(gt=0)] = 60
     required: bool = False
+    resources: bool | None = None
     policy: Any = None
     """Once it is parsed, a `sandbox.Policy` or None."""
     oauth: OAuth | None = None

@@ -89,6 +89,10 @@ class Connection:
                     self._link = await self._connect()
         return self._link
 
+    def is_unasked(self, tool: Listed) -> bool:
+        """Whether we add it for resources, and the server's entry does not say if they are wanted."""
+        return self._server.resources is None and (tool is mcp_resources.LIST or tool is mcp_resources.READ)
+
     async def call(self, tool: Listed, arguments: dict[str, Any], report: Reporter | None) -> Any:
         """A CallToolResult, or for resources the value. Raises OutcomeUnknown but for a definite refusal."""
 
@@ -281,7 +285,7 @@ class Connection:
                 # It may have only prompts or resources.
                 if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
                     raise
-            if client.server_capabilities.resources is not None:
+            if client.server_capabilities.resources is not None and self._server.resources is not False:
                 for ours in mcp_resources.LIST, mcp_resources.READ:
                     tools.setdefault(ours.name, ours)
             self._tasks = {name for name, tool in tools.items() if tool.needs_task}

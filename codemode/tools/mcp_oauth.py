@@ -1,6 +1,5 @@
 """OAuth for MCP servers, on the SDK's client. Only `log_in` opens a browser; the rest use what it stored."""
 
-import os
 import shlex
 from pathlib import Path
 
@@ -15,11 +14,11 @@ from mcp.client.oauth import (
 )
 
 from codemode.tools.mcp_config import OAuth, Server
+from sandbox.paths import state_folder
 
 
 def token_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return (Path(state) if os.path.isabs(state) else Path.home() / ".local/state") / "codemode"
+    return Path(state_folder())
 
 
 async def stored_login(server: Server) -> UserAuth | None:

@@ -46,6 +46,8 @@ class Offer:
     left_out: Mapping[str, str] = field(default_factory=dict)
     """The tools that cannot be offered, each with its fault."""
     instructions: Mapping[str, str] = field(default_factory=dict)
+    unasked: frozenset[str] = frozenset()
+    """The tools for resources that no entry has asked for."""
 
 
 _NOTHING = Offer()
@@ -247,6 +249,9 @@ class _Hub:
             {name: member.why_down for name, member in self._members.items() if member.why_down},
             {f"{name}.{one.name}": one.fault for name in up for one in up[name].listing if one.fault},
             {name: connection.instructions for name, connection in up.items() if connection.instructions},
+            frozenset(
+                f"{name}.{one.name}" for name in up for one in up[name].listing if up[name].is_unasked(one)
+            ),
         )
         if offer != self.offer:
             self.offer = offer

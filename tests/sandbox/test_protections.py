@@ -187,3 +187,12 @@ def test_a_folder_that_becomes_a_link_as_a_sandbox_starts_opens_nothing(
     with suppress(sandbox.StartError), launcher.launch(backend, job, streams, None) as process:
         output = process.stdout.read()
     assert output == (b"" if is_swapped else b"ran\n")
+
+
+def test_our_own_logins_are_hidden_unless_granted_by_name(backend, sh, project, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(project))
+    (project / "codemode").mkdir()
+    (project / "codemode" / "tokens").write_text("hunter2")
+    assert sh(backend, "cat codemode/tokens").stdout == b""
+    policy = sandbox.Policy.load("read-only").grant(read=project / "codemode")
+    assert sh(backend, "cat codemode/tokens", policy=policy).stdout == b"hunter2"

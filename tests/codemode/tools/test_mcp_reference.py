@@ -98,3 +98,14 @@ return [await tools.everything.read_resource(one["uri"]) for one in (*links, lis
 def test_a_tool_that_runs_only_as_a_task_gives_its_result(gateway):
     result = gateway.run_sync("await tools.everything.simulate_research_query(topic='tides')")
     assert result.ok and "tides" in result.value, result.text
+
+
+@pytest.mark.parametrize(
+    ("deny", "resources", "is_open"),
+    [([], False, False), (["everything.echo"], None, False), (["everything.echo"], True, True)],
+)
+def test_denying_a_tool_closes_its_servers_resources_unless_they_are_asked_for(deny, resources, is_open):
+    require((NODE / "mcp-server-everything").exists(), "the servers from .ci/mcp-servers")
+    entry = {"command": str(NODE / "mcp-server-everything"), "required": True, "resources": resources}
+    with CodeMode(mcp_servers={"everything": entry}, deny=deny) as cm:
+        assert cm.run_sync("await tools.everything.list_resources()").ok == is_open
