@@ -7,7 +7,7 @@ from sandbox.command import Completed, run, run_sync
 from sandbox.command_server import stop_idle_supervisor
 from sandbox.errors import PolicyError, SandboxUnavailable, StartError
 from sandbox.fork_trial import can_fork, why_no_forks
-from sandbox.forkserver import Fork, ForkServer
+from sandbox.forkserver import Fork, Forker, ForkServer
 from sandbox.futures import loop_inbox, resolved
 from sandbox.interpreter import Interpreter, python
 from sandbox.launcher import spawn
@@ -33,6 +33,7 @@ __all__ = [
     "Exit",
     "Fork",
     "ForkServer",
+    "Forker",
     "Interpreter",
     "Limits",
     "Meter",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from sandbox.network.proxy import Proxy
 
 _MOST_SETUP_BYTES = 1 << 17  # A socket takes a packet of this size.
+_NEWS_SECONDS = 0.25  # The news of a server's end comes just after that of its workers'.
 _GREETING_SPACE = 4 * messages.MOST_DESCRIPTORS + 64
 
 
@@ -147,6 +148,11 @@ class Forked(Process):
 
     def _command_pid(self) -> int:
         return self.pid
+
+    def was_lost(self) -> bool:
+        with suppress(TimeoutError):
+            self.server.process.exited.result(_NEWS_SECONDS)
+        return self._is_lost or self.server.process.exited.done()
 
     def expect_exit(self) -> None:
         self._client.send(messages.AWAIT, self._id)

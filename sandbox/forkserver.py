@@ -80,6 +80,50 @@ class ForkServer(Server):
             return True
 
 
+class Forker:
+    """Keeps a `ForkServer`, which `start` makes, and replaces it when need be. It is not thread-safe."""
+
+    def __init__(self, start: Callable[[], ForkServer]) -> None:
+        self.server: ForkServer | None = None
+        self._start = start
+        self._retired: list[ForkServer] = []  # These end with their last workers.
+
+    def start(self) -> ForkServer:
+        """Starts the server if there is none, and does not wait for it."""
+        self.server = self.server or self._start()
+        return self.server
+
+    def refresh(self) -> bool:
+        """Lets go of a server that has died or is outdated. If it does, drop the unused forks too."""
+        if not (self.server and (self.server.process.exited.done() or self.server.is_outdated())):
+            return False
+        self._retire(self.server)
+        return True
+
+    def fork(self, descriptors: Sequence[Sequence[int]], byte: int = 0) -> list["Fork"]:
+        """As `ForkServer.fork`, but a server that has just died is replaced."""
+        server = self.start()
+        try:
+            return server.fork(descriptors, byte)
+        except ConnectionError:
+            self._retire(server)
+            return self.start().fork(descriptors, byte)
+
+    def _retire(self, server: ForkServer) -> None:
+        server.retire()
+        self.server = None
+        self._retired.append(server)
+        for ended in [each for each in self._retired if each.process.exited.done()]:
+            self._retired.remove(ended)
+            ended.close()
+
+    def close(self) -> None:
+        """Kills its servers with all their workers, and waits."""
+        servers, self.server, self._retired = (self.server, *self._retired), None, []
+        for server in filter(None, servers):
+            server.close()
+
+
 class Fork(Forked):
     """A worker of a `ForkServer`."""
 

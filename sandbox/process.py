@@ -71,6 +71,7 @@ class Process:
     _scratch = Scratch()
     scratch_space: ScratchSpace | None = None
     _baseline = Sample(tasks=1)  # what a worker holds before its first run
+    _is_lost = False
     _cpu_time_before = 0.0
     _time_left = NO_LIMIT
 
@@ -120,6 +121,10 @@ class Process:
         if exit.error:
             raise StartError(f"cannot start {self._job.command[0]!r}: {exit.error}")
         return exit
+
+    def was_lost(self) -> bool:
+        """Whether it was killed because the supervisor or its fork server died. It may wait a moment."""
+        return self._is_lost
 
     def expect_exit(self) -> None:
         """Asks for `exited` to be set as soon as it has ended. A fork's may otherwise be a few ms late."""
@@ -235,6 +240,7 @@ class Process:
         elif kind == "ended":
             self._finish(*details)
         else:
+            self._is_lost = kind == "lost"
             number, text = details or (None, "the supervisor died")
             self._finish(-signals.SIGKILL, self._cpu_time_before, 0, time.monotonic())
             if self._launched and not self._launched.done():

@@ -4,7 +4,7 @@ import marshal
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import sandbox
@@ -16,7 +16,6 @@ from codemode.tools.large_values import finish
 from sandbox.limits import format_size
 
 _KEPT_BYTES = 4096
-_NEWS_SECONDS = 0.25
 
 
 class Cancelled(Exception):
@@ -92,11 +91,11 @@ class Jobs:
     def check_machine(self, worker: Worker) -> None:
         """Raises if the worker was killed because its fork server or the supervisor died."""
         process, exit = worker.process, worker.exit
-        if exit and exit.signal == signal.SIGKILL and not worker.limit and isinstance(process, sandbox.Fork):
-            with suppress(TimeoutError):  # The news of a server comes just after that of its workers.
-                process.server.process.exited.result(_NEWS_SECONDS)
-                self.check()
-                raise sandbox.SandboxUnavailable("the fork server died during this grade: grade it again")
+        if process and exit and exit.signal == signal.SIGKILL and not worker.limit and process.was_lost():
+            self.check()
+            raise sandbox.SandboxUnavailable(
+                "the fork server died during this grade, or the supervisor: grade it again"
+            )
 
 
 def breach(worker: Worker) -> tuple[Verdict, str] | None:

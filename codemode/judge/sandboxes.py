@@ -164,7 +164,9 @@ class Sandboxes:
             "env": _ENV,
             "needs": python.needs | needs,
         }
-        return (_Forks if sandbox.can_fork(backend, policy) else _Source)(command, options)
+        return (_Forks if sandbox.can_fork(backend, policy, python.needs | needs, cwd) else _Source)(
+            command, options
+        )
 
     def close(self) -> None:
         self.is_closed = True
@@ -226,13 +228,12 @@ class _Source:
 
 
 class _Forks(_Source):
-    """Keeps a few forks ready, and replaces the fork server when it has died."""
+    """Keeps a few forks ready."""
 
     def __init__(self, command: Callable[[dict[str, Any]], list[str]], options: dict[str, Any]) -> None:
         super().__init__(command, options)
-        self._start = partial(sandbox.ForkServer, lambda server: command({"fork_server": server}), **options)
-        self._server: sandbox.ForkServer | None = None
-        self._retired: list[sandbox.ForkServer] = []  # These end with their last workers.
+        start = partial(sandbox.ForkServer, lambda server: command({"fork_server": server}), **options)
+        self._forker = sandbox.Forker(start)
         self._spares: deque[Worker] = deque()
         self._lock = threading.Lock()
 
@@ -247,30 +248,15 @@ class _Forks(_Source):
 
     def _top_up(self) -> None:
         self._check_open()
-        if self._server and self._server.process.exited.done():
-            self._stop_server()
-        if self._server and self._server.is_outdated():
+        if self._forker.refresh():
             self._drop_spares()
-            self._server.retire()
-            self._retired.append(self._server)
-            self._server = None
-        for server in [server for server in self._retired if server.process.exited.done()]:
-            self._retired.remove(server)
-            server.close()
         if len(self._spares) >= _BATCH // 2:
             return
         workers: list[Worker] = []
         try:
             for _ in range(_BATCH):
                 workers.append(Worker())
-            ends = [worker.far_ends for worker in workers]
-            self._server = self._server or self._start()
-            try:
-                forks = self._server.fork(ends)
-            except ConnectionError:
-                self._stop_server()
-                self._server = self._start()
-                forks = self._server.fork(ends)
+            forks = self._forker.fork([worker.far_ends for worker in workers])
         except BaseException:
             for worker in workers:
                 worker.close()
@@ -288,15 +274,8 @@ class _Forks(_Source):
         while self._spares:
             self._spares.pop().close()
 
-    def _stop_server(self) -> None:
-        self._drop_spares()
-        server, self._server = self._server, None
-        if server:
-            server.close()
-
     def close(self) -> None:
         with self._lock:
             super().close()
-            self._stop_server()
-            while self._retired:
-                self._retired.pop().close()
+            self._drop_spares()
+            self._forker.close()

@@ -38,31 +38,18 @@ class Source(Protocol):
 
 
 class Forks:
-    """Orders workers from a fork server, and replaces the server when it has died."""
+    """Orders workers from a fork server."""
 
     spares = 4
 
     def __init__(self, start: Callable[[], sandbox.ForkServer], are_isolated: bool) -> None:
-        self._start, self.processes_each = start, 2 if are_isolated else 1
-        self._server: sandbox.ForkServer | None = None
-        self._retired: list[sandbox.ForkServer] = []
+        self._forker, self.processes_each = sandbox.Forker(start), 2 if are_isolated else 1
 
     def count_processes(self) -> int:
-        return self._server.process.launchers + 1 if self._server else 0
+        return server.process.launchers + 1 if (server := self._forker.server) else 0
 
     def start(self) -> None:
-        self._server = self._server or self._start()
-
-    def refresh(self) -> bool:
-        if not (self._server and self._server.is_outdated()):
-            return False
-        for server in [server for server in self._retired if server.process.exited.done()]:
-            self._retired.remove(server)
-            server.close()
-        self._server.retire()
-        self._retired.append(self._server)
-        self._server = None
-        return True
+        self._forker.start()
 
     def order(self, count: int, in_a_hurry: bool) -> list[Worker]:
         # A worker rehearses after so many milliseconds with no script. That makes its run quicker, but costs
@@ -72,7 +59,7 @@ class Forks:
         try:
             for _ in range(count):
                 workers.append(Worker(Channel()))
-            forks = self._fork([worker.channel.far_ends for worker in workers], patience)
+            forks = self._forker.fork([worker.channel.far_ends for worker in workers], patience)
             for worker, fork in zip(workers, forks, strict=True):
                 worker.adopt(fork)
         except BaseException:
@@ -84,18 +71,11 @@ class Forks:
                 worker.channel.close_far_ends()
         return workers
 
-    def _fork(self, descriptors: list[list[int]], patience: int) -> list[sandbox.Fork]:
-        dead = self._server = self._server or self._start()
-        try:
-            return dead.fork(descriptors, patience)
-        except ConnectionError:
-            self._server = self._start()
-            dead.close()
-            return self._server.fork(descriptors, patience)
+    def refresh(self) -> bool:
+        return self._forker.refresh()
 
     def close(self) -> None:
-        for server in filter(None, (self._server, *self._retired)):
-            server.close()
+        self._forker.close()
 
 
 class WholeSandboxes:

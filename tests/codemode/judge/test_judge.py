@@ -56,7 +56,7 @@ def test_cancelling_a_grade_frees_its_place(loop):
 
 
 def servers(judge):
-    return [source._server.process for source in judge._sandboxes._sources.values()]
+    return [source._forker.server.process for source in judge._sandboxes._sources.values()]
 
 
 def test_closing_ends_every_process_and_every_grade():
