@@ -23,11 +23,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     require("mcp", extra="mcp")
     from codemode.service.mcp import serve_stdio
+    from codemode.service.pausing import key_from_environment
 
+    key = key_from_environment() or _stored_key
     settings = options.settings(args)
     settings["limits"] = Limits(**{"timeout": _TIMEOUT, **settings.get("limits", Limits()).named})
     # The SDK's read of standard input cannot be cancelled. Workers and servers end when we do.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with options.build(settings) as cm:
-        trio.run(partial(serve_stdio, cm, mode=mode_of(args, settings), budget=args.budget))
+        trio.run(partial(serve_stdio, cm, mode=mode_of(args, settings), budget=args.budget, ledger_key=key))
     return 0
+
+
+def _stored_key() -> str:
+    from codemode.service.pausing import stored_key
+    from codemode.tools.mcp_oauth import token_folder
+
+    return stored_key(token_folder())

@@ -49,11 +49,13 @@ def main(args: argparse.Namespace) -> int:
     for module in ("mcp", "prometheus_client", "starlette", "uvicorn", "uvloop"):
         require(module, extra="http")
     from codemode.service.http import create_app, server
+    from codemode.service.pausing import key_from_environment
 
+    key = key_from_environment()
     token, settings = given or secrets.token_hex(32), options.settings(args)
     _allow_many_files()
     with server.listen(args.host, args.port, bounds) as listener, options.build(settings) as cm:
-        app = create_app(cm, token=token, bounds=bounds, mode=mode_of(args, settings))
+        app = create_app(cm, token=token, bounds=bounds, mode=mode_of(args, settings), ledger_key=key)
         announce = partial(_announce, listener, cm.isolation.backend, None if given else token)
         # Requests make many short-lived objects, and each collection would hold up all of them.
         gc.freeze()

@@ -26,7 +26,7 @@ _OUTCOMES = {
     "error": "failed",
     "pending": "is waiting for an answer, and has not been made",
 }
-_PAUSED = "The script is paused, and will go on once the calls that wait are answered. Do not send it again."
+_PAUSED = "The script is paused until the calls that wait are answered."
 _DROPPED = "was dropped, and never started"
 _RUNNING = "was still running, so it may or may not have taken effect"
 _OPEN = "failed, but may or may not have taken effect"

@@ -249,7 +249,8 @@ class Calls:
 
     def _pause(self, call: Call, by: Pauser, pause: Pause) -> Steps:
         """The script gets no reply, so it has nothing to catch."""
-        if by != call.paused_by:  # This is a new question.
+        # An approver that has no answer yet to a tool's question asks no new one.
+        if by != call.paused_by and (by, call.paused_by) != ("approver", "tool"):
             call.pause_id, call.paused_by = os.urandom(12).hex(), by
         call.status, call.error, call.was_dropped, call.pause = "pending", None, True, pause
         call.rewritten_digest, call.turn = self._rewritten_digest(call), next(self._clock)

@@ -267,10 +267,13 @@ class Result:
             {name: b64encode(data).decode() for name, data in self.files.items()},
         )
 
-    def to_json(self) -> Pieces:
-        """`to_dict()` as UTF-8 JSON, in pieces that each take little time and memory to make."""
+    def to_json(self, **extra: str) -> Pieces:
+        """`to_dict()` as UTF-8 JSON, in pieces that each take little time and memory to make.
+
+        Each of `extra` is one more member.
+        """
         if not self.is_large:
-            return iter((msgspec.json.encode(self.to_dict()),))
+            return iter((msgspec.json.encode(self.to_dict() | extra),))
         value = self.held("value")
         outline = self._outline(
             pieces.cut(value.plain) if isinstance(value, Encoded) else encoding.plain(value),
@@ -280,7 +283,7 @@ class Result:
             [pieces.quote(image.base64_pieces()) for image in self.images],
             {name: pieces.quote(pieces.base64(data)) for name, data in self.files.items()},
         )
-        return pieces.dump(outline)
+        return pieces.dump(outline | {name: pieces.quote(text) for name, text in extra.items()})
 
     def _outline(
         self, value: Any, stdout: Any, stderr: Any, calls: Any, images: list[Any], files: Any

@@ -22,7 +22,7 @@ class Admission:
 
     @property
     def _taken(self) -> int:
-        return max(self._requests, self._metrics.active_runs)  # over MCP, a run can outlast its request
+        return max(self._requests, self._metrics.active_runs)  # Not every run has taken a place.
 
     def check_open(self) -> None:
         if self._is_draining:

@@ -39,26 +39,38 @@ from codemode.service.http.messages import (
     reply,
 )
 from codemode.service.http.metrics import Metrics
+from codemode.service.http.resuming import Outcome, Resuming
 from codemode.service.http.sessions import Sessions
 from codemode.service.http.stream import Stream
+from codemode.service.pausing import checked_key
 from codemode.tools import encoding
 from codemode.tools.description import Mode
 
 Perform = Callable[..., Awaitable[Result]]
-"""Takes the CodeMode or a session, and perhaps `tools` and `on_event`."""
+"""Takes the CodeMode or a session, and perhaps `tools`, `on_event`, `resume` and `approve`."""
 
 
 class App:
     """What `create_app` returns. It needs no lifespan events, so it can be mounted in another application."""
 
-    def __init__(self, cm: CodeMode, token: str, bounds: Bounds, mode: Mode, judge: Judge | None) -> None:
+    def __init__(
+        self,
+        cm: CodeMode,
+        token: str,
+        bounds: Bounds,
+        mode: Mode,
+        judge: Judge | None,
+        ledger_key: str | None,
+    ) -> None:
         token = checked_token(token, "token")
+        key = token if ledger_key is None else checked_key(ledger_key, "ledger_key")
+        self._resuming = Resuming(cm.gate, key)
         self._cm, self._bounds, self._mode = cm, bounds, mode
         self._metrics = Metrics()
         self._sessions, self._client_tools = Sessions(cm, bounds), ClientTools(cm)
         self._metrics.sessions.set_function(self._sessions.__len__)
         self.admission = Admission(cm.workers + bounds.max_queue, self._metrics)
-        self._mcp = McpEndpoint(cm, mode, bounds, self.admission)
+        self._mcp = McpEndpoint(cm, mode, bounds, self.admission, key)
         self._judge, self._owns_judge = judge or judge_like(cm), judge is None
         routes = [
             Route("/v1/run", self._run, methods=["POST"]),
@@ -133,13 +145,14 @@ class App:
         else:
             with self.admission:
                 with self._runner(order) as runner:
-                    result = await perform(runner)
-                await _send_result(result, scope, receive, send)
+                    outcome = await self._resuming.perform(order, partial(perform, runner))
+                await _send_result(outcome, scope, receive, send)
 
-    async def _perform_streaming(self, order: Order, perform: Perform, stream: Stream) -> Result:
+    async def _perform_streaming(self, order: Order, perform: Perform, stream: Stream) -> Outcome:
         with self._runner(order) as runner:
             async with self._client_tools.adopt(order.tools, stream.emit) as tools:
-                return await perform(runner, tools=tools, on_event=stream.on_event)
+                run = partial(perform, runner, tools=tools, on_event=stream.on_event)
+                return await self._resuming.perform(order, run)
 
     def _runner(self, order: Order) -> AbstractContextManager[CodeMode | Session]:
         return nullcontext(self._cm) if order.session is None else self._sessions.using(order.session)
@@ -184,10 +197,11 @@ class App:
         return reply({**openapi.document(), "servers": [{"url": request.scope.get("root_path") or "/"}]})
 
 
-async def _send_result(result: Result, scope: Scope, receive: Receive, send: Send) -> None:
+async def _send_result(outcome: Outcome, scope: Scope, receive: Receive, send: Send) -> None:
+    result, extra = outcome
     if not result.is_large:
-        return await reply(result.to_dict())(scope, receive, send)
-    pieces = result.to_json()
+        return await reply(result.to_dict() | extra)(scope, receive, send)
+    pieces = result.to_json(**extra)
     await send(
         {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
     )

@@ -27,14 +27,21 @@ class _Envelope(msgspec.Struct, rename="camel"):
 
 
 class McpEndpoint:
-    def __init__(self, cm: CodeMode, mode: Mode, bounds: Bounds, admission: Admission) -> None:
+    def __init__(self, cm: CodeMode, mode: Mode, bounds: Bounds, admission: Admission, key: str) -> None:
+        self._key = key
         self._cm, self._mode, self._bounds, self._admission = cm, mode, bounds, admission
         self._manager = Background(self._managing)
 
     @asynccontextmanager
     async def _managing(self) -> AsyncIterator[StreamableHTTPSessionManager]:
         manager = StreamableHTTPSessionManager(
-            build_server(self._cm, mode=self._mode),
+            build_server(
+                self._cm,
+                mode=self._mode,
+                ledger_key=self._key,
+                max_sessions=self._bounds.max_sessions,
+                session_timeout=self._bounds.session_timeout,
+            ),
             # A proxy may pass on any Host, and a page that rebinds its name has no token.
             security_settings=TransportSecuritySettings(validate_host=False, allowed_origins=_LOOPBACK),
             session_idle_timeout=self._bounds.session_timeout,

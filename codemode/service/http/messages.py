@@ -39,6 +39,11 @@ ClientTools = Annotated[tuple[ClientTool, ...], Meta(max_length=MAX_CLIENT_TOOLS
 _Session = Annotated[str | None, Meta(description="The id of the session to run in.")]
 _Tools = Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")]
 _Stream = Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")]
+_Pause = Annotated[bool, Meta(description="Pause at a call that needs approval, and reply with a `ledger`.")]
+_Resume = Annotated[str | None, Meta(description="The `ledger` of an earlier result, to go on from.")]
+_Answers = Annotated[
+    dict[str, bool], Meta(description="Whether each pending call is approved, by `pause_id`.")
+]
 
 
 class RunRequest(JsonOptions, kw_only=True):
@@ -49,6 +54,9 @@ class RunRequest(JsonOptions, kw_only=True):
     session: _Session = None
     tools: _Tools = ()
     stream: _Stream = False
+    pause: _Pause = False
+    resume: _Resume = None
+    answers: _Answers = msgspec.field(default_factory=dict)
 
 
 class ToolCallRequest(Strict, kw_only=True):
@@ -56,6 +64,9 @@ class ToolCallRequest(Strict, kw_only=True):
     session: _Session = None
     tools: _Tools = ()
     stream: _Stream = False
+    pause: _Pause = False
+    resume: _Resume = None
+    answers: _Answers = msgspec.field(default_factory=dict)
 
 
 Order = RunRequest | ToolCallRequest

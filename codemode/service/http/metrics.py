@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from codemode import Call, Result
 from codemode.runtime.observers import Observer, Subject, status_of
 
-_STATUSES = ("ok", "error", "timeout", "limit", "crashed", "cancelled", "failed")
+_STATUSES = ("ok", "error", "timeout", "limit", "crashed", "paused", "cancelled", "failed")
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 

@@ -28,6 +28,7 @@ class StartedCall(Struct):
 class Call(StartedCall):
     status: CallStatus
     error: str | None
+    pause_id: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class Image(Struct):
@@ -54,6 +55,8 @@ class Result(Struct):
     usage: Usage
     isolation: Isolation
     text: str
+    pending: list[Call] | msgspec.UnsetType = msgspec.UNSET
+    ledger: str | msgspec.UnsetType = msgspec.UNSET
 
 
 class CaseGrade(Struct):

@@ -11,9 +11,10 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Send
 
-from codemode import CallEnded, CallProgress, Event, Output, Result
+from codemode import CallEnded, CallProgress, Event, Output
 from codemode.service.http.guard import as_refusal
 from codemode.service.http.messages import JSON_LINES, describe
+from codemode.service.http.resuming import Outcome
 from codemode.tools import pieces
 from codemode.tools.pieces import PIECE, Pieces
 
@@ -67,12 +68,13 @@ class Stream:
         for text in pieces.decode(pieces.cut(output)):
             yield msgspec.json.encode({"type": Output.type, "stream": stream, "text": text}) + b"\n"
 
-    async def send(self, start: Callable[[], Awaitable[Result]], send: Send) -> None:
+    async def send(self, start: Callable[[], Awaitable[Outcome]], send: Send) -> None:
         refusal = None
         async with anyio.create_task_group() as writer:
             writer.start_soon(self._write_or_stop, send, writer.cancel_scope)
             try:
-                self._end({"type": "result", "result": (await start()).to_json()})
+                result, extra = await start()
+                self._end({"type": "result", "result": result.to_json(**extra)})
             except Exception as error:
                 if self._has_begun:
                     self._end({"type": "error", **describe(as_refusal(error))})

@@ -1,16 +1,15 @@
-"""The calls of one run that wait for the user's word, and the form in which each is put to them."""
+"""The form in which a call is put to the client's user, and what the user has said."""
 
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
-import anyio
 from mcp import MCPError, types
 
-from codemode import Call
+from codemode import Call, Pause
 from codemode.service.mcp.reports import Context
+from codemode.service.pausing import Answers
 from codemode.tools.approval_text import approval_text
+from codemode.tools.gate import Gate
 
 _FORM: dict[str, Any] = {
     "type": "object",
@@ -24,58 +23,55 @@ _FORM: dict[str, Any] = {
 }
 
 
-def can_ask(context: Context) -> bool:
+def _has_forms(context: Context) -> bool:
     forms = types.ElicitationCapability(form=types.FormElicitationCapability())
     return context.session.check_client_capability(types.ClientCapabilities(elicitation=forms))
 
 
-@dataclass(eq=False)
-class Question:
-    call: Call
-    message: str
-    key: str = field(default_factory=lambda: secrets.token_hex(8))
-    answered: anyio.Event = field(default_factory=anyio.Event)
-    approved: bool = False
-
-    def as_request(self) -> types.ElicitRequest:
-        params = types.ElicitRequestFormParams(message=self.message, requested_schema=_FORM)
-        return types.ElicitRequest(params=params)
-
-    async def ask(self, context: Context) -> types.ElicitResult | None:
-        try:
-            return await context.session.elicit_form(self.message, _FORM, context.request_id)
-        except (MCPError, ValueError):  # no reply, or a malformed one, is a refusal
-            return None
+def request_for(call: Call) -> types.ElicitRequest:
+    message = approval_text(call.tool, call.arguments)
+    return types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=_FORM))
 
 
 class Approvals:
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
-        self._questions: list[Question] = []
-        self._allowed: set[str] = set()
+    """Those of one script."""
+
+    def __init__(self, gate: Gate, context: Context, allowed: set[str]) -> None:
+        """`allowed` names the tools for which the user need not be asked again. It is added to."""
+        self.given: dict[str, bool] = {}
+        # The client's user decides, unless the host has an approver of its own.
+        self.can_ask = not gate.approvers and bool(gate.ask) and _has_forms(context)
+        self._gate, self._context, self._allowed = gate, context, allowed
+
+    def begin_asking(self) -> None:
+        """For a run that has paused, which a tool can bring about with no `ask` pattern."""
+        self.can_ask = not self._gate.approvers and _has_forms(self._context)
 
     async def approve(self, call: Call) -> bool:
-        if call.tool in self._allowed:
-            return True
-        question = Question(call, approval_text(call.tool, call.arguments))
-        self._questions.append(question)
-        self._wake()
         try:
-            await question.answered.wait()
-        finally:
-            self._questions.remove(question)
-        return question.approved
+            return await Answers(self._gate, self.given, self.can_ask).approve(call)
+        except Pause:
+            if call.tool in self._allowed:
+                return True
+            approval_text(call.tool, call.arguments)  # It refuses a call that is too long to show.
+            raise
 
-    def answer(self, question: Question, reply: object) -> None:
-        if isinstance(reply, types.ElicitResult) and reply.action == "accept":
-            question.approved = True
-            if (reply.content or {}).get("repeat") is True:
-                self._allowed.add(question.call.tool)
-        question.answered.set()
+    def take(self, replies: Mapping[str, object], asked: Mapping[str, str]) -> None:
+        """`asked` has the tool of each call that was put to the user. Both are by `Call.pause_id`."""
+        for id in replies.keys() & asked.keys():
+            reply = replies[id]
+            self.given[id] = False
+            if isinstance(reply, types.ElicitResult) and reply.action == "accept":
+                self.given[id] = True
+                if (reply.content or {}).get("repeat") is True:
+                    self._allowed.add(asked[id])
 
-    def open_questions(self) -> list[Question]:
-        for question in self._questions:
-            if question.call.tool in self._allowed and not question.answered.is_set():
-                question.approved = True
-                question.answered.set()
-        return [question for question in self._questions if not question.answered.is_set()]
+    async def ask(self, id: str, call: Call) -> None:
+        """In mid-request, as revisions before 2026-07-28 allow."""
+        if call.tool not in self._allowed:
+            context, message = self._context, approval_text(call.tool, call.arguments)
+            try:
+                reply = await context.session.elicit_form(message, _FORM, context.request_id)
+            except (MCPError, ValueError):  # no reply, or a malformed one, is a refusal
+                reply = None
+            self.take({id: reply}, {id: call.tool})

@@ -8,6 +8,7 @@ from typing import Any
 
 from codemode import ModelTool
 from codemode.service.mcp.reports import Context
+from codemode.service.mcp.sessions import NEW
 from codemode.tools import listing
 from codemode.tools.catalogue import Catalogue
 
@@ -22,6 +23,19 @@ def definition(tool: ModelTool, context: Context) -> tuple[str, dict[str, Any]]:
     if hello and hello.client_info.name == _CODEX:
         return tool.description, tool.input_schema
     return tool.split_definition(_MAX_DESCRIPTION)
+
+
+def with_handles(schema: dict[str, Any]) -> dict[str, Any]:
+    """For a client whose connection is no session."""
+    session = (
+        "Leave it out to start afresh. To keep variables, files and the store for later scripts, give "
+        f'"{NEW}", and after that the handle that the result names'
+    )
+    added = {
+        "session": {"type": "string", "description": session},
+        "resume": {"type": "string", "description": "A resume id, if a result gave one for this script"},
+    }
+    return {**schema, "properties": schema["properties"] | added}
 
 
 def instructions(catalogue: Catalogue) -> str:

@@ -1,118 +1,128 @@
-"""Runs that a client attends, on either side of the 2026-07-28 revision.
+"""Takes a script through its pauses, on either side of the 2026-07-28 revision.
 
-From that revision on, a server cannot ask in mid-call. It answers the request with its questions, and the
-client sends the request again with the replies. So a run is a task of its own, which requests attend in turn.
+From that revision on, a server cannot ask in mid-call. It answers the request with its questions and the
+sealed ledger, and the client sends the request again with that and the replies.
 """
 
+import hashlib
+import json
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-import anyio
-from anyio.abc import TaskGroup
-from mcp import MCPError, types
+import msgspec
+from mcp import types
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
-from codemode import Result
-from codemode.service.mcp.approvals import Approvals, Question, can_ask
+from codemode import BadLedger, Refused, Result
+from codemode.service.mcp.approvals import Approvals, request_for
 from codemode.service.mcp.reports import Context, Reports
+from codemode.service.pausing import Key, Seal
+from codemode.tools.gate import Gate
 
-PARKED_FOR = 600.0
-"""Seconds that a run waits for a client to come back with its user's replies."""
-PARKED_IN_THE_WAY_FOR = 30.0
-"""The same, once the session's next script is waiting: most likely the question was dismissed."""
+MAX_ROUNDS = 10
+"""The official clients give up on a request that asks more often, and their model then learns nothing."""
+_MOST_PUT_OFF = 256
 
 Start = Callable[..., Awaitable[Result]]
-"""Runs a script, given `on_event=` and `approve=`."""
+"""Runs a script, given `on_event=`, `approve=` and `resume=`."""
 Outcome = Result | types.InputRequiredResult
 
 
-class _Run:
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-        self.scope = anyio.CancelScope()
-        self.outcome: Result | Exception | None = None
-        self.approvals, self.reports = Approvals(self.wake), Reports(self.wake)
-        self._news = anyio.Event()
+class Progress(msgspec.Struct):
+    """How far a script has come. The client carries it between requests, sealed."""
 
-    def wake(self) -> None:
-        self._news.set()
-
-    async def await_news(self) -> None:
-        with anyio.CancelScope(deadline=self.reports.progress_due):
-            await self._news.wait()
-        self._news = anyio.Event()
+    request: str = ""
+    """The digest of the request that it belongs to."""
+    session: str | None = None
+    ledger: str | None = None
+    rounds: int = 0
+    asked: dict[str, str] = {}
+    allowed: set[str] = set()
+    heard: dict[str, int] = {}
+    """How many characters of each stream the client has been sent."""
 
 
 class Runs:
-    def __init__(self, tasks: TaskGroup, asks_client: bool) -> None:
-        self._tasks, self._asks_client = tasks, asks_client
-        self._parked: dict[str, _Run] = {}
+    def __init__(self, gate: Gate, key: Key) -> None:
+        self.seal = Seal(key, Progress, "mcp")
+        self._gate = gate
+        self._put_off: dict[str, Progress] = {}
 
-    async def start(self, context: Context, start: Start, owner: object, logged: set[str]) -> Outcome:
-        """`owner` is the session that the run belongs to, if any. `logged` names the streams to pass on."""
-        for parked in self._parked.values():
-            if owner is not None and parked.owner is owner:
-                parked.scope.deadline = min(
-                    parked.scope.deadline, anyio.current_time() + PARKED_IN_THE_WAY_FOR
-                )
-        run = _Run(owner)
-        on_event = run.reports.on_event if logged or "progress_token" in (context.meta or {}) else None
-        approve = run.approvals.approve if self._asks_client and can_ask(context) else None
-        self._tasks.start_soon(self._perform, run, lambda: start(on_event=on_event, approve=approve))
-        return await self._attend(context, run, logged)
+    async def progress_of(self, params: types.CallToolRequestParams) -> Progress:
+        """Raises BadLedger for a state that is not ours, or not this request's."""
+        if params.request_state is None:
+            resume_id = (params.arguments or {}).get("resume")
+            put_off = self._put_off.pop(resume_id, None) if isinstance(resume_id, str) else None
+            return put_off or Progress()
+        progress = await self.seal.open(params.request_state)
+        if progress.request != _digest(params):
+            raise BadLedger("this state belongs to a request with other arguments. Nothing was run")
+        return progress
 
-    async def resume(
-        self, context: Context, params: types.CallToolRequestParams, owner: object, logged: set[str]
+    async def attend(
+        self,
+        context: Context,
+        params: types.CallToolRequestParams,
+        start: Start,
+        progress: Progress,
+        logged: set[str],
     ) -> Outcome:
-        run = self._parked.get(params.request_state or "")
-        if run is None or run.owner is not owner:
-            raise MCPError(
-                types.INVALID_PARAMS,
-                "This script is no longer waiting, so the reply had no effect. Its earlier calls stand.",
-            )
-        del self._parked[params.request_state or ""]
-        run.scope.deadline = float("inf")
-        replies = params.input_responses or {}
-        for question in run.approvals.open_questions():
-            if question.key in replies:
-                run.approvals.answer(question, replies[question.key])
-        return await self._attend(context, run, logged)
+        """`logged` names the streams to pass on. A Result that is paused is one that cannot go on now."""
+        approvals = Approvals(self._gate, context, progress.allowed)
+        approvals.take(params.input_responses or {}, progress.asked)
+        reports = Reports(context, logged, progress.heard)
+        while True:
+            if is_resuming := progress.ledger is not None:
+                approvals.begin_asking()
+            approve = approvals.approve if is_resuming or approvals.can_ask else None
+            result = await reports.follow(start, approve=approve, resume=progress.ledger)
+            if not result.pending:
+                return result
+            waiting = {str(call.pause_id): call for call in result.pending}
+            if (
+                waiting.keys() <= approvals.given.keys()
+            ):  # A hook or a tool has paused in spite of the answer.
+                return result
+            progress.ledger = result.ledger
+            approvals.begin_asking()
+            requests: types.InputRequests = {}
+            for id, call in waiting.items():
+                approvals.given[id] = False  # unless the user can be asked
+                with suppress(Refused):
+                    if approvals.can_ask:
+                        requests[id] = request_for(call)
+                        del approvals.given[id]
+            if requests and context.protocol_version in MODERN_PROTOCOL_VERSIONS:
+                progress.asked = {id: waiting[id].tool for id in requests}
+                return await self._hand_over(params, progress, requests, result)
+            for id in requests:
+                await approvals.ask(id, waiting[id])
 
-    async def _perform(self, run: _Run, start: Callable[[], Awaitable[Result]]) -> None:
-        with run.scope:
-            try:
-                run.outcome = await start()
-            except Exception as error:
-                run.outcome = error
-            run.wake()
-            # A run may end while it is parked, and its client should still get the result.
-            if run in self._parked.values():
-                await anyio.sleep_forever()
-        self._parked = {state: parked for state, parked in self._parked.items() if parked is not run}
+    async def _hand_over(
+        self,
+        params: types.CallToolRequestParams,
+        progress: Progress,
+        requests: types.InputRequests,
+        paused: Result,
+    ) -> Outcome:
+        if progress.rounds < MAX_ROUNDS:
+            progress.rounds, progress.request = progress.rounds + 1, _digest(params)
+            state = await self.seal.close(lambda: progress)
+            return types.InputRequiredResult(input_requests=requests, request_state=state)
+        progress.rounds, progress.asked = 0, {}  # The model must not be able to answer for the user.
+        self._put_off[resume_id := f"p{secrets.token_hex(12)}"] = progress
+        if len(self._put_off) > _MOST_PUT_OFF:
+            del self._put_off[next(iter(self._put_off))]
+        paused.notes.append(
+            f"One request can ask the user only {MAX_ROUNDS} times. To go on with no call repeated, send the "
+            f'very same script with "resume": "{resume_id}".'
+        )
+        return paused
 
-    async def _attend(self, context: Context, run: _Run, logged: set[str]) -> Outcome:
-        parked = None
-        try:
-            while run.outcome is None:
-                if not (questions := run.approvals.open_questions()):
-                    await run.reports.send_progress(context)
-                    await run.await_news()
-                    await run.reports.send_output(context, logged)
-                elif context.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                    return (parked := self._park(run, questions))
-                else:
-                    run.approvals.answer(questions[0], await questions[0].ask(context))
-        finally:
-            if parked is None:
-                run.scope.cancel()
-        await run.reports.send_output(context, logged)
-        if isinstance(run.outcome, Exception):
-            raise run.outcome
-        return run.outcome
+    def is_put_off(self, progress: Progress) -> bool:
+        return any(progress is one for one in self._put_off.values())
 
-    def _park(self, run: _Run, questions: list[Question]) -> types.InputRequiredResult:
-        state = secrets.token_urlsafe(32)  # unguessable and good for one request, so it needs no seal
-        self._parked[state] = run
-        run.scope.deadline = anyio.current_time() + PARKED_FOR
-        requests: types.InputRequests = {question.key: question.as_request() for question in questions}
-        return types.InputRequiredResult(input_requests=requests, request_state=state)
+
+def _digest(params: types.CallToolRequestParams) -> str:
+    return hashlib.sha256(json.dumps([params.name, params.arguments], sort_keys=True).encode()).hexdigest()

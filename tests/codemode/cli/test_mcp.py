@@ -36,8 +36,9 @@ return [settings, office["observations"], "Add the settings" in await tools.git.
 """
 
 
-def codemode(*arguments):
-    return StdioServerParameters(command=sys.executable, args=["-m", "codemode", "mcp", *map(str, arguments)])
+def codemode(*arguments, **env):
+    arguments = ["-m", "codemode", "mcp", *map(str, arguments)]
+    return StdioServerParameters(command=sys.executable, args=arguments, env=env)
 
 
 @pytest.fixture
@@ -73,18 +74,19 @@ async def test_one_script_uses_four_real_servers(project, revision):
         return types.ElicitResult(action="accept", content={})
 
     async def run(script):
-        return await client.call_tool("codemode", {"script": script})
+        return await client.call_tool("codemode", {"script": f"repo = {str(repo)!r}\n{script}"})
 
     others = psutil.Process().children(recursive=True)
     async with Client(
-        codemode("--config", config), mode=REVISIONS[revision], elicitation_callback=accept
+        codemode("--config", config, XDG_STATE_HOME=str(config.parent)),
+        mode=REVISIONS[revision],
+        elicitation_callback=accept,
     ) as client:
         assert client.protocol_version == revision
         [tool] = (await client.list_tools()).tools
         assert "git_commit" in tool.description and "write_file" not in str(tool)
         assert "may take 285 s" in str(tool)
 
-        await run(f"repo = {str(repo)!r}")
         result = await run(JOB)
         assert not result.is_error, result.content[0].text
         assert json.loads(result.content[0].text.splitlines()[0]) == [

@@ -1,4 +1,5 @@
 import base64
+import re
 import socket
 from collections import defaultdict
 from contextlib import asynccontextmanager
@@ -9,8 +10,8 @@ from hypercorn import Config
 from hypercorn.trio import serve
 from mcp import Client, MCPError, types
 
-from codemode import CodeMode, Tool
-from codemode.service.mcp import build_server, runs
+from codemode import CodeMode, Pause, Tool, resumed_call
+from codemode.service.mcp import build_server, sessions
 from tests.codemode.pictures import PNG
 
 MODERN, LEGACY = "2026-07-28", "legacy"
@@ -49,8 +50,17 @@ def nothing_sent():
     SENT.clear()
 
 
-async def run(client, script, **options):
-    return (await client.call_tool("codemode", {"script": script}, **options)).content[0].text
+async def run(client, script, fields=None, **options):
+    arguments = {"script": script, **(fields or {})}
+    return (await client.call_tool("codemode", arguments, **options)).content[0].text
+
+
+async def open_session(client, script="1"):
+    """The fields that name it. Before 2026-07-28 the connection is the session."""
+    if client.protocol_version != MODERN:
+        await run(client, script)
+        return {}
+    return {"session": re.search(r'"session": "(\w+)"', await run(client, script, {"session": "new"}))[1]}
 
 
 def user(*replies):
@@ -89,8 +99,13 @@ async def test_each_client_gets_one_tool_and_a_session_of_its_own(cm, revision):
     async with Client(server, mode=revision) as first, Client(server, mode=revision) as second:
         [tool] = (await first.list_tools()).tools
         assert "tools.send" in tool.description and tool.annotations.read_only_hint is False
-        await run(first, "x = 1; store('k', 2)")
-        assert await run(first, "x + load('k')") == "3"
+        session = await open_session(first, "x = 1; store('k', 2)")
+        assert await run(first, "x + load('k')", session) == "3"
+        if revision == MODERN:
+            assert "session" in tool.input_schema["properties"]
+            assert await run(first, "'x' in globals()") == "false"
+            assert await run(first, "'x' in globals()", await open_session(first)) == "false"
+            assert "no session 'guess'" in await run(first, "x", {"session": "guess"})
         assert await run(second, "'x' not in globals() and load('k') is None") == "true"
 
 
@@ -115,15 +130,16 @@ async def test_progress_names_the_call_and_cancelling_stops_it(cm, revision):
         messages.append(message)
 
     async with Client(build_server(cm), mode=revision) as client:
+        session = await open_session(client)
         async with trio.open_nursery() as nursery:
             # In process, the SDK sends no token of its own.
             options = {"progress_callback": on_progress, "meta": {"progressToken": 1}}
-            nursery.start_soon(lambda: run(client, "tools.hang()", **options))
+            nursery.start_soon(lambda: run(client, "tools.hang()", session, **options))
             await until(lambda: HANGING and messages)
             nursery.cancel_scope.cancel()
         await until(lambda: not HANGING)
         assert messages[0] == "Calling hang"
-        assert "was reset" in await run(client, "1")
+        assert "was reset" in await run(client, "1", session)
 
 
 @on_both_revisions
@@ -238,34 +254,92 @@ async def test_a_client_that_cannot_ask_gets_a_refusal(cm, revision):
     assert SENT == ["a"]
 
 
-async def park(client, script="tools.send(to='a')"):
+async def pause(client, script="tools.send(to='a')", fields=None):
     """Starts a script that asks, and returns a function that comes back with the reply."""
-    asking = await client.session.call_tool("codemode", {"script": script}, allow_input_required=True)
+    arguments = {"script": script, **(fields or {})}
+    asking = await client.session.call_tool("codemode", arguments, allow_input_required=True)
     replies = dict.fromkeys(asking.input_requests, ACCEPT)
-    return lambda client: run(client, script, input_responses=replies, request_state=asking.request_state)
+
+    def reply(client, script=script, state=asking.request_state):
+        return run(client, script, fields, input_responses=replies, request_state=state)
+
+    return reply
 
 
-async def test_a_parked_run_takes_one_reply_and_only_from_its_own_client(cm):
-    server, options = build_server(cm), {"mode": MODERN, "elicitation_callback": user()}
-    async with Client(server, **options) as client, Client(server, **options) as other:
-        reply = await park(client)
-        with pytest.raises(MCPError, match="no longer waiting"):
-            await reply(other)
+async def test_a_paused_script_takes_one_reply_and_only_with_its_own_state(cm):
+    options = {"mode": MODERN, "elicitation_callback": user()}
+    async with Client(build_server(cm), **options) as client, Client(build_server(cm), **options) as other:
+        reply = await pause(client)
+        for wrong in (reply(other), reply(client, state="v1.AAAA"), reply(client, "tools.send(to='a'); 1")):
+            with pytest.raises(MCPError, match="Nothing was run"):
+                await wrong
         assert SENT == []
         assert await reply(client) == "sent"
-        with pytest.raises(MCPError, match="no longer waiting"):
+        with pytest.raises(MCPError, match="already been resumed"):
             await reply(client)
     assert SENT == ["a"]
 
 
 async def test_an_abandoned_question_gives_way_to_the_next_script(cm, monkeypatch):
-    monkeypatch.setattr(runs, "PARKED_IN_THE_WAY_FOR", 0.05)
+    monkeypatch.setattr(sessions, "PAUSED_IN_THE_WAY_FOR", 0.05)
     async with Client(build_server(cm), mode=MODERN, elicitation_callback=user()) as client:
-        reply = await park(client)
-        assert (await run(client, "40 + 2")).startswith("42")
+        session = await open_session(client)
+        reply = await pause(client, fields=session)
+        text = await run(client, "40 + 2", session)
+        assert text.startswith("42") and "was reset" in text
         with pytest.raises(MCPError, match="no longer waiting"):
             await reply(client)
     assert SENT == []
+
+
+@pytest.mark.parametrize("in_session", [False, True])
+async def test_many_approvals_in_a_row_end_in_a_result_that_can_go_on(cm, in_session):
+    script, elicit = "for n in range(12): tools.send(to=str(n))\n'done'", user(*[ACCEPT] * 12)
+    async with Client(build_server(cm), mode=MODERN, elicitation_callback=elicit) as client:
+        session = await open_session(client) if in_session else {}
+        text = await run(client, script, session)
+        assert len(SENT) == 10 and 'send(to="9") completed' in text and 'send(to="10") is waiting' in text
+        resume = re.search(r'"resume": "(\w+)"', text)[1]
+        assert (await run(client, script, {**session, "resume": resume})).startswith("done")
+    assert (SENT, len(elicit.asked)) == ([str(n) for n in range(12)], 12)
+
+
+@on_both_revisions
+async def test_a_pause_neither_changes_a_sessions_variables_twice_nor_repeats_output(cm, revision):
+    heard = []
+
+    async def on_log(message):
+        heard.append(message.data)
+
+    options = {"mode": revision, "elicitation_callback": user(ACCEPT, ACCEPT), "logging_callback": on_log}
+    async with Client(build_server(cm), **options) as client:
+        session = await open_session(client, "total = 0")
+        await run(client, "total += 1; tools.send(to='a')", session)
+        assert await run(client, "total", session) == "1"
+        if revision == MODERN:
+            script = "print('before', flush=True); tools.send(to='b'); print('after')"
+            await run(client, script, meta={types.LOG_LEVEL_META_KEY: "info"})
+            assert "".join(heard) == "before\nafter\n"
+
+
+@on_both_revisions
+async def test_the_client_answers_a_tools_pause_but_never_the_hosts_approvers(revision):
+    def careful():
+        if not resumed_call():
+            raise Pause
+        return "made"
+
+    def later(call):
+        raise Pause
+
+    elicit = user(ACCEPT, DECLINE)
+    with CodeMode([careful]) as cm, CodeMode([send], approve=later) as guarded:
+        async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
+            assert await run(client, "tools.careful()") == "made"
+            assert "not approved" in await run(client, "tools.careful()")
+        async with Client(build_server(guarded), mode=revision, elicitation_callback=elicit) as client:
+            assert "not approved" in await run(client, "tools.send(to='a')")
+    assert (SENT, len(elicit.asked)) == ([], 2)
 
 
 @on_both_revisions

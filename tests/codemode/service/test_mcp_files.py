@@ -27,3 +27,12 @@ async def test_files_reach_the_client_as_resources():
             lost = await client.call_tool("codemode", {"script": f"{SCRIPT}; import os; os._exit(1)"})
             assert b64decode(lost.content[-1].resource.blob) == bytes(2**21)
             assert (await client.list_resources()).resources == []
+
+
+async def test_a_link_names_the_session_that_has_the_file():
+    with CodeMode(policy="data") as cm:
+        async with Client(build_server(cm), mode="2026-07-28") as client:
+            link = (await client.call_tool("codemode", {"script": SCRIPT, "session": "new"})).content[-1]
+            assert b64decode((await client.read_resource(link.uri)).contents[0].blob) == bytes(2**21)
+            with pytest.raises(MCPError, match="no resource"):
+                await client.read_resource("codemode://files/large")
