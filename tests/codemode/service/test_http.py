@@ -113,7 +113,7 @@ def test_a_stream_has_the_events_and_the_result_that_the_document_describes(serv
     schema = {**content["application/x-ndjson"]["schema"], "components": document["components"]}
     for line in lines:
         jsonschema_rs.validate(schema, line)
-    assert lines[-1]["result"].keys() == document["components"]["schemas"]["Result"]["properties"].keys()
+    assert lines[-1]["result"].keys() == set(document["components"]["schemas"]["Result"]["required"])
 
 
 def test_only_a_session_keeps_variables_and_only_for_itself(server):
