@@ -26,10 +26,23 @@ _DEFAULT_LIMITS = Limits()
 
 
 class CodeMode(Runner):
-    """Runs scripts that call `tools`, each in a fresh sandboxed process. It is safe to share.
+    """Runs scripts that call your tools, each in a fresh sandboxed process. Threads and tasks can share one.
 
-    `policy`, `packages` and `limits` say what a script may do. `backend`, `language`, `interpreter` and
-    `workers` say what it runs on. `deny`, `ask`, `approve`, `before` and `after` guard its calls.
+    `tools` are the functions and `Tool` objects that scripts may call, and `mcp_servers` adds those of MCP
+    servers, in the form of a client's `mcpServers`. Tools run outside the sandbox.
+
+    `policy` says what a script may read, write and reach: a profile's name, a TOML file or a `Policy`.
+    `packages` names installed packages that scripts may import, which are loaded ahead of time. `limits`
+    bound each run.
+
+    `language` is "python" or "javascript", and `interpreter` is the path of the CPython or Node to use.
+    `backend` names the kind of sandbox; "auto" takes the first that works. At most `workers` scripts run at
+    once, and the rest wait in order.
+
+    A call is refused if its tool matches a pattern in `deny`. If it matches one in `ask`, it goes ahead only
+    when `approve(call)` returns True; with no `ask`, that is asked about every tool that is not read-only.
+    `before(call)` may return other arguments, and `after(call, result)` another result. `audit_log` is a file
+    to which a record of each run and call is appended.
     """
 
     def __init__(
@@ -88,6 +101,7 @@ class CodeMode(Runner):
 
     @property
     def isolation(self) -> Isolation:
+        """The backend that confines the scripts, and the kernel's mechanisms that it uses."""
         return self._engine.isolation
 
     def session(self, *, tools: Iterable[ToolLike] = ()) -> Session:

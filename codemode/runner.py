@@ -22,11 +22,25 @@ class Runner(ABC):
         self._engine, self._state, self._tools = engine, session, engine.inventory.for_user(tools)
 
     async def run(self, script: str, **options: Unpack[RunOptions]) -> Result:
-        """Runs `script`. Whatever it does wrong is in the Result, and cancelling this kills it."""
+        """Runs the source in `script`. Whatever it does wrong is in the Result. Cancelling this kills it.
+
+        These `options` give it data. Each of `inputs` becomes a global variable. `files` maps names in its
+        working folder to bytes, text or a `Path` to copy, and `stdin` is its standard input. With `plain`, it
+        runs as `python main.py` would, with no tools and no value.
+
+        `tools` are added for this run, and `limits` changes those limits that it names. `approve` is this
+        run's approver, and `on_event` is given its output and its calls as they happen.
+
+        `resume` is an earlier Result, or its `ledger`, whose calls are not to be made again. `checkpoint` is
+        given the ledger a line at a time, to store in case this process dies.
+        """
         return await self._engine.run(script, self._state, self._with_tools(options))
 
     def run_sync(self, script: str, **options: Unpack[RunOptions]) -> Result:
-        """Like `run`, but blocks. Async tools run on an event loop of our own."""
+        """Like `run`, with the same `script` and `options`, but blocks.
+
+        Async tools run on an event loop of our own.
+        """
         return self._engine.run_sync(script, self._state, self._with_tools(options))
 
     def _with_tools(self, options: RunOptions) -> RunOptions:

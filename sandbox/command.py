@@ -25,6 +25,12 @@ _HINTED_BYTES = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class Completed(Exit):
+    """How a command ended, as in `Exit`, with what it printed to `stdout` and `stderr`.
+
+    `truncated` counts the bytes that were cut from those, and `backend` names the sandbox that ran it.
+    `refused_hosts` and `hint` say what the policy refused.
+    """
+
     stdout: bytes
     stderr: bytes
     truncated: int
@@ -59,12 +65,25 @@ class Options(TypedDict, total=False):
 
 
 def run_sync(command: Sequence[StrPath], **options: Unpack[Options]) -> Completed:
-    """Runs `command` in a sandbox, by default under the `read-only` policy, and waits for its whole tree."""
+    """Runs `command`, a list of a program and its arguments, in a sandbox, and waits for its whole tree.
+
+    These `options` confine it. `policy` is a profile's name, a TOML file or a `Policy`, and is "read-only"
+    unless given. `backend` names the kind of sandbox. `limits` bound the tree, and `timeout` sets that one
+    limit, in seconds.
+
+    `cwd` is its working directory, and `env` adds variables. `stdin` is bytes, text, an open file or a
+    descriptor. With `terminal`, a terminal there gives the command one of its own.
+
+    `stderr=STDOUT` joins the two streams. At most `keep` bytes of each are returned, from its head and its
+    tail. `on_output(stream, data)` gets each piece as it arrives, and `log` is a file to append them to.
+
+    Raises StartError if the program cannot start, and SandboxUnavailable if nothing can enforce the policy.
+    """
     return _Run(command, **options).complete()
 
 
 async def run(command: Sequence[StrPath], **options: Unpack[Options]) -> Completed:
-    """`run_sync` for trio and asyncio. Cancelling it kills the tree."""
+    """`run_sync` for trio and asyncio, with the same `command` and `options`. Cancelling kills the tree."""
     import anyio
 
     job, outcome = _Run(command, **options), Future[Completed]()

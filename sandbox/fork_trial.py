@@ -28,7 +28,10 @@ _refusals: dict[tuple[Backend, Plan], str | None] = {}
 
 
 def can_fork(backend: Backend, policy: Policy, needs: Needs = _NO_NEEDS, cwd: str | None = None) -> bool:
-    """Whether a `ForkServer` with these arguments is safe and works. If not, a run needs a whole sandbox."""
+    """Whether a `ForkServer` is safe and works. If not, a run needs a whole sandbox.
+
+    `backend`, `policy`, `needs` and `cwd` are those that the server would be given.
+    """
     # A server has more power than its forks, so it must never load code that one of them could have changed.
     writable = [*policy.write, *([cwd or "."] if policy.working_directory == "write" else [])]
     roots = [os.path.realpath(path) for path in writable]

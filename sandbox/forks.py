@@ -53,7 +53,10 @@ class Server:
         self.process.exited.add_done_callback(self._fail_orders)
 
     def order(self, forks: Sequence["Forked"], descriptors: Sequence[Sequence[int]], byte: int = 0) -> None:
-        """Each has a socket, a stdout and a stderr. A dead server raises ConnectionError."""
+        """Asks for `forks`. For each, `descriptors` has a socket, a stdout and a stderr.
+
+        `byte` is passed on to the server with the order. A dead server raises ConnectionError.
+        """
         order = struct.pack(f"=B{len(forks)}q", byte, *(fork.id for fork in forks))
         socket.send_fds(self._orders, [order], [fd for three in descriptors for fd in three])
 
@@ -103,7 +106,7 @@ class Forked(Process):
         return self.server.supervisor
 
     def attach(self, channel: socket.socket) -> bool:
-        """Reads the server's greeting from our end of the worker's socket. False if there is no worker."""
+        """Reads the server's greeting from `channel`, our end of the worker's socket. False if none came."""
         with self._lock:
             greeting, ancillary, flags, _ = channel.recvmsg(1, _GREETING_SPACE, socket.MSG_CMSG_CLOEXEC)
             if greeting != b"\n":
@@ -180,7 +183,7 @@ class Forked(Process):
                 super()._finish(code, cpu_time, peak_memory, ended)
 
     def send_signal(self, signal: int) -> None:
-        """A SIGCONT for one that is still on its way goes to its server."""
+        """Sends it `signal`. A SIGCONT for one that is still on its way goes to its server."""
         if self._pidfd is None and signal == signals.SIGCONT:
             self.server.process.send_signal(signal)
         super().send_signal(signal)

@@ -20,6 +20,12 @@ _FOLDER = os.path.dirname(os.path.realpath(linux.__file__))
 
 
 class ForkServer(Server):
+    """A sandboxed Python that forks a warm worker for each order.
+
+    `command` makes its command line from some settings. `backend` confines it under `policy`, and it can also
+    read what `needs` lists. `env` is its environment, and `cwd` its working directory.
+    """
+
     def __init__(
         self,
         command: Callable[[dict[str, Any]], Sequence[str]],
@@ -53,7 +59,10 @@ class ForkServer(Server):
         self._files = identify(self._granted, self.job.layout)
 
     def fork(self, descriptors: Sequence[Sequence[int]], byte: int = 0) -> list["Fork"]:
-        """Orders a worker for each socket, stdout and stderr. A dead server raises ConnectionError."""
+        """Orders a worker for each socket, stdout and stderr in `descriptors`.
+
+        `byte` is passed on to the server with the order. A dead server raises ConnectionError.
+        """
         forks: list[Fork] = []
         try:
             for _ in descriptors:
@@ -125,7 +134,7 @@ class Forker:
 
 
 class Fork(Forked):
-    """A worker of a `ForkServer`."""
+    """A worker that `server` forks. `ForkServer.fork` makes these."""
 
     server: ForkServer
 

@@ -17,6 +17,12 @@ from sandbox.sources import sources
 
 @dataclass(frozen=True)
 class Interpreter:
+    """What a sandbox must know to run a Python. `python` makes one.
+
+    `executable` is its path, `version` its version, and `needs` the files that it must be able to read.
+    `search_path` and `locations` say where its packages are, and `preload` names those that were asked for.
+    """
+
     executable: str
     version: tuple[int, ...]
     needs: Needs
@@ -31,9 +37,10 @@ class Interpreter:
 def python(
     executable: StrPath | None = None, packages: Iterable[str] = (), all_packages: bool = False
 ) -> Interpreter:
-    """Describes an interpreter (by default this one) with `packages` and what they require.
+    """Describes the Python at `executable`, by default this one, with `packages` and what they require.
 
-    Another interpreter is run outside any sandbox to describe itself, so name only one that you trust.
+    With `all_packages`, every installed package is readable too. Another interpreter is run outside any
+    sandbox to describe itself, so name only one that you trust.
     """
     found = shutil.which(os.path.expanduser(executable)) if executable else sys.executable
     if not found:

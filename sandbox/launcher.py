@@ -40,10 +40,14 @@ def spawn(
     inherit_env: bool = True,
     terminal_size: tuple[int, int] = (24, 80),
 ) -> Process:
-    """Starts `command` in a sandbox, and returns at once. Streams are given as to `subprocess.Popen`.
+    """Starts `command`, a list of a program and its arguments, in a sandbox, and returns at once.
 
-    Without `needs`, the program's own files are found and granted. With `limits=None` nothing is watched.
-    A stream may also be `TERMINAL`, which starts with `terminal_size` rows and columns.
+    `policy`, `backend`, `cwd` and `env` are as for `run_sync`. With `inherit_env`, the command also gets a
+    few of the caller's variables, such as PATH. Without `needs`, the program's own files are found and
+    granted. `limits` bound its whole tree, and with None nothing is watched.
+
+    `stdin`, `stdout`, `stderr` and `pass_fds` are given as to `subprocess.Popen`. A stream may also be
+    `TERMINAL`, which starts with `terminal_size` rows and columns.
     """
     chosen, job = prepare(command, policy, backend, cwd, env or {}, needs, pass_fds, inherit_env=inherit_env)
     return launch(chosen, job, (stdin, stdout, stderr), limits, terminal_size)

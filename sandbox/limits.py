@@ -12,7 +12,11 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Seconds, bytes and counts, each summed over the tree. `None` lifts one."""
+    """Bounds on a whole process tree, which is killed when it passes one. `None` lifts a limit.
+
+    `timeout` is seconds by the wall clock, and `cpu_time` is seconds of computing. `memory` is the bytes that
+    it holds, `processes` counts its processes and threads, and `output` is the bytes that it prints.
+    """
 
     timeout: float | None = None
     cpu_time: float | None = None
@@ -43,7 +47,7 @@ class Limits:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in a size such as "512 MiB" or "2G". Every unit is a power of 1024."""
+    """The bytes in `text`, a size such as "512 MiB" or "2G". Every unit is a power of 1024."""
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*(?:([KMGT])i?)?B?", text.strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f'{text!r} is not a size: write bytes, or a number and a unit, as in "512 MiB"')

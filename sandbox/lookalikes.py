@@ -6,7 +6,7 @@ _PLACE = re.compile(r"line (\d+),? column (\d+)( \(char \d+)?\)$")  # how `json`
 
 
 def lookalike_hint(error: Exception, text: str) -> str:
-    """Words to put after the message of a parser that failed on `text`, or none."""
+    """Words to put after the message of `error`, which a parser raised for `text`, or none."""
     if not (place := _PLACE.search(str(error))):
         return ""
     line, column = int(place[1]), int(place[2])

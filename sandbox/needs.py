@@ -22,7 +22,11 @@ _MIME_TYPES = ("/etc/mime.types", "/etc/apache2/mime.types", "/etc/httpd/conf/mi
 
 @dataclass(frozen=True)
 class Needs:
-    """What a program must see, whatever the policy. Paths that do not exist are passed over."""
+    """What a program must see, whatever the policy. Paths that do not exist are passed over.
+
+    It can `read` these paths, less those in `hide`, and only the code of the packages in `code`. The folders
+    in `listed` can be listed, the symbolic `links` exist, and the variables in `env` are set.
+    """
 
     read: tuple[str, ...] = ()
     hide: tuple[str, ...] = ()

@@ -14,6 +14,13 @@ Role = Literal["whole", "sharing_server", "isolating_server", "fork"]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What a backend must enforce. `Plan.of` derives it from a policy.
+
+    `network`, `processes`, `writable` and `locks` say which kinds of system call are allowed, and `scratch`
+    is the bytes of temporary space. `hosts` may be reached through the proxy. `openings` and `terminal` are
+    what the sandbox has of its own, and `role` says whether it is whole, a fork server or a fork.
+    """
+
     network: bool
     """Whether it shares the host's network."""
     processes: bool
@@ -30,6 +37,7 @@ class Plan:
 
     @classmethod
     def of(cls, policy: Policy, fork_server: bool = False) -> Self:
+        """The plan for a sandbox under `policy`, or with `fork_server`, for a server of such sandboxes."""
         network, hosts = policy.network == "allow", () if isinstance(policy.network, str) else policy.network
         # Forks that had files, processes or sockets to meet through could not share their server's sandbox.
         can_meet = policy.processes or policy.writable or hosts
@@ -49,10 +57,12 @@ class Plan:
 
     @property
     def fork_server(self) -> bool:
+        """Whether it is the plan of a fork server."""
         return self.role in ("sharing_server", "isolating_server")
 
     @property
     def isolates_forks(self) -> bool:
+        """Whether it is that of a server which gives each fork a sandbox of its own."""
         return self.role == "isolating_server"
 
     @property
@@ -89,6 +99,7 @@ class Plan:
         return replace(self, scratch=1 << 20 if self.writable else 0, terminal=False, role="whole")
 
     def for_fork(self) -> Self:
+        """The same plan, for a fork that its server isolates."""
         return replace(self, role="fork")
 
     def bare_policy(self) -> Policy:

@@ -20,7 +20,15 @@ WorkingDirectory = Literal["none", "read", "write"]
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """An allow list. Start from `Policy.load`, and widen it with `grant`.
+    """What a sandbox may read, write, reach and start. Begin with `Policy.load`, and widen it with `grant`.
+
+    `read` and `write` are absolute paths, and `system` is glob patterns to read. Inside those, `hide` stays
+    unreadable and `protect` read-only. `working_directory` is the access to that folder, `scratch` is the
+    bytes of private temporary space, and `packages` opens every installed Python package to scripts.
+
+    `network` is "deny", "allow" or the hosts to allow. `processes` lets new ones start, and such a sandbox
+    may then have its own `loopback`, `unix_sockets`, `ptys` and `shared_memory`. `locks` allows all file
+    locks. `name` is for messages.
 
     Every way to make one, `dataclasses.replace` included, raises `PolicyError` for a malformed field.
     """
@@ -64,11 +72,12 @@ class Policy:
 
     @property
     def writable(self) -> bool:
+        """Whether it allows writing anywhere, if only in scratch space."""
         return bool(self.scratch or self.write or self.working_directory == "write")
 
     @staticmethod
     def load(source: "StrPath | Policy") -> "Policy":
-        """A built-in profile by name, or the profile in a TOML file."""
+        """The policy that `source` names: a built-in profile or a TOML file. A `Policy` stands for itself."""
         if isinstance(source, Policy):
             return source
         if not isinstance(source, str | os.PathLike):

@@ -14,6 +14,11 @@ from sandbox.policy import Policy, StrPath
 
 @dataclass(frozen=True)
 class Detection:
+    """Whether the backend called `name` is `usable` here, and if not, the `reason`.
+
+    `enforces` lists the kernel's mechanisms that it uses, and `caveats` what it does differently from others.
+    """
+
     name: str
     usable: bool
     reason: str | None
@@ -35,13 +40,19 @@ def detect(policy: StrPath | Policy = "read-only") -> list[Detection]:
 
 
 def select(backend: str | Backend = "auto", policy: StrPath | Policy = "strict") -> Backend:
-    """The named backend, or the first that can enforce `policy`. Raises SandboxUnavailable with remedies."""
+    """The `backend` of this name, or for "auto" the first that can enforce `policy`.
+
+    Raises SandboxUnavailable, with remedies, if there is none.
+    """
     return choose(backend, Policy.load(policy), None)
 
 
 @contextmanager
 def selecting(backend: str = "auto", policy: StrPath | Policy = "strict") -> Iterator[None]:
-    """Makes the trial run that `select` needs while the block does other work. `select` reports failures."""
+    """Makes the trial run that `select` needs for `backend` and `policy`, while the block does other work.
+
+    A failure is reported later, by `select`.
+    """
     with ExitStack() as stack:
         for name in backends.NATIVE if backend == "auto" else {backend} & {*backends.NATIVE}:
             with suppress(SandboxUnavailable):

@@ -10,7 +10,12 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class CaseGrade:
-    """The outcome of one process of the solution: one case, or one run of the tests."""
+    """The outcome of one process of the solution: one case, or one run of the tests.
+
+    `verdict` says how it went, and `message` why it did not pass. `cpu_time`, in seconds, and `peak_memory`,
+    in bytes, are the solution's. `stdout` is the start of what it printed, and `stderr` the end of its
+    errors.
+    """
 
     verdict: Verdict
     message: str = ""
@@ -26,6 +31,7 @@ class CaseGrade:
 
     @property
     def passed(self) -> bool:
+        """Whether the verdict is `passed`."""
         return self.verdict == "passed"
 
     def __bool__(self) -> bool:
@@ -35,7 +41,13 @@ class CaseGrade:
 
 @dataclass(frozen=True)
 class Grade(CaseGrade):
-    """The outcome of a task. With cases, it tells of the first that failed, with the most that any used."""
+    """The outcome of a task. It is true only if the solution passed.
+
+    With cases, `verdict`, `message`, `stdout` and `stderr` are those of the first that failed, and `cpu_time`
+    and `peak_memory` are the most that any used. `score` is the share that passed, and `cases` has a grade
+    for each that ran. `together` says that the solution shared a process with the tests, and so could have
+    cheated.
+    """
 
     score: float = 0.0
     """The share of the cases that passed. With `tests`, it is 1 or 0."""

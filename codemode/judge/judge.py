@@ -60,17 +60,27 @@ class Judge:
     def grade_sync(self, **task: Unpack[TaskOptions]) -> Grade:
         """Grades a solution, and blocks meanwhile. Whatever the solution does wrong is in the grade.
 
-        A task that makes no sense raises TypeError or ValueError. A fault of the machine, such as a
-        compiler that is not installed, raises SandboxUnavailable or OSError.
+        The keywords make up the `task`. `solution` is the untrusted source, in `language`. `limits` bound
+        each of its processes, and `entry_point` names the function under test.
+
+        `tests` is Python that asserts things of the solution, and `setup` is trusted Python that runs before
+        it. With `together`, all of them share a process, in which the solution can cheat.
+
+        Or else each of `cases` has `stdin` and `stdout`, or `args` and `expected`. Grading stops at the first
+        that fails, unless `all_cases` is set. `tolerance`, `ignore_case` and `exact_spacing` adjust the
+        comparison, and `checker`, which is Python that defines `check(stdin, expected, got)`, replaces it.
+
+        A task that makes no sense raises TypeError or ValueError. A fault of the machine, such as a compiler
+        that is not installed, raises SandboxUnavailable or OSError.
         """
         return self.grade_task(checked_task(task, self.limits))
 
     def grade_task(self, task: Task) -> Grade:
-        """Like `grade_sync`, for a task that has been checked already."""
+        """Like `grade_sync`, for a `task` that has been checked already."""
         return self._places.hold(grade, self._new_jobs(), task)
 
     async def grade(self, **task: Unpack[TaskOptions]) -> Grade:
-        """Like `grade_sync`, for asyncio and trio. Cancelling it kills the solution."""
+        """Like `grade_sync`, with the same `task`, for asyncio and trio. Cancelling it kills the solution."""
         return await self.in_turn(partial(grade, task=checked_task(task, self.limits)))
 
     async def in_turn(self, work: Callable[[Jobs], T]) -> T:

@@ -36,7 +36,11 @@ class _Turn:
 
 
 class ModelTool(ProviderShapes):
-    """Made by `CodeMode.tool()`, and then it keeps nothing, or by `Session.tool()`."""
+    """The one tool that a model is given. It takes a script, and its description declares the other tools.
+
+    Make one with `CodeMode.tool` or `Session.tool`, which say what `mode`, `budget` and `tools` mean. They
+    supply the `engine` that runs the scripts and, in a session, the `session` and its `history` of runs.
+    """
 
     name = "codemode"
 
@@ -62,6 +66,7 @@ class ModelTool(ProviderShapes):
 
     @property
     def description(self) -> str:
+        """The text that tells a model how to write scripts, and which tools they can call."""
         catalogue, described = self._catalogue, self._described
         if described[0] is not catalogue:
             self._described = described = catalogue, self._describe(catalogue)
@@ -73,6 +78,7 @@ class ModelTool(ProviderShapes):
 
     @property
     def input_schema(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments: a `script` and, in a session, a `resume` id."""
         properties = {"script": {"type": "string", "description": "The script's source code"}}
         if self._session:
             properties["resume"] = {
@@ -117,9 +123,11 @@ class ModelTool(ProviderShapes):
         resume: Result | str | None = None,
         checkpoint: Callable[[str], object] | None = None,
     ) -> Result:
-        """Runs the model's script. Arguments that make no sense give a failed Result for it to read.
+        """Runs the script in the model's `arguments`, which are an object or its JSON text.
 
-        To go on from a paused result, give the same `arguments`, and that result or its ledger as `resume`.
+        Arguments that make no sense give a failed Result for the model to read. `tools`, `on_event`,
+        `approve`, `files` and `checkpoint` are as for `CodeMode.run`. To go on from a paused result, give the
+        same `arguments`, and that result or its ledger as `resume`.
         """
         await self._engine.open_async()
         if isinstance(turn := self._begin(arguments, resume), Result):
@@ -152,6 +160,7 @@ class ModelTool(ProviderShapes):
         resume: Result | str | None = None,
         checkpoint: Callable[[str], object] | None = None,
     ) -> Result:
+        """Like `call`, with the same parameters, but blocks."""
         if isinstance(turn := self._begin(arguments, resume), Result):
             return turn
         options = RunOptions(

@@ -42,7 +42,7 @@ class ProviderShapes(ABC):
 
     @staticmethod
     def anthropic_result(tool_use_id: str, result: Result) -> dict[str, Any]:
-        """A block for the next user message."""
+        """A block for the next user message, which answers the call `tool_use_id` with `result`."""
         text, shown = content_of(result)
         images = [
             {
@@ -61,7 +61,7 @@ class ProviderShapes(ABC):
 
     @staticmethod
     def openai_messages(results: Mapping[str, Result]) -> list[dict[str, Any]]:
-        """The replies to one turn's calls, by call id. Images follow, in a user message."""
+        """The replies to one turn's calls, from `results` by call id. Images follow, in a user message."""
         contents = {call_id: content_of(result, is_flagged=False) for call_id, result in results.items()}
         messages: list[dict[str, Any]] = [
             {"role": "tool", "tool_call_id": call_id, "content": text}
@@ -73,7 +73,7 @@ class ProviderShapes(ABC):
 
     @staticmethod
     def openai_responses_result(call_id: str, result: Result) -> dict[str, Any]:
-        """An item for the next request's `input`."""
+        """An item for the next request's `input`, which answers the call `call_id` with `result`."""
         text, shown = content_of(result, is_flagged=False)
         images = [{"type": "input_image", "image_url": _data_url(image)} for image in shown]
         output = [{"type": "input_text", "text": text}, *images]

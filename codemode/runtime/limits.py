@@ -12,7 +12,15 @@ MAX_MESSAGE_TO_WORKER = 256 * MIB
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(sandbox.Limits):
-    """`None` lifts a limit. Times are in seconds and sizes in bytes."""
+    """What one run may use. Times are in seconds and sizes in bytes, and `None` lifts a limit.
+
+    A run is ended when it passes its `timeout` by the wall clock, its `cpu_time`, its `memory`, its number of
+    `processes` and threads, its printed `output` or its number of `tool_calls`. `ledger` bounds the record of
+    its calls: arguments past that end the run, and results past it are not kept.
+
+    The others end nothing. Calls past `concurrent_calls` wait their turn. `output_tokens` shortens
+    `Result.text`. At most `files` files come back, with `file_bytes` in all.
+    """
 
     timeout: float | None = 300
     cpu_time: float | None = 30
@@ -56,6 +64,7 @@ class Limits(sandbox.Limits):
         return replace(self, **stricter)
 
     def describe(self, name: str) -> str:
+        """The value of the limit called `name`, with its unit, for a message."""
         value = getattr(self, name)
         if name in self._SECONDS:
             return f"{value:g} s"

@@ -19,8 +19,11 @@ _SIGNATURES = {
 
 
 class Image(Mapping[str, str]):
-    """An image. In a tool's result it reaches the model, and the script sees it as this mapping:
-    `{"type": "image", "mimeType": ..., "data": <base64>}`."""
+    """An image. `data` is a PNG, JPEG, GIF or WebP, and `mime_type` is read from it if not given.
+
+    In a tool's result it reaches the model, and the script sees it as this mapping: `{"type": "image",
+    "mimeType": ..., "data": <base64>}`.
+    """
 
     __slots__ = ("data", "mime_type")
 
@@ -30,7 +33,7 @@ class Image(Mapping[str, str]):
 
     @classmethod
     def parse(cls, source: Any) -> "Image":
-        """From bytes, base64 text, a `data:` URL or the mapping above. The content decides the format."""
+        """Reads `source`: bytes, base64 text, a `data:` URL or such a mapping. Its bytes give the format."""
         if isinstance(source, Mapping):
             source = source.get("data")
         if isinstance(source, str):
@@ -46,7 +49,7 @@ class Image(Mapping[str, str]):
 
     @classmethod
     def all_in(cls, source: Any) -> Iterator["Image"]:
-        """What `parse` takes, or else the images anywhere in a tool's result."""
+        """The images anywhere in `source`, which is a tool's result or anything that `parse` takes."""
         blocks, parts = [], [source]
         for part in islice(parts, _MOST_PARTS):  # The list grows as it is read.
             if isinstance(part, Mapping) and part.get("type") == "image":
@@ -57,9 +60,11 @@ class Image(Mapping[str, str]):
 
     @property
     def base64(self) -> str:
+        """Its bytes as base64 text."""
         return base64.b64encode(self.data).decode()
 
     def base64_pieces(self) -> Iterator[str]:
+        """`base64` in pieces, so that a large image is never held twice."""
         return pieces.base64(self.data)
 
     def __getitem__(self, key: str) -> str:

@@ -74,6 +74,8 @@ class Launcher:
 
 
 class Backend(ABC):
+    """One way to confine a process. `select` gives one, which can be passed wherever its `name` can."""
+
     name: ClassVar[str]
     layers: ClassVar[tuple[str, ...]]
     """The mechanisms that confine a command."""
@@ -81,28 +83,29 @@ class Backend(ABC):
 
     @abstractmethod
     def launcher(self, job: Job, descriptors: ExitStack) -> Launcher:
-        """Starts nothing. `descriptors` closes those that it opens, once the supervisor has them."""
+        """How to start `job`. `descriptors` closes those that this opens, once the supervisor has them."""
 
     def environment(self, job: Job, scratch: Scratch | None) -> dict[str, str]:
+        """The variables that `job` starts with, given its `scratch` space."""
         return job.environment(scratch)
 
     def openings(self, plan: Plan) -> frozenset[str]:
-        """What a sandbox with this plan gets of its own here, among the switches of syscalls.toml."""
+        """What a sandbox with this `plan` gets of its own here, among the switches of syscalls.toml."""
         return frozenset()
 
     def needs_fork(self, plan: Plan) -> bool:
-        """Whether a command would get less in a whole sandbox than in an isolated fork."""
+        """Whether a command with this `plan` would get less in a whole sandbox than in an isolated fork."""
         return bool(plan.needs) or self.openings(plan.for_fork()) != self.openings(plan)
 
     def contents(self, job: Job) -> Hashable:
-        """Two jobs that have the same plan and contents can use one sandbox's mounts or rules."""
+        """What `job` sees. Jobs with the same plan and contents can use one sandbox's mounts or rules."""
         layout = job.layout
         paths, links = tuple(layout.paths.items()), tuple(layout.links.items())
         program = layout.relocatable and job.command[0]
         return paths, links, layout.listed, layout.cwd, program, identify(layout.paths, layout)
 
     def can_fork(self, plan: Plan) -> bool:
-        """Whether it has a way to confine the forks of a fork server with this plan."""
+        """Whether it has a way to confine the forks of a fork server with this `plan`."""
         return False
 
     def fork_setup(self, job: Job, scratch: Scratch | None) -> "ForkSetup":
@@ -115,7 +118,7 @@ class Backend(ABC):
         return
 
     def fallback(self, failure: str) -> "Backend | None":
-        """A variant that is no weaker, and may work where this one failed to start."""
+        """A variant that is no weaker, and may work where this one failed with the message `failure`."""
         return None
 
 
