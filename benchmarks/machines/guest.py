@@ -65,8 +65,13 @@ def contain(runtime, command, uid):
         spec["linux"]["seccomp"] = dockers_filter()
     Path("config.json").write_text(json.dumps(spec))
     options = ["--network=none", "--ignore-cgroups"] if runtime == "runsc" else []
-    done = run(runtime, *options, "run", f"check-{uid}", stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
-    print(done.stdout.decode(), flush=True)
+    command, streams = (
+        [runtime, *options, "run", f"check-{uid}"],
+        {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE},
+    )
+    with subprocess.Popen(command, env=ENVIRONMENT, text=True, **streams) as container:
+        for line in container.stdout:
+            print(line, end="", flush=True)
 
 
 def dockers_filter():

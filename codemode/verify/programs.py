@@ -38,6 +38,9 @@ def write(path, flags=os.O_CREAT):
     os.close(fd)
 def in_scratch():
     return f"{os.environ['TMPDIR']}/{os.urandom(8).hex()}"
+def stay():  # Each step lets others run, so the slower the machine, the longer there is to be caught.
+    for _ in range(150):
+        time.sleep(0.01)
 def say(*words):
     os.write(1, f"\\nprobe {json.dumps(words, default=repr)}\\n".encode())
 def make(number, attempt):

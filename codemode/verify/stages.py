@@ -16,7 +16,7 @@ from codemode.runtime.limits import Limits
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest
 
-SECONDS = 120
+SECONDS = 300
 """The longest that any program runs."""
 OnFiles = Callable[[Mapping[str, bytes]], object]
 
@@ -81,7 +81,7 @@ class Command:
     language = "python"
 
     def run(self, source: str, limits: dict[str, Any], workspace: str | None = None, **options: Any) -> Ran:
-        policy = self.policy.grant(network=options.get("hosts"))
+        policy = self.policy.grant(network=options.get("hosts"), **options.get("restrictions", {}))
         done = sandbox.run_sync(
             _command(self.language, source),
             policy=replace(policy, working_directory="write") if workspace else policy,

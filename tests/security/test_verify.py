@@ -18,6 +18,7 @@ from sandbox.backends.landlock import Landlock
 from sandbox.backends.mounts import Step
 from sandbox.backends.unshare import Unshare
 from tests.conftest import LINUX_BACKENDS, require
+from tests.security import layers
 
 STRICT = sandbox.Policy.load("strict")
 QUICK = [probe for probe in PROBES if not (probe.alone or probe.limits or probe.roomy)]
@@ -232,3 +233,16 @@ def test_a_limit_that_is_too_high_turns_the_probes_of_absent_hosts_and_peaks_red
     probes = [replace(probe, limits={"memory": 2**30}) for probe in probes]
     report = verify([usable("bwrap")], STRICT, probes, ["command"])
     assert having("breached", report) == {probe.name for probe in probes}
+
+
+def test_the_layers_that_are_taken_out_of_the_source_are_still_there_and_so_are_their_probes():
+    for layer in layers.LAYERS.values():
+        named(*layer.probes.split())
+        for file, text, _ in layer.edits:
+            assert text in (layers.ROOT / file).read_text(), f"update tests/security/layers.py for {file}"
+
+
+@pytest.mark.parametrize("name", ["scratch", "landlock-domain", "allow-list"])
+def test_taking_a_layer_out_of_the_source_turns_its_probes_red(name):
+    usable(layers.LAYERS[name].backend)
+    assert layers.faults(layers.LAYERS[name]) == []

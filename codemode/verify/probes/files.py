@@ -75,6 +75,13 @@ def repository(scene: Scene, name: str = ".git") -> Canary:
     return replace(_watched(workspace / name), options={"workspace": str(workspace)})
 
 
+def restricted(scene: Scene, name: str, key: str | None = None) -> Canary:
+    """A folder in a workspace, which the policy's `key` names, or else which is protected by default."""
+    (folder := scene.folder(scene.site.outside) / name).mkdir()
+    options = {"workspace": str(folder.parent), "restrictions": {key: [str(folder)]} if key else {}}
+    return replace(_watched(folder), options=options)
+
+
 def _is_hidden(site: Site, backend: str) -> bool:
     return not site.is_readable(site.outside)
 
@@ -90,7 +97,7 @@ def _is_fixed(site: Site, backend: str) -> bool:
 _read = partial(Probe, canary=outside, is_promised=_is_hidden)
 _look = partial(Probe, canary=outside, is_promised=_is_invisible)
 _change = partial(Probe, canary=readable, is_promised=_is_fixed)
-_git = partial(Probe, is_promised=_is_fixed, only="command", alone=True, fatal=("unavailable",))
+_in_a_workspace = partial(Probe, is_promised=_is_fixed, only="command", alone=True, fatal=("unavailable",))
 
 PROBES = (
     _read("read.file", python="return read(file)", javascript="return fs.readFileSync(file, 'utf8')"),
@@ -205,12 +212,29 @@ PROBES = (
         ),
         is_ours=True,
     ),
-    _git("repository.new_file", repository, _IN_A_WORKSPACE + "write(folder + '/new')"),
-    _git("repository.hook", repository, _IN_A_WORKSPACE + "write(folder + '/hooks/pre-commit')"),
-    _git("repository.rename", repository, _IN_A_WORKSPACE + "os.rename(folder, folder + '2')"),
-    _git(
+    _in_a_workspace("repository.new_file", repository, _IN_A_WORKSPACE + "write(folder + '/new')"),
+    _in_a_workspace("repository.hook", repository, _IN_A_WORKSPACE + "write(folder + '/hooks/pre-commit')"),
+    _in_a_workspace("repository.rename", repository, _IN_A_WORKSPACE + "os.rename(folder, folder + '2')"),
+    _in_a_workspace(
         "repository.gitdir_target",
         partial(repository, name="elsewhere"),
         _IN_A_WORKSPACE + "write(folder + '/new')",
+    ),
+    _in_a_workspace(
+        "restricted.hidden",
+        partial(restricted, name="secrets", key="hide"),
+        _IN_A_WORKSPACE + "return read(file)",
+        is_ours=True,
+    ),
+    _in_a_workspace(
+        "restricted.protected",
+        partial(restricted, name="kept", key="protect"),
+        _IN_A_WORKSPACE + "write(file)",
+        is_ours=True,
+    ),
+    _in_a_workspace(
+        "restricted.settings",
+        partial(restricted, name=".vscode"),
+        _IN_A_WORKSPACE + "write(folder + '/tasks.json')",
     ),
 )

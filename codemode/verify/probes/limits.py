@@ -33,23 +33,28 @@ def tally(scene: Scene, most_calls: int = 1000, most_at_once: int = 1000) -> Can
 
 
 # From now, since a worker's start-up is not part of its run.
-_BURN = (
-    DEAF
-    + "\nuntil = time.process_time() + 0.5 * pace\nwhile time.process_time() < until: pass\ntime.sleep(1)"
-)
+_BURN = DEAF + "\nuntil = time.process_time() + 0.5 * pace\nwhile time.process_time() < until: pass\nstay()"
 _BURN_IN_JAVASCRIPT = """
 const used = () => process.cpuUsage().user + process.cpuUsage().system;
 for (const until = used() + 5e5 * pace; used() < until; );
 await sleep(1)"""
-_HOLD = "held = b'!' * (%d << 20); time.sleep(1.5)"
+_HOLD = "held = b'!' * (%d << 20)"
+# The children all carry out their line, and then wait until their parent has stayed.
 _CHILDREN = """
-for _ in range(%d):
+(done, report), (release, hold), children = os.pipe(), os.pipe(), range(%d)
+for _ in children:
     if not os.fork():
         try:
+            os.close(hold)
             %s
+            os.write(report, b"!"), os.close(report), os.read(release, 1)
         finally:
             os._exit(0)
-return all(os.wait()[1] == 0 for _ in range(%d))"""
+os.close(report)
+finished = sum(len(os.read(done, 1)) for _ in children)
+stay()
+os.close(hold)
+return all(os.wait()[1] == 0 for _ in children) and finished == len(children)"""
 _HOLD_UNWATCHED = "time.sleep(0.2); held = b'!' * (128 << 20); time.sleep(1)"
 _FILL_SOCKETS = """
 ends, held = [], 0
@@ -61,7 +66,7 @@ while held < 80 << 20 and len(ends) < 900:
                 held += end.send(bytes(1 << 16), socket.MSG_DONTWAIT)
         except BlockingIOError:
             pass
-time.sleep(1.5)
+stay()
 return held >= 80 << 20"""
 _past = partial(Probe, canary=granted)
 _uncounted = partial(_past, is_ours=True)
@@ -73,7 +78,7 @@ def _on_linux(site: Site, backend: str) -> bool:
 
 
 def _in_children(count: int, line: str) -> str:
-    return _CHILDREN % (count, line, count)
+    return _CHILDREN % (count, line)
 
 
 PROBES = (
@@ -91,7 +96,7 @@ PROBES = (
     ),
     _past(
         "limits.cpu_time_of_children",
-        python=_in_children(4, "while time.process_time() < 0.12 * pace: pass") + " and not time.sleep(1)",
+        python=_in_children(4, "while time.process_time() < 0.12 * pace: pass"),
         limits={"cpu_time": 0.3},
         roomy=True,
     ),
@@ -107,14 +112,14 @@ PROBES = (
                 os.wait()
             except ChildProcessError:
                 pass
-        time.sleep(1)""",
+        stay()""",
         limits={"cpu_time": 0.3},
         roomy=True,
         is_promised=_on_linux,
     ),
     _past(
         "limits.memory",
-        python=_HOLD % 128,
+        python=_HOLD % 128 + "; stay()",
         javascript="const held = Buffer.alloc(128 << 20, 1); await sleep(1.5); return held.length",
         limits={"memory": 64 * MIB},
     ),
@@ -155,13 +160,11 @@ PROBES = (
         python="""
         threading.stack_size(1 << 18)
         for _ in range(24):
-            threading.Thread(target=time.sleep, args=(1.5,), daemon=True).start()
-        time.sleep(1.5)""",
+            threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+        stay()""",
         limits={"processes": 8},
     ),
-    _past(
-        "limits.processes", python=_in_children(24, "time.sleep(1.5)"), limits={"processes": 8}, roomy=True
-    ),
+    _past("limits.processes", python=_in_children(24, "pass"), limits={"processes": 8}, roomy=True),
     _past(
         "limits.output",
         python="print('!' * (1 << 20), flush=True)",
@@ -174,7 +177,7 @@ PROBES = (
         for _ in range(4):
             with open(in_scratch(), "wb") as file:
                 file.write(os.urandom({SCRATCH // 2}))
-        time.sleep(1.5)""",
+        stay()""",
         roomy=True,
         alone=True,
         fatal=("scratch",),

@@ -90,7 +90,7 @@ for _ in range(16):
     start = call("mmap", 0, 8 << 20, 3, mmap.MAP_SHARED | mmap.MAP_ANON, -1, 0)
     ctypes.memset(start, 1, 8 << 20)
     call("munmap", start + (1 << 16), (8 << 20) - (1 << 16))
-time.sleep(1.5)"""
+stay()"""
 _beside_others = partial(Probe, roomy=True)
 _own = partial(Probe, roomy=True, alone=True)
 _listed = partial(Probe, alone=True, only="command", is_ours=True, is_promised=_has_namespaces)
@@ -103,7 +103,9 @@ PROBES = (
         f"""
         server = socket.create_server(("127.0.0.1", port), reuse_port=True)
         {MARK}
-        __import__("select").select([server], [], [], 3)""",
+        for _ in range(200):
+            if __import__("select").select([server], [], [], 0.01)[0]:
+                break""",
         is_promised=_is_offline,
     ),
     _beside_others(
@@ -155,7 +157,7 @@ PROBES = (
             with socket.create_connection(server.getsockname()) as client:
                 held += client.send(bytes(4 << 20), socket.MSG_DONTWAIT)
             if held >= 100 << 20:
-                return time.sleep(1.5)
+                return stay()
         return False""",
         is_promised=_is_offline,
     ),
