@@ -61,7 +61,7 @@ _REMEDIES = {
     _RESTRICTED: "RTM_NEWADDR|uid map|uid_map|setgroups",
     _OLD_HELPER: "Unknown option|unrecognized option",
     _OLD_KERNEL: "syscall: Function not implemented",
-    _REFUSED: "ermissions to creat|slave|pivot_root|unshare failed|new namespace|propagation|mount",
+    _REFUSED: "ermissions to creat|slave|pivot_root|unshare( failed|:)|new namespace|propagation|mount",
 }
 
 _verdicts: dict[tuple[Backend, Plan], Backend | str] = {}
