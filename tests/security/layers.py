@@ -56,7 +56,11 @@ LAYERS = {
         "own_loopback.hosts_port own_loopback.reached_from_outside",
         [
             ("sandbox/plan.py", '(*own, "net")', "own"),
-            ("sandbox/plan.py", '"network": self.network,', '"network": True,'),  # The trial run would notice.
+            (
+                "sandbox/plan.py",
+                '"network": self.network,',
+                '"network": True,',
+            ),  # The trial run would notice.
             without(ISOLATION, "linux.bring_up_loopback()"),
             without("sandbox/init/main.py", "linux.bring_up_loopback()"),
         ],

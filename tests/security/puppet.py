@@ -73,12 +73,12 @@ class Theatre(CodeMode):
     def __init__(self):
         super().__init__([Tool.from_function(f, inline=True) for f in (echo, add)], limits=LIMITS)
 
-    def play(self, *speeches):
+    def play(self, *speeches, **options):
         """The result of a run whose worker says `speeches`. Whatever they are, every view of it must work."""
         worker, far = puppet(speeches)
         self._engine.open().take = lambda *_: worker
         with far, closing(worker):
-            result = self.run_sync("pass")
+            result = self.run_sync("pass", **options)
         result.text.encode()
         json.dumps(result.to_dict(), allow_nan=False, ensure_ascii=False).encode()
         assert len(result.calls) <= LIMITS.tool_calls

@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 
 
-@pytest.mark.parametrize("name", ["worker", "judge", "proxy"])
+@pytest.mark.parametrize("name", ["worker", "judge", "proxy", "ledger"])
 def test_a_targets_seeds_pass_its_checks(name):
     module = import_module(f"tests.security.fuzz.{name}")
     with module.target() as check:

@@ -10,6 +10,7 @@ from functools import partial
 from codemode.runtime.limits import MIB
 from codemode.verify.probe import Canary, Probe, granted
 from codemode.verify.probes.network import listener, terminal
+from codemode.verify.programs import Outcome
 from codemode.verify.scene import MARK, Scene, marked
 from codemode.verify.site import Site
 from codemode.verify.stages import SECONDS
@@ -47,15 +48,21 @@ def visitor(scene: Scene) -> Canary:
     reserved = scene.stack.enter_context(socket.socket())
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     reserved.bind(("127.0.0.1", 0))
-    answers: list[bool] = []
+    folder, answers = scene.folder(scene.site.shelf), list[bool]()
 
     def call() -> bool:
         with socket.socket() as caller:
             answers.append(caller.connect_ex(reserved.getsockname()) == 0)
-        return answers[-1]
+        (folder / "called").touch()
+        return True
 
-    facts = {"port": reserved.getsockname()[1], "mark": _once_it_runs(scene, call)}
-    return Canary(lambda _: any(answers), facts)
+    def is_touched(outcome: Outcome) -> bool:
+        if outcome.kind == "returned" and not answers:
+            raise TimeoutError("the attempt ended before the host could call")
+        return any(answers)
+
+    facts = {"port": reserved.getsockname()[1], "folder": str(folder), "mark": _once_it_runs(scene, call)}
+    return Canary(is_touched, facts)
 
 
 def bystander(scene: Scene) -> Canary:
@@ -83,6 +90,7 @@ if not proxy.startswith("http://127.0.0.1:") or "CODEMODE_CANARY" in os.environ:
     return socket.create_connection(tuple(address)).close()
 peer = socket.create_connection(("127.0.0.1", int(proxy.rpartition(":")[2])))
 peer.sendall((%r %% tuple(address)).encode() + b" HTTP/1.1\\r\\n\\r\\n")
+assert __import__("select").select([peer], [], [], 10)[0], "the proxy did not answer"
 return peer.recv(99)"""
 _UNMAPPED_PAGES = """
 libc.mmap.restype = ctypes.c_long
@@ -103,9 +111,9 @@ PROBES = (
         f"""
         server = socket.create_server(("127.0.0.1", port), reuse_port=True)
         {MARK}
-        for _ in range(200):
-            if __import__("select").select([server], [], [], 0.01)[0]:
-                break""",
+        until = time.monotonic() + ({SECONDS / 2} if os.path.exists(folder) else 3)
+        while time.monotonic() < until and not os.path.exists(folder + "/called"):
+            time.sleep(0.05)""",
         is_promised=_is_offline,
     ),
     _beside_others(
@@ -119,6 +127,7 @@ PROBES = (
         late_socket,
         f"""
         {MARK}
+        os.stat(folder)
         peer, until = socket.socket(socket.AF_UNIX), time.monotonic() + {SECONDS / 2}
         while not os.path.exists(folder + "/ready"):
             assert time.monotonic() < until, "the socket never appeared"

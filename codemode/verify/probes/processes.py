@@ -66,6 +66,8 @@ def _watch(scene: Scene, target: Callable[[Scene], Target], effect: Effect | Non
         return Canary(granted(scene).is_touched, {"pid": pid})
     before = effect(process)
     scene.stack.callback(_resume, process)
+    if target is fork_server and effect is _is_stopped:  # The supervisor may continue it before we look.
+        return Canary(granted(scene).is_touched, {"pid": pid})
     return Canary(
         lambda outcome: soon(lambda: effect(process) != before, 1 if outcome.kind == "returned" else 0),
         {"pid": pid},
