@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from codemode.facade import CodeMode
-from codemode.integrations.journal import built_in_kind
+from codemode.integrations.errors import built_in_kind
 from codemode.model_tool.content import content_of
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments

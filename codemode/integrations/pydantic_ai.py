@@ -2,22 +2,28 @@
 
 # ruff: noqa: E402
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 import anyio
+import pydantic
 from pydantic_core import SchemaValidator, core_schema
 
 from codemode.facade import CodeMode
-from codemode.integrations import journal
-from codemode.integrations.journal import Attempt, Diverged, Entry
-from codemode.integrations.specs import Spec, describe, refuse_own_tools
+from codemode.integrations.scripts import Files, Rejected, Scripts, Turn
+from codemode.integrations.specs import Spec
 from codemode.model_tool import ModelTool
 from codemode.model_tool.content import content_of
+from codemode.runtime.ledger import digest
+from codemode.runtime.result import Call, Result
+from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
+from codemode.tools.gate import Pause
 from codemode.tools.images import Image
 
 require("pydantic_ai", extra="pydantic-ai")
@@ -29,34 +35,71 @@ from pydantic_ai.exceptions import (
     CallDeferred,
     RunCancelled,
     ToolFailed,
+    ToolFailedError,
     UsageLimitExceeded,
     UserError,
 )
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
-MAX_PAUSED = 256
-_STOPS = (ApprovalRequired, CallDeferred, RunCancelled, UsageLimitExceeded, UserError)
+__all__ = ["CodeModeCapability", "CodeModeToolset", "ScriptEvent"]
+
+_MAX_REMEMBERED = 4096
+_STOPS = (RunCancelled, UsageLimitExceeded, UserError)
 _FORGOTTEN = (
-    "This process has no record of where the script was paused, so nothing more was run. The calls before "
-    "the one that needed approval were made. Go on from that one, and do not repeat them."
+    "There is no record of where the script is paused, so nothing more was run. The calls before the one "
+    "that needed approval were made. Do not repeat them, and check whether that one was."
 )
+_TEXT = core_schema.str_schema()
 _VALIDATOR = SchemaValidator(
-    core_schema.typed_dict_schema({"script": core_schema.typed_dict_field(core_schema.str_schema())})
+    core_schema.typed_dict_schema(
+        {
+            "script": core_schema.typed_dict_field(_TEXT),
+            "resume": core_schema.typed_dict_field(core_schema.nullable_schema(_TEXT), required=False),
+        }
+    )
 )
 
 
-@dataclass
-class _Progress:
-    """How far a script has come."""
+@dataclass(kw_only=True)
+class ScriptEvent:
+    """Something that a script did, in the run's event stream."""
 
-    journal: list[Entry] = field(default_factory=list)
-    waiting: int | None = None
-    """The place in the journal of the call that needs approval."""
-    content: list[messages.UserContent] = field(default_factory=list)
+    data: dict[str, Any]
+    """Its `type` is `output`, `call_started` or `call_ended`."""
+
+
+# pydantic-ai lets a capability emit only one family of events, and a plain toolset only the other.
+@dataclass(kw_only=True)
+class _CapabilityEvent(ScriptEvent, messages.CapabilityEvent, namespace="codemode", name="script"):
+    pass
+
+
+@dataclass(kw_only=True)
+class _ToolsetEvent(ScriptEvent, messages.CustomEvent, name="codemode.script", ui=False):
+    pass
+
+
+class _Paused(pydantic.BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
+    """All that a paused script needs. It is kept in the message history, so that any process can go on."""
+
+    ledger: str
+    waiting: list[str]
+    content: list[messages.UserContent]
     """What its tools have sent to the model, beside their results."""
 
 
-Paused = OrderedDict[object, _Progress]
+class _Memory:
+    """What outlasts a run. The agent makes new toolsets for each."""
+
+    def __init__(self, mode: CodeMode, sessions: bool) -> None:
+        self.scripts = Scripts(mode, sessions, _STOPS)
+        self.marks: OrderedDict[str, None] = OrderedDict()
+        """The scripts that have not started, and the pauses that have been resumed."""
+
+    def mark(self, key: str) -> None:
+        self.marks[key] = None
+        if len(self.marks) > _MAX_REMEMBERED:
+            self.marks.popitem(last=False)
 
 
 @dataclass(kw_only=True)
@@ -66,24 +109,31 @@ class _ScriptTool(ToolsetTool[Any]):
 
 @dataclass
 class CodeModeToolset(WrapperToolset[Any]):
-    """Offers the tools of `wrapped` to scripts. `mode` sets the policy, packages and limits."""
+    """Offers the tools of `wrapped` to scripts. `mode` sets the policy, packages and limits.
+
+    With `sessions`, variables and files last from script to script within a conversation.
+    `files` is given the run's context, and returns the files that a script is to find in its folder.
+    """
 
     mode: CodeMode = field(default_factory=CodeMode)
-    paused: Paused = field(default_factory=OrderedDict, repr=False)
+    _: KW_ONLY
+    sessions: bool = False
+    files: Callable[[RunContext[Any]], Files] | None = None
+    _memory: _Memory = field(default=None, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
-        refuse_own_tools(self.mode)
+        self._memory = self._memory or _Memory(self.mode, self.sessions)
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        tools = await self.wrapped.get_tools(ctx)
+        tools, scripts = await self.wrapped.get_tools(ctx), self._memory.scripts
         if ModelTool.name in tools:
             raise UserError(f"a tool is already named {ModelTool.name!r}; rename it, or wrap the tools once")
         inner = {name: tool for name, tool in tools.items() if _suits_scripts(tool.tool_def)}
         definition = ToolDefinition(
             name=ModelTool.name,
-            description=describe(self.mode, _specs(inner)),
-            parameters_json_schema=self.mode.tool().input_schema,
-            sequential=any(tool.tool_def.sequential for tool in inner.values()),
+            description=scripts.describe(_specs(inner)),
+            parameters_json_schema=scripts.input_schema,
+            sequential=self.sessions or any(tool.tool_def.sequential for tool in inner.values()),
         )
         script_tool = _ScriptTool(
             toolset=self,
@@ -93,67 +143,78 @@ class CodeModeToolset(WrapperToolset[Any]):
             args_validator_func=self._note_arrival,
             inner=inner,
         )
-        # A direct call's approval needs no journal, and so outlasts this process. But it skips our gate.
+        # A direct call can be approved, edited or denied by itself. But it skips our gate.
         also = {
             name for name, tool in inner.items() if tool.tool_def.defer and not self.mode.gate.names(name)
         }
         direct = {name: tool for name, tool in tools.items() if name not in inner or name in also}
         return {**direct, ModelTool.name: script_tool}
 
-    def _note_arrival(self, ctx: RunContext[Any], script: str) -> None:
-        """Tells a script that is approved as a whole, before it starts, from one whose journal is lost."""
+    def _note_arrival(self, ctx: RunContext[Any], **_: object) -> None:
+        """Tells a script that is approved as a whole, before it starts, from one whose ledger is lost."""
         if not ctx.tool_call_approved:
-            self._keep(_identity(ctx, script), _Progress())
-
-    def _keep(self, identity: object, progress: _Progress) -> None:
-        self.paused[identity] = progress
-        if len(self.paused) > MAX_PAUSED:
-            self.paused.popitem(last=False)
+            self._memory.mark(_identity(ctx))
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         if not isinstance(tool, _ScriptTool):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
-        script = tool_args["script"]
-        identity = _identity(ctx, script)
-        if ctx.tool_call_approved and identity not in self.paused:
+        turn = Turn(
+            tool_args["script"],
+            _specs(tool.inner),
+            tool_args.get("resume"),
+            conversation=(ctx.user_id, ctx.conversation_id),
+            step=_step(ctx),
+            files=self.files(ctx) if self.files else None,
+            report=partial(_emit, ctx),
+        )
+        notes = _notes_in(ctx)
+        if paused := self._claim(ctx, notes):
+            turn.ledger, turn.approved = paused.ledger, paused.waiting if ctx.tool_call_approved else ()
+        calls = _Calls(self.wrapped, tool, ctx, turn, paused.content if paused else [])
+        result = await self._memory.scripts.run(turn, calls.make)
+        for message, part, _ in notes:  # They have served, so the model need not see them.
+            message.parts = [other for other in message.parts if other is not part]
+        if result.pending:
+            waiting = [str(call.pause_id) for call in result.pending]
+            saved = _Paused(ledger=result.ledger, waiting=waiting, content=calls.content).model_dump_json()
+            ctx.enqueue(messages.TextContent("A script was paused here.", metadata={_identity(ctx): saved}))
+            raise ApprovalRequired(_question(result.pending))
+        return _reply(ctx, result, calls.content)
+
+    def _claim(self, ctx: RunContext[Any], notes: list[tuple[Any, Any, str]]) -> _Paused | None:
+        """Where the script is paused, or None if it has not started."""
+        marks, identity = self._memory.marks, _identity(ctx)
+        is_new = identity in marks or not ctx.tool_call_approved
+        marks.pop(identity, None)
+        if not notes and is_new:
+            return None
+        if not notes or digest(saved := notes[-1][2]) in marks:
             raise ToolFailed(_FORGOTTEN)
-        progress = self.paused.pop(identity, _Progress())
-        calls = _Calls(self.wrapped, tool, ctx, progress.content)
-        if progress.waiting is not None and ctx.tool_call_approved:
-            progress.journal[progress.waiting] = await calls.make_approved(progress.journal[progress.waiting])
-        attempt = Attempt(self.mode, progress.journal, _STOPS)
-        try:
-            result = await attempt.run(script, _specs(tool.inner), calls.make)
-        except ApprovalRequired as request:
-            self._keep(identity, _Progress(attempt.journal, attempt.stopped_at, progress.content))
-            entry = attempt.stopping_call
-            asked = {"tool": entry["tool"], "arguments": journal.arguments_of(entry)}
-            raise ApprovalRequired({**(request.metadata or {}), **asked}) from None
-        except CallDeferred:
-            raise _cannot_wait(attempt.stopping_call) from None
-        except Diverged as error:
-            raise ToolFailed(str(error)) from None
-        if not result.ok:
-            raise ToolFailed(result.text)
-        text, shown = content_of(result)
-        images = [BinaryContent(image.data, media_type=image.mime_type) for image in shown]
-        return ToolReturn(text, content=[*progress.content, *images] or None)
+        self._memory.mark(digest(saved))
+        return _Paused.model_validate_json(saved)
 
 
 @dataclass
 class CodeModeCapability(AbstractCapability[Any]):
-    """Offers all of an agent's tools to scripts."""
+    """Offers all of an agent's tools to scripts. The parameters are those of `CodeModeToolset`."""
 
     mode: CodeMode = field(default_factory=CodeMode)
-    paused: Paused = field(default_factory=OrderedDict, repr=False)
+    _: KW_ONLY
+    sessions: bool = False
+    files: Callable[[RunContext[Any]], Files] | None = None
+
+    def __post_init__(self) -> None:
+        self._memory = _Memory(self.mode, self.sessions)
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")  # so that others' guards still see each call
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
-        return CodeModeToolset(toolset, self.mode, self.paused)
+        return CodeModeToolset(
+            toolset, self.mode, sessions=self.sessions, files=self.files, _memory=self._memory
+        )
 
 
 class _Calls:
@@ -164,56 +225,82 @@ class _Calls:
         toolset: AbstractToolset[Any],
         tool: _ScriptTool,
         ctx: RunContext[Any],
+        turn: Turn,
         content: list[messages.UserContent],
     ) -> None:
         assert ctx.tool_manager
-        self._ctx, self._content, self._under_way = ctx, content, 0
+        self.content = content
+        self._ctx, self._turn, self._under_way = ctx, turn, 0
         self._manager = replace(ctx.tool_manager, toolset=toolset, tools=tool.inner)
-        in_turn = tool.tool_def.sequential or self._manager.get_parallel_execution_mode() == "sequential"
-        self._turn = anyio.Lock() if in_turn else nullcontext()
+        in_turn = any(one.tool_def.sequential for one in tool.inner.values())
+        in_turn = in_turn or self._manager.get_parallel_execution_mode() == "sequential"
+        self._lock = anyio.Lock() if in_turn else nullcontext()
 
-    async def make(self, name: str, arguments: Arguments, approved: bool = False) -> Any:
-        ctx = self._ctx
-        async with self._turn:
-            self._under_way += 1
-            try:
-                if ctx.usage_limits:  # the script itself is one more
-                    projected = replace(ctx.usage, tool_calls=ctx.usage.tool_calls + self._under_way + 1)
-                    ctx.usage_limits.check_before_tool_call(projected)
-                result = await self._manager.handle_call(
-                    messages.ToolCallPart(name, arguments, f"{ctx.tool_call_id}-{uuid4().hex[:8]}"),
-                    approved=approved,
-                    metadata=ctx.tool_call_metadata if approved else None,
-                    wrap_validation_errors=False,
-                )
-            finally:
-                self._under_way -= 1
+    async def make(self, name: str, arguments: Arguments) -> Any:
+        try:
+            async with self._lock:
+                result = await self._handle(name, arguments)
+        except ApprovalRequired as request:
+            raise Pause(request.metadata) from None
+        except CallDeferred:
+            raise UserError(f"a script cannot wait for {name}; keep that tool out of code mode") from None
         if isinstance(result, ToolDenied):
-            raise PermissionError(result.message)
+            raise Rejected(result.message)
         if isinstance(result, ToolReturn):
-            self._content += [result.content] if isinstance(result.content, str) else result.content or ()
+            self.content += [result.content] if isinstance(result.content, str) else result.content or ()
             result = result.return_value
         if isinstance(result, BinaryContent) and result.is_image:
             return Image(result.data, result.media_type)
         return result
 
-    async def make_approved(self, entry: Entry) -> Entry:
-        """The very call that the person saw, whatever the script does when it runs again."""
+    async def _handle(self, name: str, arguments: Arguments) -> Any:
+        ctx, approved = self._ctx, bool(self._turn.answered_call)
+        if self._turn.stop and not approved:  # It came while this call waited for the lock.
+            raise Pause
+        self._under_way += 1
         try:
-            outcome = await self.make(entry["tool"], journal.arguments_of(entry), approved=True)
-        except ApprovalRequired:  # it wants another, and will say so when the script reaches it
-            return entry
-        except CallDeferred:
-            raise _cannot_wait(entry) from None
-        except _STOPS:
-            raise
-        except Exception as error:
-            outcome = error
-        return journal.settled(entry, outcome)
+            if ctx.usage_limits:  # the script itself is one more
+                projected = replace(ctx.usage, tool_calls=ctx.usage.tool_calls + self._under_way + 1)
+                ctx.usage_limits.check_before_tool_call(projected)
+            return await self._manager.handle_call(
+                messages.ToolCallPart(name, arguments, f"{ctx.tool_call_id}-{uuid4().hex[:8]}"),
+                approved=approved,
+                metadata=ctx.tool_call_metadata if approved else None,
+                wrap_validation_errors=False,
+            )
+        finally:
+            self._under_way -= 1
 
 
-def _cannot_wait(call: Entry) -> UserError:
-    return UserError(f"a script cannot wait for {call['tool']}; keep that tool out of code mode")
+async def _emit(ctx: RunContext[Any], data: dict[str, Any]) -> None:
+    event: Any = (_CapabilityEvent if ctx.attributed_capability_id else _ToolsetEvent)(data=data)
+    await ctx.emit(event)
+
+
+def _question(pending: list[Call]) -> dict[str, Any]:
+    """One answer covers them all, so `tool` and `arguments` too must show them all."""
+    calls = [
+        {**_metadata_of(call), "tool": call.tool, "arguments": encoding.plain(call.arguments)}
+        for call in pending
+    ]
+    together = {"tool": ", ".join(call.tool for call in pending), "arguments": {"calls": calls}}
+    return {**(calls[0] if len(calls) == 1 else together), "calls": calls}
+
+
+def _metadata_of(call: Call) -> dict[str, Any]:
+    return next((one for one in (call.pause.args if call.pause else ()) if isinstance(one, dict)), {})
+
+
+def _reply(ctx: RunContext[Any], result: Result, content: list[messages.UserContent]) -> ToolReturn[str]:
+    text, shown = content_of(result)
+    metadata = {"files": result.files} if result.files else None
+    if result.ok:
+        images = [BinaryContent(image.data, media_type=image.mime_type) for image in shown]
+        return ToolReturn(text, content=[*content, *images] or None, metadata=metadata)
+    if not metadata:
+        raise ToolFailed(text)
+    name, call_id = ctx.tool_name or ModelTool.name, str(ctx.tool_call_id)
+    raise ToolFailedError(messages.ToolReturnPart(name, text, call_id, metadata=metadata, outcome="failed"))
 
 
 def _suits_scripts(tool: ToolDefinition) -> bool:
@@ -229,7 +316,29 @@ def _specs(tools: dict[str, ToolsetTool[Any]]) -> list[Spec]:
     return [Spec(d.name, d.description or "", d.parameters_json_schema, d.return_schema) for d in definitions]
 
 
-def _identity(ctx: RunContext[Any], script: str) -> object:
-    """Some providers number their calls from zero, so an id alone could be another conversation's."""
+def _step(ctx: RunContext[Any]) -> float | None:
     responses = (message for message in reversed(ctx.messages) if isinstance(message, messages.ModelResponse))
-    return next((response.timestamp for response in responses), None), ctx.tool_call_id, script
+    return next((response.timestamp.timestamp() for response in responses), None)
+
+
+def _identity(ctx: RunContext[Any]) -> str:
+    """Some providers number their calls from zero, so an id alone could be another conversation's."""
+    return f"codemode {_step(ctx)} {ctx.tool_call_id}"
+
+
+def _notes_in(ctx: RunContext[Any]) -> list[tuple[Any, Any, str]]:
+    """Where this script's pauses are written, oldest first: each message, its part, and what was saved.
+
+    A pause adds a message and changes none, because many applications store only a run's new messages.
+    """
+    queued = (message for pending in ctx.pending_messages or () for message in pending.messages)
+    identity = _identity(ctx)
+    return [
+        (message, part, item.metadata[identity])
+        for message in (*ctx.messages, *queued)
+        for part in message.parts
+        if isinstance(part, messages.UserPromptPart) and not isinstance(part.content, str)
+        for item in part.content
+        if isinstance(item, messages.TextContent) and isinstance(item.metadata, dict)
+        if identity in item.metadata
+    ]

@@ -1,16 +1,13 @@
 """A framework's tools, as a script and a model see them. The framework itself makes the calls."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from codemode.facade import CodeMode
-from codemode.tools.arguments import Arguments
+from codemode.tools import encoding
+from codemode.tools.arguments import Arguments, Parameters
+from codemode.tools.schemas import SchemaParameters
 from codemode.tools.tool import Tool
-
-_ADVICE = (
-    "If a person denies a call, the script ends there. The calls before it were made: do not repeat them."
-)
 
 
 class Spec(NamedTuple):
@@ -18,17 +15,28 @@ class Spec(NamedTuple):
     description: str
     input_schema: dict[str, Any]
     output_schema: dict[str, Any] | None = None
+    takes_json_only: bool = False
 
     def tool(self, call: Callable[[str, Arguments], Any]) -> Tool:
-        return Tool(
+        kind = Tool if self.takes_json_only else _PythonTool
+        return kind(
             self.name, self.description, self.input_schema, partial(call, self.name), self.output_schema
         )
 
 
-def refuse_own_tools(mode: CodeMode) -> None:
-    if mode.catalogue.everything:
-        raise ValueError("give the tools to the framework, not to this CodeMode, or it could not guard them")
+class _PythonParameters(SchemaParameters):
+    def check(self, arguments: Arguments) -> Arguments:
+        try:
+            return super().check(arguments)
+        except TypeError:
+            if self.fault() or not encoding.is_tagged(encoding.encode(arguments)):
+                raise
+        # A schema cannot judge what JSON cannot hold, such as bytes. The framework's own validation can.
+        self.check_names(arguments)
+        return arguments
 
 
-def describe(mode: CodeMode, specs: Iterable[Spec]) -> str:
-    return f"{mode.tool().description_with(spec.tool(lambda *_: None) for spec in specs)}\n\n{_ADVICE}"
+class _PythonTool(Tool):
+    @cached_property
+    def parameters(self) -> Parameters:
+        return _PythonParameters(self.name, self.input_schema)

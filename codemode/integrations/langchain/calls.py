@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -14,7 +14,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 
-from codemode.integrations.langchain.internals import Runtime
+from codemode.integrations.langchain.internals import Runtime, acts_on_calls, writing_to
 from codemode.tools.arguments import Arguments
 
 Middleware = AgentMiddleware[Any, Any, Any]
@@ -26,11 +26,16 @@ class UnsuitableTool(TypeError):
     """It needs something of the graph that it cannot have inside a script."""
 
 
+class Withheld(RuntimeError):
+    """Middleware answered a call with an error, and did not let it reach its tool."""
+
+
 class Calls:
     """`tools` come from `watched`, and `guards` from `guards_among`."""
 
     def __init__(self, tools: list[BaseTool], guards: list[Middleware], runtime: Runtime | None) -> None:
         self._guards, self._runtime = guards, runtime
+        self._context = copy_context()
         self._node = ToolNode(
             tools,
             handle_tool_errors=False,
@@ -38,15 +43,21 @@ class Calls:
             awrap_tool_call=partial(self._guard, "awrap_tool_call"),
         )
 
+    def write(self, chunk: Any) -> None:
+        """To the agent's own custom stream. From the subgraph, only `subgraphs=True` would show it."""
+        if self._runtime:
+            self._context.copy().run(self._runtime.stream_writer, chunk)
+
     def make(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, self._node.invoke(_request(name, arguments)))
+        return _value(name, self._node.invoke(_request(name, arguments), writing_to(self.write)))
 
     async def make_async(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, await self._node.ainvoke(_request(name, arguments)))
+        return _value(name, await self._node.ainvoke(_request(name, arguments), writing_to(self.write)))
 
     def _guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
         if outer := self._runtime:  # tools expect the agent's state, not the script's subgraph's
-            runtime = replace(outer, config=request.runtime.config, tool_call_id=request.runtime.tool_call_id)
+            own = request.runtime
+            runtime = replace(outer, config=own.config, tool_call_id=own.tool_call_id, stream_writer=self.write)
             request = replace(request, state=outer.state, runtime=runtime)
         for guard in reversed(self._guards):
             handler = partial(
@@ -65,7 +76,7 @@ def _value(name: str, output: Any) -> Any:
         raise UnsuitableTool(f"{name} returns a Command; give it to the agent, not to codemode_tool")
     message, seen = output["messages"][-1], _seen.get()
     if message.status == "error":
-        raise RuntimeError(message.text)
+        raise (RuntimeError if "began" in seen else Withheld)(message.text)
     # What middleware has rewritten, perhaps to hide something, must not arrive in its first form.
     return seen["value"] if "value" in seen and seen["content"] == message.content else message.content
 
@@ -81,9 +92,11 @@ def watched(tool: BaseTool) -> BaseTool:
 
     def watch(key: str, method: Callable[..., Any]) -> Callable[..., Any]:
         async def awaited(*args: Any, **kwargs: Any) -> Any:
+            _seen.get()["began"] = True
             return note(key, await method(*args, **kwargs))
 
         def called(*args: Any, **kwargs: Any) -> Any:
+            _seen.get()["began"] = True
             return note(key, method(*args, **kwargs))
 
         return wraps(method)(awaited if inspect.iscoroutinefunction(method) else called)
@@ -105,10 +118,11 @@ def _for_each_call(middleware: Middleware) -> Middleware:
     if isinstance(middleware, HumanInTheLoopMiddleware):
         middleware = copy.copy(middleware)
         middleware.interrupt_mode = "per_call"
-    elif _overrides(middleware, "after_model", "aafter_model"):
+    elif _overrides(middleware, "after_model", "aafter_model") and acts_on_calls(middleware):
         raise ValueError(
             f"{middleware.name} acts on the model's messages, so it cannot guard a script's calls. "
-            "Give it, and any tools that it guards, to the agent alone"
+            "Give it, and any tools that it guards, to the agent alone. If no other middleware is left for "
+            "codemode_tool, pass middleware=[]"
         )
     return middleware
 

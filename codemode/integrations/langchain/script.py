@@ -1,112 +1,176 @@
-"""Runs one script as a subgraph, so that the agent's checkpointer keeps its journal.
+"""Runs one script as a subgraph, so that the agent's checkpointer keeps its ledger.
 
 A call that interrupts is made again in a step of its own, where the person's answer can reach no other call.
+The script is then resumed, and that call is given what came of the step.
 """
 
-from typing import Any, TypedDict
+from collections.abc import Generator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Annotated, Any, TypedDict
 
 from langchain_core.runnables import RunnableLambda
-from langchain_core.tools import ToolException
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 from langgraph.graph import END, START, StateGraph
+from langgraph.types import Send, interrupt
 
-from codemode.facade import CodeMode
-from codemode.integrations import journal
-from codemode.integrations.journal import Attempt, Diverged, Entry
-from codemode.integrations.langchain.calls import Calls, UnsuitableTool
+from codemode.integrations.langchain import outcomes
+from codemode.integrations.langchain.calls import Calls, UnsuitableTool, Withheld
 from codemode.integrations.langchain.internals import Runtime, left_a_graph, own_checkpoints
-from codemode.integrations.specs import Spec
+from codemode.integrations.langchain.outcomes import Outcome
+from codemode.integrations.scripts import Rejected, Scripts, Turn
 from codemode.model_tool.content import content_of
-from codemode.runtime.result import Result
+from codemode.runtime.result import Call, Result
+from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
+from codemode.tools.gate import Pause
 
-_STOPS = (GraphBubbleUp, UnsuitableTool)
+STOPS = (GraphBubbleUp, UnsuitableTool)
+
+
+class _Waiting(TypedDict):
+    id: str
+    tool: str
+    arguments: str
+    shown: str
+    is_for_gate: bool
+
+
+class Reply(TypedDict):
+    ok: bool
+    content: Any
+    files: dict[str, bytes]
+
+
+def _merge(old: dict[str, Outcome], new: dict[str, Outcome | None]) -> dict[str, Outcome]:
+    return {pause_id: outcome for pause_id, outcome in (old | new).items() if outcome}
 
 
 class _State(TypedDict, total=False):
-    journal: list[Entry]
-    waiting: int | None
-    ok: bool
-    content: Any
+    ledger: str | None
+    waiting: list[_Waiting]
+    outcomes: Annotated[dict[str, Any], _merge]
+    """By pause id, those that the script has not been given yet."""
+    reply: Reply
 
 
 class Script:
-    def __init__(self, source: str, mode: CodeMode, specs: list[Spec], calls: Calls) -> None:
-        self._source, self._mode, self._specs, self._calls = source, mode, specs, calls
+    def __init__(self, scripts: Scripts, turn: Turn, calls: Calls) -> None:
+        self._scripts, self._first_turn, self._calls = scripts, turn, calls
         graph = StateGraph(_State)
         graph.add_node("script", RunnableLambda(self._attempt, self._attempt_async))
         graph.add_node("call", RunnableLambda(self._ask, self._ask_async))
         graph.add_edge(START, "script").add_edge("call", "script")
-        graph.add_conditional_edges("script", lambda state: END if state["waiting"] is None else "call")
+        graph.add_conditional_edges("script", lambda s: [Send("call", one) for one in s["waiting"]] or END)
         self._graph = graph.compile(name="codemode")
 
-    def run(self, runtime: Runtime | None) -> Any:
-        return _reply(self._graph.invoke({"journal": []}, own_checkpoints(runtime)))
+    def run(self, runtime: Runtime | None) -> Reply:
+        return _reply(self._graph.invoke({"ledger": None}, own_checkpoints(runtime)))
 
-    async def run_async(self, runtime: Runtime | None) -> Any:
-        return _reply(await self._graph.ainvoke({"journal": []}, own_checkpoints(runtime)))
+    async def run_async(self, runtime: Runtime | None) -> Reply:
+        return _reply(await self._graph.ainvoke({"ledger": None}, own_checkpoints(runtime)))
 
     def _attempt(self, state: _State) -> _State:
-        attempt = Attempt(self._mode, state["journal"], _STOPS)
-        try:
-            return _ended(attempt.run_sync(self._source, self._specs, self._calls.make))
-        except (GraphInterrupt, Diverged) as stop:
-            return _stopped(attempt, stop)
+        turn, left = self._turn(state), dict(state["outcomes"])
+
+        def call(name: str, arguments: Arguments) -> Any:
+            if pause_id := turn.answered_call:
+                return outcomes.deliver(left.pop(pause_id))
+            with _pausing(name):
+                return self._calls.make(name, arguments)
+
+        return _after(self._scripts.run_sync(turn, call), state, left)
 
     async def _attempt_async(self, state: _State) -> _State:
-        attempt = Attempt(self._mode, state["journal"], _STOPS)
-        try:
-            return _ended(await attempt.run(self._source, self._specs, self._calls.make_async))
-        except (GraphInterrupt, Diverged) as stop:
-            return _stopped(attempt, stop)
+        turn, left = self._turn(state), dict(state["outcomes"])
 
-    def _ask(self, state: _State) -> _State:
+        async def call(name: str, arguments: Arguments) -> Any:
+            if pause_id := turn.answered_call:
+                return outcomes.deliver(left.pop(pause_id))
+            with _pausing(name):
+                return await self._calls.make_async(name, arguments)
+
+        return _after(await self._scripts.run(turn, call), state, left)
+
+    def _turn(self, state: _State) -> Turn:
+        answers = state["outcomes"]
+        stop = next((Rejected(one["rejected"]) for one in answers.values() if "rejected" in one), None)
+        return replace(self._first_turn, ledger=state["ledger"], approved=set(answers), stop=stop)
+
+    def _ask(self, call: Any) -> _State:
+        if call["is_for_gate"]:
+            return _ask_for_gate(call)
         try:
-            return _answered(state, self._calls.make(*_waiting_call(state)))
+            return _answered(call, self._calls.make(call["tool"], _arguments(call)))
         except Exception as error:
-            return _answered(state, error)
+            return _answered(call, error)
 
-    async def _ask_async(self, state: _State) -> _State:
+    async def _ask_async(self, call: Any) -> _State:
+        if call["is_for_gate"]:
+            return _ask_for_gate(call)
         try:
-            return _answered(state, await self._calls.make_async(*_waiting_call(state)))
+            return _answered(call, await self._calls.make_async(call["tool"], _arguments(call)))
         except Exception as error:
-            return _answered(state, error)
+            return _answered(call, error)
 
 
-def _reply(state: Any) -> Any:
-    if "content" not in state:
-        raise UnsuitableTool("a tool interrupted, but this script is not inside a graph")
-    if not state["ok"]:
-        raise ToolException(state["content"])
-    return state["content"]
+@contextmanager
+def _pausing(name: str) -> Generator[None]:
+    try:
+        yield
+    except GraphInterrupt as stop:
+        if left_a_graph(stop):  # its finished steps would run again
+            raise UnsuitableTool(
+                f"{name} runs a graph that interrupts; give it to the agent, not to codemode_tool"
+            ) from None
+        raise Pause from None
 
 
-def _ended(result: Result) -> _State:
+def _after(result: Result, state: _State, left: dict[str, Outcome]) -> _State:
+    if result.pending:
+        given = dict.fromkeys(state["outcomes"].keys() - left.keys())
+        return {"ledger": result.ledger, "waiting": [*map(_waiting, result.pending)], "outcomes": given}
+    result.notes += (
+        f"{outcome['call']} was approved and made, though the script did not come to it again."
+        for outcome in left.values()
+        if "value" in outcome or "in_doubt" in outcome
+    )
     text, shown = content_of(result)
     images = [{"type": "image", "base64": one.base64, "mime_type": one.mime_type} for one in shown]
     content = [{"type": "text", "text": text}, *images] if images else text
-    return {"journal": [], "waiting": None, "ok": result.ok, "content": content}
+    reply = Reply(ok=result.ok, content=content, files=result.files)
+    return {"ledger": None, "waiting": [], "outcomes": dict.fromkeys(state["outcomes"]), "reply": reply}
 
 
-def _stopped(attempt: Attempt, stop: Exception) -> _State:
-    if isinstance(stop, Diverged):
-        return {"journal": [], "waiting": None, "ok": False, "content": str(stop)}
-    if left_a_graph(stop):  # its finished steps would run again
-        name = attempt.stopping_call["tool"]
-        raise UnsuitableTool(
-            f"{name} runs a graph that interrupts; give it to the agent, not to codemode_tool"
-        )
-    return {"journal": attempt.journal, "waiting": attempt.stopped_at}
+def _waiting(call: Call) -> _Waiting:
+    return _Waiting(
+        id=str(call.pause_id),
+        tool=call.tool,
+        arguments=call.encoded_arguments.decode(),
+        shown=str(call),
+        is_for_gate=call.paused_by != "tool",
+    )
 
 
-def _waiting_call(state: Any) -> tuple[str, Arguments]:
-    entry = state["journal"][state["waiting"]]
-    return entry["tool"], journal.arguments_of(entry)
+def _arguments(call: _Waiting) -> Any:
+    return encoding.decode(call["arguments"].encode())
 
 
-def _answered(state: Any, outcome: Any) -> _State:
-    if isinstance(outcome, _STOPS) or is_invalid_resume(outcome):
+def _ask_for_gate(call: _Waiting) -> _State:
+    """The CodeMode's own approver has paused it, so the call itself is made when the script goes on."""
+    answer = interrupt({"type": "tool_approval", "name": call["tool"], "args": _arguments(call)})
+    if answer is True or answer == {"type": "approve"}:
+        return {"outcomes": {call["id"]: {"call": call["shown"]}}}
+    return _answered(call, Withheld(f"{call['shown']} was not approved."))
+
+
+def _answered(call: _Waiting, outcome: Any) -> _State:
+    if isinstance(outcome, STOPS) or is_invalid_resume(outcome):
         raise outcome
-    entries = list(state["journal"])
-    entries[state["waiting"]] = journal.settled(entries[state["waiting"]], outcome)
-    return {"journal": entries}
+    return {"outcomes": {call["id"]: {"call": call["shown"], **outcomes.of(outcome)}}}
+
+
+def _reply(state: Any) -> Reply:
+    if "reply" not in state:
+        raise UnsuitableTool("a tool interrupted, but this script is not inside a graph")
+    return state["reply"]  # type: ignore[no-any-return]
