@@ -27,7 +27,6 @@ class FunctionParameters(Parameters):
         others = next((p for p in every if p.kind is _Parameter.VAR_KEYWORD), None)
 
         self.tool = tool
-        self._returns = signature.return_annotation
         self._positional_only = [p for p in named if p.kind is _Parameter.POSITIONAL_ONLY]
         self._fields = {p.name: self._field(p) for p in named}
         self._validators = {name: self._validator(name, field) for name, field in self._fields.items()}
@@ -47,18 +46,9 @@ class FunctionParameters(Parameters):
         ]
         super().__init__(tool, self._fields, required, others is not None)
 
-    def _resolve(self, annotation: Any) -> Any:
-        if annotation is _Parameter.empty:
-            return Any
-        source = underlying(self._function)
-        names = getattr(source, "__globals__", None) or getattr(inspect.getmodule(source), "__dict__", {})
-        # One at a time, so that a type which is unknown spoils no other.
-        holder = SimpleNamespace(__annotations__={"type": annotation})
-        return get_type_hints(holder, names, {}, include_extras=True)["type"]
-
     def _field(self, parameter: inspect.Parameter) -> FieldInfo:
         try:
-            annotation = self._resolve(parameter.annotation)
+            annotation = _resolve(parameter.annotation, self._function)
         except NameError as error:
             raise self.refusal(
                 f"cannot be a tool: the type of {parameter.name!r} is unknown ({error}). "
@@ -131,12 +121,23 @@ class FunctionParameters(Parameters):
             part.pop("title", None)
         return schema
 
-    def output_schema(self) -> dict[str, Any] | None:
-        try:
-            adapter = pydantic.TypeAdapter(self._resolve(self._returns))
-            return adapter.json_schema(mode="serialization", by_alias=False) or None
-        except (NameError, pydantic.PydanticUserError):  # only a hint for the model, so go without
-            return None
+
+def return_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    try:
+        adapter = pydantic.TypeAdapter(_resolve(inspect.signature(function).return_annotation, function))
+        return adapter.json_schema(mode="serialization", by_alias=False) or None
+    except (NameError, pydantic.PydanticUserError):  # only a hint for the model, so go without
+        return None
+
+
+def _resolve(annotation: Any, function: Callable[..., Any]) -> Any:
+    if annotation is _Parameter.empty:
+        return Any
+    source = underlying(function)
+    names = getattr(source, "__globals__", None) or getattr(inspect.getmodule(source), "__dict__", {})
+    # One at a time, so that a type which is unknown spoils no other.
+    holder = SimpleNamespace(__annotations__={"type": annotation})
+    return get_type_hints(holder, names, {}, include_extras=True)["type"]
 
 
 def _fixed_keywords(function: Any) -> set[str]:

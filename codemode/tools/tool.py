@@ -79,7 +79,7 @@ class Tool:
         inline: bool = False,
     ) -> Self:
         """A tool whose parameters, types and description are those of `function`."""
-        from codemode.tools.functions import FunctionParameters
+        from codemode.tools.functions import FunctionParameters, return_schema
 
         name = name or name_of(function)
         if name == "<lambda>":
@@ -90,7 +90,7 @@ class Tool:
             (inspect.getdoc(_without_partial(function)) or "") if description is None else description,
             parameters.input_schema(),
             parameters.call,
-            parameters.output_schema(),
+            return_schema(function),
             read_only,
             inline,
         )

@@ -103,6 +103,8 @@ def _spec(tool: BaseTool) -> Spec:
         schema = schema.model_json_schema()
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
     returns = return_schema(function) if function else None
+    if returns and returns.get("title") == "ToolMessage":  # A script gets its content.
+        returns = None
     if returns and tool.response_format == "content_and_artifact":  # A script gets only the content.
         content = returns.get("prefixItems", [None])[0]
         returns = content and {**content, "$defs": returns.get("$defs", {})}

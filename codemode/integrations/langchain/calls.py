@@ -57,7 +57,9 @@ class Calls:
     def _guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
         if outer := self._runtime:  # tools expect the agent's state, not the script's subgraph's
             own = request.runtime
-            runtime = replace(outer, config=own.config, tool_call_id=own.tool_call_id, stream_writer=self.write)
+            runtime = replace(
+                outer, config=own.config, tool_call_id=own.tool_call_id, stream_writer=self.write
+            )
             request = replace(request, state=outer.state, runtime=runtime)
         for guard in reversed(self._guards):
             handler = partial(

@@ -21,6 +21,12 @@ def data_mode():
         yield cm
 
 
+@pytest.fixture(scope="package")
+def file_mode():
+    with CodeMode(policy="data") as cm:
+        yield cm
+
+
 @pytest.fixture
 def corpus():
     """Each script, with its expected output and value, after a reset of the shop."""

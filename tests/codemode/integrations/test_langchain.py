@@ -1,18 +1,25 @@
 import asyncio
+import re
 from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolCallLimitMiddleware, wrap_tool_call
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    TodoListMiddleware,
+    ToolCallLimitMiddleware,
+    wrap_tool_call,
+)
 from langchain.tools import InjectedState, InjectedToolCallId, ToolRuntime, tool
 from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
-from codemode import CodeMode
+from codemode import CodeMode, Pause
 from codemode.integrations.langchain import UnsuitableTool, codemode_tool
 from tests.corpus import shop_tools
 
@@ -77,7 +84,7 @@ def test_the_corpus_gives_its_results(data_mode, check_corpus_text, invoke):
 def test_it_works_outside_a_graph_and_values_keep_their_types(mode, bank, invoke):
     one_tool = codemode_tool(bank, mode)
     assert invoke(one_tool, {"script": "[tools.note('12'), tools.note('{}')]"}) == '["12", "{}"]'
-    assert list(one_tool.args) == ["script"] and "amount: int" in one_tool.description
+    assert list(one_tool.args) == ["script", "resume"] and "amount: int" in one_tool.description
     failed = invoke(one_tool, calling("1/0").tool_calls[0])
     assert failed.status == "error" and "ZeroDivisionError" in failed.content
 
@@ -211,3 +218,116 @@ def test_patterns_name_the_frameworks_tools(bank, made):
     assert made == ["a"]
     with pytest.raises(ValueError, match="Did you mean 'pay'"):
         codemode_tool(bank, CodeMode(deny=["pya"]))
+
+
+def test_a_rejection_ends_the_script_and_a_fix_repeats_nothing(mode, bank, made, invoke):
+    guards = [HumanInTheLoopMiddleware({"note": {"allowed_decisions": ["approve", "reject"]}})]
+    script = """
+import asyncio
+await asyncio.gather(tools.note("a"), tools.note("b"), return_exceptions=True)
+await tools.charge()
+"""
+
+    def charge() -> None:
+        """Charges."""
+        made.append("charged")
+
+    one_tool = codemode_tool([*bank, charge], mode, middleware=guards)
+    agent = agent_for(script, one_tool, checkpointer=InMemorySaver())
+    questions = {q.value["args"]["text"]: q.id for q in invoke(agent, START_OF_CHAT, THREAD)["__interrupt__"]}
+    answers = {questions["a"]: {"type": "approve"}, questions["b"]: {"type": "reject"}}
+    failed = reply(invoke(agent, Command(resume=answers), THREAD))
+    assert made == ["a"] and failed.status == "error"
+    assert 'note(text="a") completed' in failed.content and 'note(text="b") was refused' in failed.content
+    resume = re.search(r'"resume": "(\w+)"', failed.content)[1]
+    assert invoke(one_tool, {"script": "tools.note('a')", "resume": resume}).startswith("a\n")
+    assert "no run to resume" in invoke(one_tool, {"script": "tools.charge()", "resume": resume})
+    assert made == ["a"]
+
+
+def test_the_model_learns_of_an_approved_call_that_the_script_strays_from(mode, bank, made):
+    script = "import time; tools.pay(time.time_ns())"
+    agent = agent_for(script, codemode_tool(bank, mode), checkpointer=InMemorySaver())
+    [question] = agent.invoke(START_OF_CHAT, THREAD)["__interrupt__"]
+    said = reply(agent.invoke(Command(resume=True), THREAD)).content
+    assert made == [question.value] and f"pay(amount={question.value}) was approved and made" in said
+
+
+def test_the_gates_own_pause_is_an_interrupt(bank, made, invoke):
+    def later(call):
+        raise Pause
+
+    with CodeMode(ask=["note"], approve=later) as cm:
+        script = "for text in 'abc':\n  try: tools.note(text)\n  except Exception: pass"
+        agent = agent_for(script, codemode_tool(bank, cm), checkpointer=InMemorySaver())
+        assert invoke(agent, START_OF_CHAT, THREAD)["__interrupt__"][0].value["args"] == {"text": "a"}
+        invoke(agent, Command(resume=True), THREAD)
+        assert "not approved" in reply(invoke(agent, Command(resume="no"), THREAD)).content
+    assert made == ["a"]
+
+
+def test_return_types_are_declared_and_bytes_pass(mode):
+    @tool(response_format="content_and_artifact")
+    def read(runtime: ToolRuntime) -> tuple[bytes, dict]:
+        """Reads."""
+        return b"\xff\x00", {}
+
+    async def sizes(data: bytes) -> list[int]:
+        """Measures."""
+        return [len(data)]
+
+    one_tool = codemode_tool([read, sizes], mode)
+    assert "-> list[int]" in one_tool.description and "-> Any" not in one_tool.description
+    assert asyncio.run(one_tool.ainvoke({"script": "tools.sizes(tools.read())"})) == "[2]"
+
+
+def test_middleware_that_guards_no_call_needs_no_passing(mode, bank):
+    todos = [TodoListMiddleware()]
+    for passed in (None, todos):
+        agent = agent_for("tools.note('a')", codemode_tool(bank, mode, middleware=passed), middleware=todos)
+        assert reply(agent.invoke(START_OF_CHAT)).content == "a"
+    limits = [ToolCallLimitMiddleware(run_limit=1)]
+    with pytest.raises(ValueError, match=r"middleware=\[\]"):
+        agent_for("1", codemode_tool(bank, mode), middleware=limits).invoke(START_OF_CHAT)
+
+
+@pytest.mark.parametrize("subgraphs", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_calls_output_and_tools_own_events_are_in_the_custom_stream(mode, subgraphs, is_async):
+    def work(runtime: ToolRuntime) -> int:
+        """Works."""
+        get_stream_writer()("half")
+        runtime.stream_writer("whole")
+        return 1
+
+    async def gather(stream):
+        return [chunk async for chunk in stream]
+
+    agent = agent_for("print(tools.work(), end='')", codemode_tool([work], mode))
+    stream = (agent.astream if is_async else agent.stream)(
+        START_OF_CHAT, stream_mode="custom", subgraphs=subgraphs
+    )
+    chunks = [c[1] if subgraphs else c for c in (asyncio.run(gather(stream)) if is_async else stream)]
+    assert [chunk for chunk in chunks if isinstance(chunk, str)] == ["half", "whole"]
+    ours = [chunk["codemode"] for chunk in chunks if isinstance(chunk, dict)]
+    assert [event["type"] for event in ours] == ["call_started", "call_ended", "output"]
+    assert ours[0]["call"]["tool"] == "work" and ours[2]["text"] == "1"
+
+
+def test_a_session_is_one_threads_and_keeps_its_files_and_variables_through_a_pause(file_mode, bank, invoke):
+    one_tool = codemode_tool(bank, file_mode, sessions=True, files=lambda runtime: {"log": "a"})
+    graph = StateGraph(MessagesState).add_node("tools", ToolNode([one_tool]))
+    graph = graph.add_edge(START, "tools").compile(InMemorySaver())
+
+    def send(script, thread="1"):
+        state = invoke(graph, {"messages": [calling(script)]}, {"configurable": {"thread_id": thread}})
+        return state["messages"][-1]
+
+    failed = send("total = 0; open('log', 'a').write('b'); 1/0")
+    assert failed.status == "error" and failed.artifact == {"files": {"log": b"ab"}}
+    assert "NameError" in send("total", thread="2").content
+    send("total += 1; tools.pay(1)")
+    invoke(graph, Command(resume=True), THREAD)
+    assert send("open('out', 'w').write(open('log').read() * total)").artifact == {"files": {"out": b"ab"}}
+    with pytest.raises(ValueError, match="needs a thread"):
+        one_tool.invoke({"script": "1"})

@@ -1,4 +1,7 @@
 import asyncio
+import copy
+import json
+import re
 
 import pytest
 from pydantic_ai import (
@@ -7,6 +10,7 @@ from pydantic_ai import (
     BinaryContent,
     CallDeferred,
     DeferredToolRequests,
+    DeferredToolResults,
     FunctionToolset,
     ModelRetry,
     RunContext,
@@ -17,11 +21,17 @@ from pydantic_ai import (
     UserError,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
-from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart
-from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelResponse,
+    TextPart,
+    ToolCallPart,
+    sanitize_messages,
+)
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from codemode import CodeMode
-from codemode.integrations.pydantic_ai import CodeModeCapability, CodeModeToolset
+from codemode import CodeMode, Pause
+from codemode.integrations.pydantic_ai import CodeModeCapability, CodeModeToolset, ScriptEvent
 from tests.codemode.pictures import PNG
 from tests.corpus import shop_tools
 
@@ -127,10 +137,10 @@ got
     result, asked = run(agent, script), []
     while isinstance(result.output, DeferredToolRequests):
         [request] = result.output.metadata.values()
-        asked.append(request["arguments"].get("amount", request["tool"]))
-        assert asked[-1] not in made and "closed" not in made
+        asked.append({call["arguments"].get("amount", call["tool"]) for call in request["calls"]})
+        assert asked[-1].isdisjoint(made) and "closed" not in made
         result = answer(agent, result)
-    assert asked in ([50, 60, "close"], [60, 50, "close"])
+    assert asked == [{50, 60}, {"close"}]
     assert sorted(map(str, made)) == ["1", "50", "60", "bad", "closed", "slow"]
     assert result.output == "'no'\n[value]\n[50, 1, \"slow\", 60]"
 
@@ -144,14 +154,122 @@ def test_a_denied_call_is_not_made(mode, bank, made):
 def test_an_approval_covers_only_the_call_that_was_shown(mode, bank, made):
     agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode)])
     paused = run(agent, "import time; tools.pay(time.time_ns())")
-    assert "other arguments" in answer(agent, paused).output
-    assert made == [paused.output.metadata["call_0"]["arguments"]["amount"]]
+    assert "no approval covers" in answer(agent, paused).output and not made
 
 
-def test_without_its_journal_an_approved_script_is_not_run_again(mode, bank, made):
+def test_a_pause_is_resumed_once_and_never_without_its_ledger(mode, bank, made):
     first, second = (agent_with(tools=bank, capabilities=[CodeModeCapability(mode)]) for _ in range(2))
-    assert "no record" in answer(second, run(first, "tools.pay(1); tools.pay(50)")).output
+    paused = run(first, "tools.pay(1); tools.pay(50)")
+    approval = paused.output.build_results(approve_all=True)
+    from_a_client = sanitize_messages(paused.all_messages(), resolved_tool_call_ids=["call_0"])
+    assert "no record" in run(second, message_history=from_a_client, deferred_tool_results=approval).output
     assert made == [1]
+    assert answer(second, paused).output.startswith("50")
+    assert "no record" in answer(second, paused).output and made == [1, 50]
+
+
+def test_an_application_may_store_only_new_messages(mode, bank, made):
+    history, options = [], {"user_prompt": "tools.pay(20); tools.pay(30); tools.pay(40)"}
+    for _ in range(4):
+        agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode)])
+        result = run(agent, message_history=copy.deepcopy(history), **options)
+        history += ModelMessagesTypeAdapter.validate_json(result.new_messages_json())
+        options = {"deferred_tool_results": DeferredToolResults(approvals={"call_0": True})}
+    assert result.output.startswith("40") and made == [20, 30, 40]
+
+
+def test_gathered_calls_take_one_round_and_the_request_shows_them_all(mode, bank, made):
+    agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode)])
+    paused = run(agent, "import asyncio; await asyncio.gather(*map(tools.pay, [20, 30, 40]))")
+    request = paused.output.metadata["call_0"]
+    assert request["calls"] == [
+        {"why": "large", "tool": "pay", "arguments": {"amount": n}} for n in (20, 30, 40)
+    ]
+    assert request["arguments"] == {"calls": request["calls"]} and not made
+    assert answer(agent, paused).output == "[20, 30, 40]" and sorted(made) == [20, 30, 40]
+
+
+def test_the_gates_own_pause_is_answered_through_the_agent_and_a_replay_is_audited_as_one(
+    bank, made, tmp_path
+):
+    def later(call):
+        raise Pause
+
+    with CodeMode(ask=["note"], approve=later, audit_log=tmp_path / "log") as cm:
+        agent = agent_with(tools=bank, capabilities=[CodeModeCapability(cm)])
+        paused = answer(agent, run(agent, "tools.pay(1); tools.note('a'); tools.note('b')"))
+        assert made == [1, "a"] and paused.output.metadata["call_0"]["arguments"] == {"text": "b"}
+        assert answer(agent, paused).output.startswith("b") and made == [1, "a", "b"]
+    records = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [r["status"] for r in records if r.get("tool") == "pay" and "status" in r] == [
+        "ok",
+        "replayed",
+        "replayed",
+    ]
+
+
+def test_a_fixed_script_charges_once(mode, bank, made):
+    def fix(messages, info):
+        if len(messages) != 3:
+            return respond(messages, info)
+        resume = re.search(r'"resume": "(\w+)"', messages[-1].parts[0].content)[1]
+        return ModelResponse(
+            [ToolCallPart("codemode", {"script": "tools.pay(5); print(1)", "resume": resume})]
+        )
+
+    agent = Agent(FunctionModel(fix), tools=bank, capabilities=[CodeModeCapability(mode)])
+    assert run(agent, "tools.pay(5); prnt(1)").output.startswith("1\n") and made == [5]
+
+
+def test_one_tools_bytes_pass_to_another(mode):
+    def read() -> bytes:
+        return b"\xff\x00"
+
+    def size(data: bytes, times: int = 1) -> int:
+        return len(data) * times
+
+    agent = agent_with(tools=[read, size], capabilities=[CodeModeCapability(mode)])
+    assert run(agent, "tools.size(tools.read())").output == "2"
+    assert "valid integer" in run(agent, "tools.size(tools.read(), 'many')").output
+
+
+def test_a_session_is_one_conversations_and_a_pause_changes_its_variables_once(mode, bank, made):
+    agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode, sessions=True)])
+    run(agent, "total = 0", conversation_id="ann")
+    assert "NameError" in run(agent, "total", conversation_id="bob").output
+    answer(agent, run(agent, "total += 1; tools.pay(50)", conversation_id="ann"))
+    assert (run(agent, "total", conversation_id="ann").output, made) == ("1", [50])
+    answer(agent, run(agent, "tools.pay(60)", conversation_id="ann"), False)
+    assert "began a new session" in run(agent, "total", conversation_id="ann").output and made == [50]
+
+
+@pytest.mark.parametrize("ending", ["", "1/0"])
+def test_files_go_in_and_come_back(file_mode, ending):
+    capability = CodeModeCapability(file_mode, files=lambda ctx: {"in": ctx.deps})
+    script = f"open('out', 'wb').write(open('in', 'rb').read() * 2); {ending}"
+    reply = run(agent_with(capabilities=[capability]), script, deps=b"\xff").all_messages()[2].parts[0]
+    assert reply.metadata == {"files": {"out": b"\xff\xff"}}
+    assert reply.outcome == ("failed" if ending else "success")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_calls_and_output_are_in_the_event_stream(mode, bank, whole):
+    async def stream(messages, info):
+        script = json.dumps({"script": "print(tools.note('a'))"})
+        yield {0: DeltaToolCall("codemode", script, tool_call_id="call_0")} if len(messages) == 1 else "done"
+
+    async def listen(ctx, stream):
+        events.extend([event async for event in stream if isinstance(event, ScriptEvent)])
+
+    events, toolset = [], CodeModeToolset(FunctionToolset(bank), mode)
+    options = (
+        {"tools": bank, "capabilities": [CodeModeCapability(mode)]} if whole else {"toolsets": [toolset]}
+    )
+    run(Agent(FunctionModel(stream_function=stream), **options), "go", event_stream_handler=listen)
+    started, ended, *output = (event.data for event in events)
+    assert started == {"type": "call_started", "call": {"id": 1, "tool": "note", "arguments": {"text": "a"}}}
+    assert ended["call"]["status"] == "ok" and "".join(one["text"] for one in output) == "a\n"
+    assert {event.tool_call_id for event in events} == {"call_0"}
 
 
 def test_approving_a_whole_script_approves_none_of_its_calls(mode, bank, made):
@@ -168,7 +286,8 @@ def test_an_inline_handler_answers_without_a_pause(mode, bank, made):
         )
 
     agent = agent_with(tools=bank, capabilities=[HandleDeferredToolCalls(decide), CodeModeCapability(mode)])
-    assert "PermissionError" in run(agent, "tools.pay(50); tools.close()").output
+    script = "tools.pay(50)\ntry: tools.close()\nexcept Exception: pass\ntools.pay(1)"
+    assert "close() was refused" in run(agent, script).output
     assert made == [50]
 
 

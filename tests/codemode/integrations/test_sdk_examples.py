@@ -69,8 +69,9 @@ def test_the_openai_loop_reports_a_failure_and_keeps_variables(converse):
     assert "ZeroDivisionError" in failed["content"] and passed["content"] == "true"
 
 
-@pytest.mark.parametrize("framework", ["pydantic_ai", "langchain", "smolagents", "fastmcp"])
+@pytest.mark.parametrize("framework", ["pydantic_ai", "langchain", "openai_agents", "smolagents", "fastmcp"])
 def test_a_missing_framework_names_its_install_command(framework):
-    code = f"import sys; sys.modules[{framework!r}] = None; import codemode.integrations.{framework}"
+    module = framework.removeprefix("openai_")
+    code = f"import sys; sys.modules[{module!r}] = None; import codemode.integrations.{framework}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install" in done.stderr and f"[{framework.replace('_', '-')}]" in done.stderr
