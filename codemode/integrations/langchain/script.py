@@ -76,7 +76,7 @@ class Script:
         def call(name: str, arguments: Arguments) -> Any:
             if pause_id := turn.answered_call:
                 return outcomes.deliver(left.pop(pause_id))
-            with _pausing(name):
+            with _pausing(name, arguments):
                 return self._calls.make(name, arguments)
 
         return _after(self._scripts.run_sync(turn, call), state, left)
@@ -87,7 +87,7 @@ class Script:
         async def call(name: str, arguments: Arguments) -> Any:
             if pause_id := turn.answered_call:
                 return outcomes.deliver(left.pop(pause_id))
-            with _pausing(name):
+            with _pausing(name, arguments):
                 return await self._calls.make_async(name, arguments)
 
         return _after(await self._scripts.run(turn, call), state, left)
@@ -115,7 +115,7 @@ class Script:
 
 
 @contextmanager
-def _pausing(name: str) -> Generator[None]:
+def _pausing(name: str, arguments: Arguments) -> Generator[None]:
     try:
         yield
     except GraphInterrupt as stop:
@@ -123,7 +123,7 @@ def _pausing(name: str) -> Generator[None]:
             raise UnsuitableTool(
                 f"{name} runs a graph that interrupts; give it to the agent, not to codemode_tool"
             ) from None
-        raise Pause from None
+        raise Pause(arguments) from None
 
 
 def _after(result: Result, state: _State, left: dict[str, Outcome]) -> _State:
@@ -143,12 +143,14 @@ def _after(result: Result, state: _State, left: dict[str, Outcome]) -> _State:
 
 
 def _waiting(call: Call) -> _Waiting:
+    is_for_gate = call.paused_by != "tool"
+    arguments = call.arguments if is_for_gate or not call.pause else call.pause.args[0]
     return _Waiting(
         id=str(call.pause_id),
         tool=call.tool,
-        arguments=call.encoded_arguments.decode(),
+        arguments=encoding.encode(arguments).decode(),
         shown=str(call),
-        is_for_gate=call.paused_by != "tool",
+        is_for_gate=is_for_gate,
     )
 
 
