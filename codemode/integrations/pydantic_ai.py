@@ -18,8 +18,8 @@ from codemode.integrations.scripts import Files, Rejected, Scripts, Turn
 from codemode.integrations.specs import Spec
 from codemode.model_tool import ModelTool
 from codemode.model_tool.content import content_of
-from codemode.runtime.ledger import digest
 from codemode.runtime.result import Call, Result
+from codemode.runtime.result.ledger import digest
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require

@@ -1,4 +1,4 @@
-"""Runs a model's scripts over a framework's tools. Each adapter adds only what its framework does its own way."""
+"""Runs a model's scripts over a framework's tools. Each adapter adds what its framework does its own way."""
 
 from collections.abc import Awaitable, Callable, Collection, Generator, Hashable, Iterable, Mapping
 from contextlib import contextmanager
@@ -148,7 +148,7 @@ class Scripts:
             return None
         conversation = self._conversations[turn.conversation]
         if conversation.step != turn.step and conversation.session.paused:
-            conversation.reset()  # The model has gone on, so the framework has rejected or dropped that script.
+            conversation.reset()  # The model has gone on, so that script was rejected or dropped.
         conversation.step = turn.step
         return conversation
 
@@ -173,6 +173,9 @@ class Scripts:
         return self.refusal(_OCCUPIED)
 
     def _finish(self, turn: Turn, conversation: Conversation | None, result: Result) -> Result:
+        if turn.ledger and not turn.resume_id:  # The model sent it once, and need not hear of a second run.
+            for call in result.calls:
+                call.status = "ok" if call.status == "replayed" else call.status
         if isinstance(turn.stop, Rejected):
             result = _ended_by(turn.stop, result)
         if conversation:

@@ -161,7 +161,8 @@ def test_a_pause_is_resumed_once_and_never_without_its_ledger(mode, bank, made):
     first, second = (agent_with(tools=bank, capabilities=[CodeModeCapability(mode)]) for _ in range(2))
     paused = run(first, "tools.pay(1); tools.pay(50)")
     approval = paused.output.build_results(approve_all=True)
-    from_a_client = sanitize_messages(paused.all_messages(), resolved_tool_call_ids=["call_0"])
+    with pytest.warns(UserWarning, match="metadata"):
+        from_a_client = sanitize_messages(paused.all_messages(), resolved_tool_call_ids=["call_0"])
     assert "no record" in run(second, message_history=from_a_client, deferred_tool_results=approval).output
     assert made == [1]
     assert answer(second, paused).output.startswith("50")
@@ -321,7 +322,7 @@ def test_what_tools_show_the_model_outlasts_a_pause(mode, bank):
 
     agent = agent_with(tools=[*bank, chart, photo], capabilities=[CodeModeCapability(mode)])
     result = answer(agent, run(agent, "tools.chart(); tools.photo(); tools.pay(50)"))
-    chart_shown, photo_shown = result.all_messages()[2].parts[-1].content[-2:]
+    chart_shown, photo_shown = result.all_messages()[-2].parts[-1].content[-2:]
     assert (chart_shown, photo_shown.data) == ("a chart", PNG)
 
 
