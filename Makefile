@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-EXTRAS := mcp,http,ray,otel,pydantic-ai,langchain,smolagents,fastmcp,inspect
+EXTRAS := mcp,http,ray,otel,pydantic-ai,langchain,openai-agents,smolagents,fastmcp,inspect
 
 .PHONY: demo test lint bench
 

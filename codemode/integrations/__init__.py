@@ -1,1 +1,1 @@
-"""Agent frameworks. Each needs the extra of its name; `specs` and `journal` are what they share."""
+"""Agent frameworks. Each needs the extra of its name; `scripts` is what most of them share."""

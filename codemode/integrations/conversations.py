@@ -41,7 +41,8 @@ class Conversations:
 
     def __getitem__(self, key: Hashable) -> Conversation:
         with self._lock:
-            found = self._open[key] = self._open.pop(key, None) or Conversation(self._mode)
+            found = self._open[key] = self._open.get(key) or Conversation(self._mode)
+            self._open.move_to_end(key)
             if len(self._open) > MAX_SESSIONS:
                 self._open.popitem(last=False)
             return found

@@ -78,8 +78,9 @@ class Scripts:
             raise ValueError(
                 "give the tools to the framework, not to this CodeMode, or it could not guard them"
             )
-        self.has_sessions = sessions
-        self._mode, self._stops = mode, (Rejected, *stops)
+        self._has_sessions = sessions
+        self._mode = mode
+        self._stops: tuple[type[Exception], ...] = (Rejected, *stops)
         self._conversations, self._ledgers = Conversations(mode), Ledgers()
         in_session = mode.session().tool()
         self._tool = in_session if sessions else mode.tool()
@@ -144,7 +145,7 @@ class Scripts:
             turn.ledger = self._ledgers.take(turn.resume_id)
             if not turn.ledger:
                 return self.refusal(_UNKNOWN_ID.format(turn.resume_id))
-        if not self.has_sessions:
+        if not self._has_sessions:
             return None
         conversation = self._conversations[turn.conversation]
         if conversation.step != turn.step and conversation.session.paused:

@@ -202,11 +202,34 @@ def test_the_gates_own_pause_is_answered_through_the_agent_and_a_replay_is_audit
         assert made == [1, "a"] and paused.output.metadata["call_0"]["arguments"] == {"text": "b"}
         assert answer(agent, paused).output.startswith("b") and made == [1, "a", "b"]
     records = map(json.loads, (tmp_path / "log").read_text().splitlines())
-    assert [r["status"] for r in records if r.get("tool") == "pay" and "status" in r] == [
-        "ok",
+    assert [r["decision"] for r in records if r.get("tool") == "pay" and "decision" in r] == [
+        "allowed",
         "replayed",
         "replayed",
     ]
+
+
+def test_two_scripts_of_one_reply_pause_and_go_on_apart(mode, bank, made):
+    def twice(messages, info):
+        scripts = {"a": "tools.pay(1); tools.pay(20)", "b": "tools.pay(2); tools.pay(30); tools.pay(40)"}
+        calls = [ToolCallPart("codemode", {"script": script}, name) for name, script in scripts.items()]
+        return ModelResponse(calls) if len(messages) == 1 else respond(messages, info)
+
+    agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode)])
+    result = run(agent, "go", model=FunctionModel(twice))
+    for _ in range(2):
+        approval = result.output.build_results(approve_all=True)
+        result = run(agent, message_history=result.all_messages(), deferred_tool_results=approval)
+    assert isinstance(result.output, str) and sorted(made) == [1, 2, 20, 30, 40]
+
+
+def test_a_handler_may_answer_for_the_script_rather_than_its_calls(mode, bank, made):
+    def decide(ctx, requests):
+        is_script = requests.approvals[0].tool_name == "codemode"
+        return requests.build_results(approve_all=True) if is_script else None
+
+    agent = agent_with(tools=bank, capabilities=[HandleDeferredToolCalls(decide), CodeModeCapability(mode)])
+    assert (run(agent, "tools.pay(1); tools.pay(50)").output, made) == ("50", [1, 50])
 
 
 def test_a_fixed_script_charges_once(mode, bank, made):
@@ -229,7 +252,15 @@ def test_one_tools_bytes_pass_to_another(mode):
     def size(data: bytes, times: int = 1) -> int:
         return len(data) * times
 
-    agent = agent_with(tools=[read, size], capabilities=[CodeModeCapability(mode)])
+    def scan(kind: str) -> BinaryContent:
+        return BinaryContent(PNG, media_type=kind)
+
+    def is_whole(file: BinaryContent) -> bool:
+        return file.data == PNG
+
+    agent = agent_with(tools=[read, size, scan, is_whole], capabilities=[CodeModeCapability(mode)])
+    for kind in ("application/pdf", "image/png"):
+        assert run(agent, f"tools.is_whole(file=tools.scan({kind!r}))").output == "true"
     assert run(agent, "tools.size(tools.read())").output == "2"
     assert "valid integer" in run(agent, "tools.size(tools.read(), 'many')").output
 
@@ -315,15 +346,15 @@ def test_a_tools_image_reaches_the_model(mode):
 
 def test_what_tools_show_the_model_outlasts_a_pause(mode, bank):
     def chart() -> ToolReturn:
-        return ToolReturn(1, content="a chart")
+        return ToolReturn(1, content=["a chart", BinaryContent(b"%PDF\xff", media_type="application/pdf")])
 
     def photo() -> BinaryContent:
         return BinaryContent(PNG, media_type="image/png")
 
     agent = agent_with(tools=[*bank, chart, photo], capabilities=[CodeModeCapability(mode)])
     result = answer(agent, run(agent, "tools.chart(); tools.photo(); tools.pay(50)"))
-    chart_shown, photo_shown = result.all_messages()[-2].parts[-1].content[-2:]
-    assert (chart_shown, photo_shown.data) == ("a chart", PNG)
+    title, chart_shown, photo_shown = result.all_messages()[-2].parts[-1].content[-3:]
+    assert (title, chart_shown.data, photo_shown.data) == ("a chart", b"%PDF\xff", PNG)
 
 
 def test_tools_that_the_agent_could_not_guard_are_refused():
