@@ -295,8 +295,7 @@ def _reply(ctx: RunContext[Any], result: Result, content: list[messages.UserCont
     text, shown = content_of(result)
     metadata = {"files": result.files} if result.files else None
     if result.ok:
-        images = [BinaryContent(image.data, media_type=image.mime_type) for image in shown]
-        return ToolReturn(text, content=[*content, *images] or None, metadata=metadata)
+        return ToolReturn(text, content=[*content, *map(_binary, shown)] or None, metadata=metadata)
     if not metadata:
         raise ToolFailed(text)
     name, call_id = ctx.tool_name or ModelTool.name, str(ctx.tool_call_id)
@@ -313,7 +312,14 @@ def _suits_scripts(tool: ToolDefinition) -> bool:
 
 def _specs(tools: dict[str, ToolsetTool[Any]]) -> list[Spec]:
     definitions = (tool.tool_def for tool in tools.values())
-    return [Spec(d.name, d.description or "", d.parameters_json_schema, d.return_schema) for d in definitions]
+    return [
+        Spec(d.name, d.description or "", d.parameters_json_schema, d.return_schema, image_form=_binary)
+        for d in definitions
+    ]
+
+
+def _binary(image: Image) -> BinaryContent:
+    return BinaryContent(image.data, media_type=image.mime_type)
 
 
 def _step(ctx: RunContext[Any]) -> float | None:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from codemode.guest.values import usual_form
 from codemode.integrations.errors import BUILT_IN, built_in_kind
 from codemode.integrations.langchain.calls import Withheld
 from codemode.integrations.scripts import Rejected
+from codemode.integrations.specs import with_images
 from codemode.runtime.calls.replies import message_of
 from codemode.tools import encoding
 from codemode.tools.images import Image
@@ -21,11 +23,17 @@ def of(outcome: Any) -> Outcome:
     if isinstance(outcome, Exception):
         error = {"error": built_in_kind(outcome).__name__, "message": message_of(outcome)}
         return error | {"in_doubt": "yes"} if may_have_acted(outcome) else error
+    found = {}
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, Image):  # so that the model still gets it as one
+            found["has_images"] = "yes"
+        return usual_form(value)
+
     try:
-        value = {"value": encoding.encode(outcome).decode()}
+        return {"value": encoding.encode(outcome, convert=convert).decode()} | found
     except (TypeError, ValueError) as error:
         return of(TypeError(f"it completed, but its result is of no use: {error}")) | {"in_doubt": "yes"}
-    return value | {"image": "yes"} if isinstance(outcome, Image) else value
 
 
 def deliver(outcome: Outcome) -> Any:
@@ -36,4 +44,4 @@ def deliver(outcome: Outcome) -> Any:
         cause = OutcomeUnknown() if "in_doubt" in outcome else None
         raise BUILT_IN[outcome["error"]](outcome["message"]) from cause
     value = encoding.decode(outcome["value"].encode())
-    return Image.parse(value) if "image" in outcome else value
+    return with_images(value, lambda image: image) if "has_images" in outcome else value

@@ -7,6 +7,7 @@ from typing import Any
 
 from codemode.facade import CodeMode
 from codemode.integrations.smolagents import last_block
+from codemode.integrations.specs import with_images
 from codemode.runtime.rendering import report_of
 from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionLost
@@ -150,7 +151,7 @@ class CodeModeExecutor(PythonExecutor):  # type: ignore[misc]
     def _call(self, name: str, tool: Any, arguments: Arguments) -> Any:
         if self._answers:  # a bare `except:` has caught the exit
             raise RuntimeError("the final answer has been given")
-        result = tool(**{key: _for_host(value) for key, value in arguments.items()})
+        result = tool(**{key: with_images(value, _pillow) for key, value in arguments.items()})
         if name == _FINAL:
             return self._answers.append(result)
         return _for_script(result)
@@ -182,9 +183,5 @@ def _for_script(value: Any) -> Any:
     return Image(png.getvalue())
 
 
-def _for_host(value: Any) -> Any:
-    if isinstance(value, dict) and value.keys() == {"type", "mimeType", "data"} and value["type"] == "image":
-        return PIL.Image.open(io.BytesIO(Image.parse(value).data), formats=_IMAGE_FORMATS)
-    if isinstance(value, dict):
-        return {key: _for_host(item) for key, item in value.items()}
-    return [*map(_for_host, value)] if isinstance(value, list) else value
+def _pillow(image: Image) -> PIL.Image.Image:
+    return PIL.Image.open(io.BytesIO(image.data), formats=_IMAGE_FORMATS)

@@ -19,8 +19,9 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
 
-from codemode import CodeMode, Pause
+from codemode import CodeMode, Image, Pause
 from codemode.integrations.langchain import UnsuitableTool, codemode_tool
+from tests.codemode.pictures import PNG
 from tests.corpus import shop_tools
 
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -331,3 +332,21 @@ def test_a_session_is_one_threads_and_keeps_its_files_and_variables_through_a_pa
     assert send("open('out', 'w').write(open('log').read() * total)").artifact == {"files": {"out": b"ab"}}
     with pytest.raises(ValueError, match="needs a thread"):
         one_tool.invoke({"script": "1"})
+
+
+def test_an_answered_call_keeps_its_images_and_its_doubt(mode):
+    def scan(fails: bool) -> list:
+        """Scans, once a person has answered."""
+        interrupt("?")
+        if fails:
+            raise TimeoutError("no reply")
+        return [Image(PNG), b"\xff"]
+
+    def content(script):
+        agent = agent_for(script, codemode_tool([scan], mode), checkpointer=InMemorySaver())
+        agent.invoke(START_OF_CHAT, THREAD)
+        return reply(agent.invoke(Command(resume=True), THREAD)).content
+
+    text, image = content("tools.scan(False)[1][0]")
+    assert (text["text"], image["base64"]) == ("255\n[1 image attached]", Image(PNG).base64)
+    assert "may or may not have taken effect" in content("tools.scan(True)")

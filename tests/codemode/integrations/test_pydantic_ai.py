@@ -255,12 +255,12 @@ def test_one_tools_bytes_pass_to_another(mode):
     def scan(kind: str) -> BinaryContent:
         return BinaryContent(PNG, media_type=kind)
 
-    def is_whole(file: BinaryContent) -> bool:
+    def is_whole(name: str, file: BinaryContent) -> bool:
         return file.data == PNG
 
     agent = agent_with(tools=[read, size, scan, is_whole], capabilities=[CodeModeCapability(mode)])
     for kind in ("application/pdf", "image/png"):
-        assert run(agent, f"tools.is_whole(file=tools.scan({kind!r}))").output == "true"
+        assert run(agent, f"tools.is_whole('a', tools.scan({kind!r}))").output.startswith("true")
     assert run(agent, "tools.size(tools.read())").output == "2"
     assert "valid integer" in run(agent, "tools.size(tools.read(), 'many')").output
 
