@@ -142,7 +142,7 @@ def _limits(table: dict[str, Any]) -> Limits:
     try:
         return Limits(**values)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"limits: {error}") from None
+        raise ValueError(f'limits: {error}, and in this file that is written "none"') from None
 
 
 def _servers(table: dict[str, Any], file: Path) -> dict[str, Any]:
