@@ -3,13 +3,19 @@
 import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, Self
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, Self, cast
 
 from codemode.model_tool import History, ModelTool
 from codemode.runner import Finished, Runner
 from codemode.runtime.engine import Engine
-from codemode.runtime.files.content import PIECE, Content, checked, parts_of, pieces_of, require_scratch
+from codemode.runtime.files.content import (
+    Content,
+    checked,
+    parts_of,
+    pieces_of,
+    pieces_of_stream,
+    require_scratch,
+)
 from codemode.runtime.files.folder import Upload, WorkingFolder, no_such_file
 from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionState
@@ -48,15 +54,16 @@ class Session(Runner):
         parked = self._state.parked
         return parked.result() if parked else None
 
-    def put_file(self, name: str, content: Content | BinaryIO) -> None:
-        """Stores a file in the session's working folder. `content` is as in `files`, or a stream of bytes.
+    def put_file(self, name: str, content: Content | IO[Any]) -> None:
+        """Stores a file in the session's working folder. `content` is as in `files`, or a stream to read.
 
         Like the other methods for files, it blocks, so async code calls it on a thread.
         """
+        what = f"the file {name!r}"
         if hasattr(content, "read"):
-            pieces: Iterable[bytes | memoryview] = iter(partial(content.read, PIECE), b"")
+            pieces: Iterable[bytes | memoryview] = pieces_of_stream(cast(IO[Any], content), what)
         else:
-            pieces = pieces_of(checked(content, f"the file {name!r}"))
+            pieces = pieces_of(checked(content, what))
         with self.create_file(name) as file:
             for piece in pieces:
                 file.write(piece)

@@ -212,6 +212,10 @@ class Process:
         row[DEADLINE], row[STATE] = NO_LIMIT, table.RESTING
         return Usage(now - self._began, sample.cpu_time - self._cpu_time_before, peak)
 
+    def left_running(self) -> list[int]:
+        """After `end_run`, the ids of the other processes that it found alive in the sandbox."""
+        return self._meter.descendants()
+
     def abandon(self) -> None:
         """Kills it and gives back its descriptors, without waiting. A fork's `exited` is then never set."""
         self.kill()

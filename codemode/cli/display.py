@@ -13,13 +13,22 @@ class Display:
     def __init__(self, stdout: TextIO, stderr: TextIO) -> None:
         self._stdout, self._stderr = stdout, stderr
         self._last_line_is_open = False
+        self._echoed = {"stdout": 0, "stderr": 0}
 
     def echo(self, event: Event) -> None:
-        if isinstance(event, Output) and event.stream == "stdout":
-            _write(self._stdout, event.text)
-            self._last_line_is_open = not event.text.endswith("\n")
-        elif isinstance(event, Output):
-            _write(self._stderr, event.text)
+        if isinstance(event, Output):
+            self._pass_on(event.stream, event.data)
+
+    def echo_rest(self, result: Result) -> None:
+        """Output that ends part of the way through a character has no event."""
+        self._pass_on("stdout", result.stdout_bytes[self._echoed["stdout"] :])
+        self._pass_on("stderr", result.stderr_bytes[self._echoed["stderr"] :])
+
+    def _pass_on(self, name: str, data: bytes) -> None:
+        self._echoed[name] += len(data)
+        _write_bytes(self._stdout if name == "stdout" else self._stderr, data)
+        if data and name == "stdout":
+            self._last_line_is_open = not data.endswith(b"\n")
 
     def conclude(self, result: Result) -> None:
         if (value := result.held("value")) is not None:
@@ -28,13 +37,17 @@ class Display:
                 _write(self._stdout, text)
             _write(self._stdout, "\n")
         elif result.ok and not result.files and not result.held("stdout") and not result.held("stderr"):
-            _write(self._stderr, replace(result, calls=[], files_left_out={}).text + "\n")
+            _write(self._stderr, replace(result, calls=[], files_left_out={}, notes=[]).text + "\n")
         if result.images:
             _write(self._stderr, f"The script made {len(result.images)} image(s); --json has them.\n")
-        if report := report_of(result):
-            _write(self._stderr, report + "\n")
+        for paragraph in filter(None, (report_of(result), *result.notes)):
+            _write(self._stderr, paragraph + "\n")
 
 
 def _write(stream: TextIO, text: str) -> None:
-    stream.buffer.write((printable(text) if stream.isatty() else text).encode())
+    _write_bytes(stream, text.encode())
+
+
+def _write_bytes(stream: TextIO, data: bytes) -> None:
+    stream.buffer.write(printable(data.decode(errors="replace")).encode() if stream.isatty() else data)
     stream.buffer.flush()

@@ -44,8 +44,10 @@ def main(args: argparse.Namespace) -> int:
         )
     if args.json:
         print(json.dumps(result.to_dict()))
-    elif result.exit_code is None or result.status == "crashed":  # A plain program speaks for itself.
-        display.conclude(result)
+    else:
+        display.echo_rest(result)
+        if result.exit_code is None or result.status == "crashed":  # A plain program speaks for itself.
+            display.conclude(result)
     files.deliver(result, args.out, is_quiet=args.json)
     if result.exit_code is not None:
         return result.exit_code

@@ -6,6 +6,7 @@ import sys
 from _thread import _count as other_threads
 from _thread import get_ident
 
+from .errors import ToolError
 from .failures import Slip
 from .values import pack
 
@@ -42,13 +43,14 @@ class Caller:
         self.forgotten: list[Origin] = []  # calls that were freed unsent, and so can never be awaited
         self.scheduled: set[int] = set()  # sent from an event loop in this run, and not withdrawn
         self.notes: dict[str, int] = {}  # what was dropped, and how many times
+        self.errors_seen = 0  # failed calls of this run whose errors are sure to have reached the script
         self.known: set[str] = set()
         self.tools = Tools(self)
         self._main_thread = get_ident()
         self._links: dict[Any, Link] = {}  # by event loop
 
     def begin(self, known: list[str]) -> None:
-        self.known, self.is_ending = set(known), False
+        self.known, self.is_ending, self.errors_seen = set(known), False, 0
         vars(self.tools).clear()
         self.unsent.clear()
         self.forgotten.clear()
@@ -112,7 +114,16 @@ class Caller:
                 return Call(self, message, (tool, filename, frame.f_lineno, is_main))
         if self.forgotten:
             self.refuse_to_go_on()
-        return self.bridge.exchange(message)
+        try:
+            return self.bridge.exchange(message)
+        except ToolError:
+            self.count_error()
+            raise
+
+    def count_error(self) -> None:
+        """On its main line, a script must catch an error or fail. Elsewhere a pool may swallow it."""
+        if get_ident() == self._main_thread and not self.is_ending and not running_loop():
+            self.errors_seen += 1
 
     def refuse_to_go_on(self) -> None:
         """The run is bound to fail, and the script may have taken a call for its result. It may clean up."""
@@ -198,7 +209,11 @@ class Call:
 
     def _block(self) -> Generator[Any, Any, Any]:
         yield from ()
-        return self._caller.bridge.exchange(self._message)
+        try:
+            return self._caller.bridge.exchange(self._message)
+        except ToolError:
+            self._caller.count_error()
+            raise
 
     def send(self, value: Any) -> Any:
         if not self._steps:

@@ -60,9 +60,17 @@ class Reply(asyncio.Future):  # type: ignore[type-arg]
         elif self.done():
             pass
         elif "error" in reply:
+            for callback, _ in self._callbacks or ():
+                task = getattr(callback, "__self__", None)
+                if isinstance(task, asyncio.Task) and type(task.get_coro()) is not Call:
+                    task.add_done_callback(self._count_if_caught)
             self.set_exception(as_exception(reply["error"]))
         else:
             self.set_result(reply["value"])
+
+    def _count_if_caught(self, task: Any) -> None:
+        if not task.cancelled() and task._exception is None:  # `exception()` would mark it as retrieved.
+            self.link.caller.errors_seen += 1
 
     def cancel(self, msg: Any = None) -> bool:
         # `asyncio.run` cancels what is left once its loop has stopped. That is not the script's wish.

@@ -97,6 +97,8 @@ class Worker:
             ending.flush_c_streams()
         if bridge.fd < 0:  # a process that the script forked has run off its end
             self._exit_forked()
+        if self._caller.errors_seen:
+            outcome += b',"errors_seen":%d' % self._caller.errors_seen
         notes = b',"notes":' + encode(self._caller.take_notes()) if self._caller.notes else b""
         done = b'{"type":"done","id":%d%b%b}\n' % (request["id"], outcome, notes)
         if is_last:

@@ -26,8 +26,10 @@ class Capture:
         if self.events is not None:
             if stream not in self._decoders:  # A character may be split between two reads.
                 self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
-            if text := self._decoders[stream].decode(data):
-                self.events.append(Output(stream, text))
+            decoder = self._decoders[stream]
+            whole = decoder.getstate()[0] + data
+            if text := decoder.decode(data):
+                self.events.append(Output(stream, text, whole.removesuffix(decoder.getstate()[0])))
         return fits
 
     def text(self, stream: Stream) -> str:

@@ -208,6 +208,8 @@ class Engine:
     ) -> Observers:
         inputs, limits = (request.inputs, request.limits) if isinstance(request, Request) else (None, None)
         subject = Subject(script, self.language, self.policy, pool.isolation, session, inputs, limits)
+        if isinstance(request, Request):
+            subject.files, subject.stdin = request.files, request.stdin
         return Observers([tracing.Spans, *self.observers] if tracing.is_on() else self.observers, subject)
 
     def guest(self) -> Guest:

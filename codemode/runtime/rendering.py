@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from codemode.runtime.result import Call, Result
+from codemode.runtime.result import PAST_LIMIT, Call, Result
 from codemode.tools import encoding, pieces
 from codemode.tools.elision import without_base64
 from codemode.tools.large_values import Encoded
@@ -124,15 +124,20 @@ def list_files(result: Result, room: float = math.inf) -> str:
     """Names the files that reach the user and those that do not, while there is room, and then counts."""
     if not (result.files or result.files_left_out):
         return ""
+    left_out = result.files_left_out
+    kept = {name: why for name, why in left_out.items() if result.keeps_files and why.startswith(PAST_LIMIT)}
     sections = {
         "Files for the user:": {name: format_size(len(data)) for name, data in result.files.items()},
-        "Left out, so the user does not get them:": result.files_left_out,
+        "Not in this result, but the user can fetch them from the session:": kept,
+        "Left out, so the user does not get them:": {
+            name: why for name, why in left_out.items() if name not in kept
+        },
     }
     lines = []
     for heading, files in sections.items():
         if files:
             lines.append(heading)
-            left = room / 2 if result.files and result.files_left_out else room
+            left = room / sum(map(bool, sections.values()))
             for listed, (name, remark) in enumerate(files.items()):
                 line = f"- {name if name.isprintable() else repr(name)} ({remark})"
                 if (left := left - len(line.encode()) - 1) < _COUNT_BYTES:
@@ -147,15 +152,17 @@ def list_files(result: Result, room: float = math.inf) -> str:
 def _list_calls(result: Result, room: float) -> str:
     """Accounts for each call that the reader must know of: by name while there is room, and then by count.
 
-    After a failure that is every call. Else it is those whose fate the script's own ending does not imply.
+    After a failure that is every call. Else it is all but those that plainly completed, and those that
+    failed if the script is known to have caught every error. A refusal is always named.
     """
     unsettled = [call for call in result.calls if call.status == "unknown"]
     unsettled += [call for call in result.calls if call.was_dropped]
-    settled = [
-        call
-        for call in result.calls
-        if (not result.ok or call.status == "replayed") and call.status != "unknown" and not call.was_dropped
-    ]
+    settled = [call for call in result.calls if call.status != "unknown" and not call.was_dropped]
+    if result.ok:
+        errors = sum(1 for call in result.calls if call.error and not call.was_dropped)
+        implied = ("ok", "error") if errors <= result.errors_seen else ("ok",)
+        settled = [call for call in settled if call.status not in implied]
+        settled.sort(key=lambda call: (call.status == "denied", call.status == "error"))
     calls = unsettled + settled[::-1]  # Those that matter most come first.
     if not calls:
         return ""

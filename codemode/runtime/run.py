@@ -16,6 +16,7 @@ from codemode.runtime.calls.replies import Replies
 from codemode.runtime.calls.scheduler import MAX_BACKLOG, Scheduler
 from codemode.runtime.capture import Capture
 from codemode.runtime.concurrency.tasks import TaskRunner
+from codemode.runtime.endings import leftovers
 from codemode.runtime.limits import MIB
 from codemode.runtime.rendering import is_cut
 from codemode.runtime.request import Request
@@ -391,6 +392,8 @@ class Run:
         )
         self._drain_output()
         usage = self._worker.end_run()
+        if self._pool.policy.processes and self._worker.process and not self._request.session:
+            done.notes += leftovers.on_processes(self._worker.process.left_running())
         if len(done.value) > LARGE:
             self._chore = self._take_large_value(done, usage)
         else:
@@ -484,7 +487,8 @@ class Run:
                 endings.stopped(reason, worker.offence, worker.exit, request.limits, self._line),
             )
         elif done.error:
-            ending = endings.raised(done.error, request, self._pool.language, self._pool.policy)
+            files = worker.folder.names if worker.folder else ()
+            ending = endings.raised(done.error, request, self._pool.language, self._pool.policy, files)
         status, error, limit = ending
         result = Result(
             status,
@@ -502,9 +506,12 @@ class Run:
             exit_code=exit_code,
             script=request.script,
             language=self._pool.language,
+            errors_seen=done.errors_seen if done else 0,
         )
         if self._transfer and (written := self._transfer.written):
             result.files, result.files_left_out = written.files, written.left_out
+            if written.strays and result.ok and not request.plain:
+                result.notes.append(leftovers.on_files(written.strays))
         if worker.process and (refused := worker.process.take_refused_hosts()):
             result.refused_hosts = refused
             result.notes.append(

@@ -57,6 +57,10 @@ class Meter:
         """The processes in the last sample."""
         return [self.pid]
 
+    def descendants(self) -> list[int]:
+        """The living processes in the last sample, apart from the one that the sandbox was made for."""
+        return []
+
     def open(self) -> None:
         """Keeps the kernel's file open, which makes each sample quicker."""
         try:
@@ -117,6 +121,12 @@ class TreeMeter(Meter):
     @property
     def pids(self) -> list[int]:
         return list(self._counted)
+
+    def descendants(self) -> list[int]:
+        if len(self._counted) < 2:
+            return []
+        first = procfs.descend(self.pid, self._generations)[-1]
+        return [pid for pid, reading in self._counted.items() if reading.memory and pid != first]
 
     def open(self) -> None:
         pass

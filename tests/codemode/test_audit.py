@@ -155,3 +155,18 @@ def test_large_arguments_are_recorded_whole_on_one_line_of_ascii(tmp_path):
     records = [json.loads(line) for line in (tmp_path / "log").read_text("ascii").splitlines()]
     [call] = [record for record in records if record["event"] == "call"]
     assert (call["arguments"], call["decision"]) == (result.calls[0].to_dict()["arguments"], "allowed")
+
+
+def test_files_and_stdin_are_recorded_by_name_and_size_alone(log, tmp_path):
+    (path := tmp_path / "given").write_text("a secret")
+    reader, writer = os.pipe()
+    os.close(writer)
+    with CodeMode(policy="data", audit_log=log) as cm, open(path, "rb") as file, open(reader, "rb") as pipe:
+        cm.run_sync("open('out', 'w').write(input() * 2)", files={"a": path, "b/é": "é"}, stdin="a secret")
+        file.read(2)
+        for stdin in (path, file, pipe, None):
+            cm.run_sync("1", stdin=stdin)
+    started = records(log, "run_started")
+    assert (started[0]["files"], records(log, "run_ended")[0]["files"]) == ({"a": 8, "b/é": 2}, {"out": 16})
+    assert [record["stdin"] for record in started] == [*({"size": n} for n in (8, 8, 6, None)), None]
+    assert "a secret" not in log.read_text()

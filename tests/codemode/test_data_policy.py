@@ -136,3 +136,17 @@ def test_a_package_that_strict_cannot_import_names_the_policy_that_can():
     with pytest.raises(sandbox.SandboxUnavailable, match=r'(?s)has matplotlib.*policy="data"') as raised:
         CodeMode(packages=["matplotlib"]).run_sync("1")
     assert 'File "' not in str(raised.value)
+
+
+def test_processes_that_the_ending_kills_are_named(backend):
+    start = "import subprocess, multiprocessing.resource_tracker as tracker\n"
+    with CodeMode(policy="data", backend=backend) as cm, cm.session() as session:
+        for left in ("subprocess.Popen(['sleep', '30'])", "subprocess.run('sleep 30 &', shell=True)"):
+            assert "still running, so they were killed: 's" in cm.run_sync(f"{start}{left}; 1").text
+        assert session.run_sync(f"{start}p = subprocess.Popen(['sleep', '30']); 1").text == "1"
+        for ended in (
+            "subprocess.run(['true'])",
+            "import os; os.waitid(os.P_PID, (p := subprocess.Popen(['true'])).pid, os.WEXITED | os.WNOWAIT)",
+            "tracker.ensure_running(); tracker.register('a', 'noop'); import time; time.sleep(0.1)",
+        ):
+            assert not cm.run_sync(start + ended).notes

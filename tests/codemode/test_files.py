@@ -213,3 +213,54 @@ def test_the_example_turns_a_csv_file_into_a_chart_and_a_workbook(tmp_path):
     assert (tmp_path / "sales.png").read_bytes().startswith(b"\x89PNG")
     rows = list(openpyxl.load_workbook(tmp_path / "sales.xlsx")["By month"].values)
     assert rows[:2] == [("month", "North", "South"), ("2025-01", 162.75, 80)]
+
+
+@pytest.mark.parametrize(
+    ("path", "named"),
+    [("$TMPDIR/o.csv", "../o.csv"), ("../a/b/o.csv", "../a/b/o.csv"), ("$HOME/o.csv", "~/o.csv")],
+)
+def test_a_file_outside_the_folder_is_named_if_none_came_back(backend, path, named):
+    script = f"""import os, tempfile
+tempfile.mkstemp(), open(tempfile.mkdtemp() + "/work", "w"), open("../.hidden", "w")
+os.makedirs(os.path.dirname(path := os.path.expandvars({path!r})), exist_ok=True)
+open(path, "w").write("a")
+"""
+    with CodeMode(policy="data", backend=backend) as cm, cm.session() as session:
+        assert cm.run_sync("1").text == "1"
+        assert f"outside the working folder: {named!r}. " in session.run_sync(script).text
+        assert not session.run_sync("1").notes
+        assert not cm.run_sync(f"{script}open('kept', 'w')").notes
+
+
+@pytest.mark.parametrize(
+    ("language", "read", "leave"),
+    [
+        ("python", "open({!r}).read()", "import os; os.chdir('..')"),
+        ("javascript", "require('fs').readFileSync({!r}, 'utf8')", "process.chdir('..')"),
+    ],
+)
+def test_a_missing_file_is_answered_with_those_that_are_there(language, read, leave):
+    require(language == "python" or shutil.which("node"), "Node")
+    files = {f"{n}.txt": "" for n in range(20)} | {"orders.csv": "a"}
+    with CodeMode(policy="data", language=language) as cm, cm.session() as session:
+        text = cm.run_sync(read.format("order.csv"), files=files).text
+        assert "folder has 'orders.csv', " in text and "and 11 more" in text and "`tools`" not in text
+        session.run_sync(leave)
+        lost = session.run_sync(read.format("orders.csv"), files=files)
+        remedy = lost.error.message.rpartition("go back with ")[2].removesuffix(".")
+        assert session.run_sync(f"{remedy}; {read.format('orders.csv')}").value == "a"
+
+
+def test_a_stream_of_text_is_stored_as_utf8(data):
+    with data.session() as session:
+        session.put_file("q", io.StringIO("é\r\n"))
+        assert session.run_sync("open('q', 'rb').read()").value == "é\r\n".encode()
+
+
+def test_a_file_past_a_limit_is_said_to_be_lost_only_if_it_is(data):
+    script, limits = "import os; open('a', 'w').write('a'); os.symlink('a', 'b')", Limits(file_bytes=0)
+    assert "does not get them:\n- a (" in data.run_sync(script, limits=limits).text
+    with data.session() as session:
+        text = session.run_sync(script, limits=limits).text
+        assert "fetch them from the session:\n- a (" in text and "does not get them:\n- b (" in text
+        assert session.list_files() == {"a": 1}

@@ -302,3 +302,9 @@ def test_any_other_promise_becomes_text_as_in_node_and_is_named(session):
     assert result.value == "[object Promise][{}]"
     assert "A promise became text or JSON at line 2" in result.text
     assert session.run_sync("console.log('%s', Promise.resolve(1))").text == "Promise { 1 }"
+
+
+def test_a_failure_is_left_unsaid_only_if_the_script_caught_it(js):
+    assert js.run_sync("try { await tools.boom() } catch {}; 1").text == "1"
+    for swallower in ("Promise.all([tools.boom(), tools.boom()])", "Promise.race([1, tools.boom()])"):
+        assert "- boom() failed" in js.run_sync(f"try {{ await {swallower} }} catch {{}}; 1").text

@@ -159,3 +159,11 @@ new Worker('require("worker_threads").parentPort.postMessage(7)', { eval: true }
         assert (result.stdout, result.exit_code) == ("7\n", 0)
     else:
         assert "ERR_ACCESS_DENIED" in result.stderr
+
+
+@pytest.mark.parametrize("count", [1, 100_000])
+def test_output_that_is_not_text_is_kept_whole(python, count):
+    source = f"import os, sys; sys.stdout.buffer.write(b'\\xff\\xc3\\xa9' * {count}); os.write(2, b'a')"
+    result = python.run_sync(source, plain=True)
+    assert result.stdout == "\ufffdé" * count
+    assert (result.stdout_bytes, result.stderr_bytes) == (b"\xff\xc3\xa9" * count, b"a")

@@ -215,3 +215,42 @@ def test_a_coroutine_that_never_ran_fails_the_run_from_anywhere_in_its_value(cm,
     assert (result.error.message, result.error.line) == ("f() never ran: put `await` before it", 4)
     assert not desk.sent
     assert cm.run_sync(f"{start}done = f()\nawait done\n[done]").ok and desk.sent == ["a"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "with ThreadPoolExecutor() as p: p.map(tools.send, ['eve']); p.submit(tools.boom)",
+        "import asyncio\nasyncio.create_task(tools.send('eve')), asyncio.create_task(tools.boom())\n"
+        "await asyncio.sleep(0)",
+    ],
+)
+def test_refusals_and_failures_that_the_script_never_saw_are_named(desk, script):
+    script = f"from concurrent.futures import ThreadPoolExecutor\n{script}\n'done'"
+    with CodeMode(desk.tools, ask=["send"], approve=lambda call: False) as cm:
+        result = cm.run_sync(script)
+        assert cm.run_sync("tools.get(); 'done'").text == "done"
+    assert result.ok and '- send(to="eve") was refused' in result.text
+    assert "- boom() failed: it broke" in result.text
+
+
+def test_a_refusal_is_named_before_any_number_of_failures(desk):
+    script = "for tool in [tools.get] + [tools.boom] * 50: pool.submit(tool).exception()"
+    script = f"import concurrent.futures as f\npool = f.ThreadPoolExecutor()\n{script}"
+    with CodeMode(desk.tools, ask=["get"], approve=lambda call: False) as cm:
+        text = cm.run_sync(script).text
+    assert "- get() was refused" in text and "- boom, 39 more: failed" in text
+
+
+def test_a_failure_is_left_unsaid_only_if_the_script_caught_it(cm):
+    catch = "async def f():\n try: await tools.boom()\n except ValueError: pass\n"
+    for rest in ("await f()", "import asyncio; await f()", "import asyncio; asyncio.run(f())"):
+        assert cm.run_sync(f"{catch}{rest}; 1").text == "1"
+    with cm.session() as session:
+        lost = "async def g(): await tools.boom()\nt = asyncio.create_task(g()); await asyncio.wait([t])"
+        assert "- boom() failed" in session.run_sync(f"import asyncio\n{catch}await f()\n{lost}; 1").text
+
+
+def test_a_refusal_is_named_even_if_the_script_caught_it(desk):
+    with CodeMode(desk.tools, ask=["get"], approve=lambda call: False) as cm:
+        assert "- get() was refused" in cm.run_sync("try: tools.get()\nexcept PermissionError: pass").text

@@ -63,10 +63,18 @@ class Call {
   answer(reply) {
     this.reply = reply;
     if (this.caller.bridge.isOpen) {
-      if (reply.error) this.locate((site) => fail(reply.error, site));
+      if (reply.error) this.#reject(reply.error);
       else this.#resolve(reply.value);
     }
     this.caller.pending.noteAnswer(this);
+  }
+
+  /** An unhandled rejection fails the run. But `Promise.all` and a race swallow all but the first. */
+  #reject(error) {
+    const { bridge, pending } = this.caller;
+    const isAlone = bridge.waiting.size === Number(bridge.waiting.has(this.id));
+    if (isAlone && !pending.races.isWatching) this.caller.errorsSeen++;
+    this.locate((site) => fail(error, site));
   }
 
   /** Settles the call with `use(site)`. V8's async stack traces lead from there to whoever awaits it. */
@@ -79,6 +87,8 @@ class Call {
 class Caller {
   /** Where this run has made text of a promise that was not a call's. */
   conversions = [];
+  /** How many of this run's failed calls were waited for alone. */
+  errorsSeen = 0;
   #made = 0;
 
   constructor(bridge, pending) {
@@ -87,7 +97,7 @@ class Caller {
   }
 
   begin() {
-    this.#made = 0;
+    this.#made = this.errorsSeen = 0;
     this.conversions.length = 0;
   }
 

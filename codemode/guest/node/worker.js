@@ -230,7 +230,8 @@ class Worker {
     this.dropStdin();
     this.#listenAlone();
     this.pending.close(hasFailed, () => {
-      this.bridge.send(`{"type":"done","id":${run.id},${outcome},"notes":${encode(notes)}}\n`);
+      const rest = `"notes":${encode(notes)},"errors_seen":${this.caller.errorsSeen}`;
+      this.bridge.send(`{"type":"done","id":${run.id},${outcome},${rest}}\n`);
     });
   }
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import sandbox
 from codemode.runtime.endings import node_advice, python_advice
+from codemode.runtime.endings.advice import for_missing_file
 from codemode.runtime.limits import Limits
 from codemode.runtime.request import Request
 from codemode.runtime.result import Call, Failure, Status
@@ -75,10 +76,17 @@ def _name_of(number: int) -> str:
     return signal.Signals(number).name if number in tuple(signal.Signals) else f"signal {number}"
 
 
-def raised(error: Raised, request: Request, language: str, policy: sandbox.Policy) -> Ending:
-    """For a script that failed by itself. Its words choose the advice, and never the status."""
-    advise = python_advice.advise if language == "python" else node_advice.advise
-    advice = advise(error, request.script, request.catalogue, policy)
+def raised(
+    error: Raised, request: Request, language: str, policy: sandbox.Policy, files: Sequence[str] = ()
+) -> Ending:
+    """For a script that failed by itself, with `files` in its folder. Its words choose only the advice."""
+    advice: str | None
+    is_missing = error.type == "FileNotFoundError" or error.message.startswith("ENOENT:")
+    if is_missing and files and not error.from_tool:
+        advice = for_missing_file(error.message[:1000], files, language)
+    else:
+        advise = python_advice.advise if language == "python" else node_advice.advise
+        advice = advise(error, request.script, request.catalogue, policy)
     message = "\n".join(filter(None, (error.message[:_MAX_TEXT], advice)))
     return "error", Failure(error.type, message, error.line, error.traceback[-_MAX_TEXT:]), None
 

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
 import sandbox
 from sandbox.limits import format_size
@@ -54,6 +55,10 @@ def checked(content: object, what: str) -> bytes | str:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise BadInput(f"{what}: {path!r} is not a regular file; name each file, or pass its bytes")
         return path
+    return _as_bytes(content, what)
+
+
+def _as_bytes(content: object, what: str) -> bytes:
     if isinstance(content, str):
         try:
             return content.encode()
@@ -92,9 +97,12 @@ def require_scratch(policy: sandbox.Policy) -> None:
         )
 
 
+def size_of(content: bytes | str) -> int:
+    return len(content) if isinstance(content, bytes) else os.stat(content).st_size
+
+
 def space_for(content: bytes | str) -> int:
-    size = len(content) if isinstance(content, bytes) else os.stat(content).st_size
-    return -(-size // _BLOCK) * _BLOCK
+    return -(-size_of(content) // _BLOCK) * _BLOCK
 
 
 def check_room(size: int, room: int) -> None:
@@ -113,6 +121,12 @@ def pieces_of(content: bytes | str) -> Iterator[bytes | memoryview]:
         with open(content, "rb", buffering=0) as file:
             while piece := file.read(PIECE):
                 yield piece
+
+
+def pieces_of_stream(stream: IO[Any], what: str) -> Iterator[bytes]:
+    """Text is stored as UTF-8, as it is when given whole."""
+    while (piece := stream.read(PIECE)) not in (b"", ""):
+        yield _as_bytes(piece, what)
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

@@ -7,8 +7,9 @@ import stat
 import threading
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from codemode.guest.folder import WORK
@@ -24,10 +25,13 @@ from codemode.runtime.files.content import (
     write_all,
 )
 from codemode.runtime.limits import Limits
+from codemode.runtime.result import PAST_LIMIT
 from codemode.tools.large_values import finish
+from sandbox.backends.base import HOME
 
 _ENTRIES_A_STEP = 64
 _MAX_NAMED = 10_000
+_GLANCE = 64  # entries
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ENXIO)
 
 
@@ -50,6 +54,8 @@ class Written:
     files: dict[str, bytes] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     size: int = 0
+    strays: list[str] = field(default_factory=list)
+    """If nothing came back: files that may have been meant to, and lie elsewhere in scratch space."""
 
     def leave_out(self, path: str, reason: str) -> None:
         if len(self.left_out) < _MAX_NAMED:
@@ -65,12 +71,18 @@ class WorkingFolder:
         self._scratch, self._size = scratch, size
         self._known: dict[str, _Version] = {}
         self._lock = threading.Lock()  # It keeps the descriptor from being closed as it is copied.
+        self._strays: set[str] = set()
         self.has_given_files = False
 
     @property
     def has_files(self) -> bool:
         """Whether it had any when it was last looked at."""
         return bool(self._known)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the files that it had when it was last looked at."""
+        return list(self._known)
 
     def close(self) -> None:
         with self._lock:
@@ -170,6 +182,9 @@ class WorkingFolder:
                     yield from self._consider(entry, written, limits)
                 if not count % _ENTRIES_A_STEP:
                     yield
+            if not (written.files or written.left_out) and len(self._strays) < _MAX_NAMED:
+                written.strays = sorted(set(_find_strays(root)) - self._strays)
+                self._strays.update(written.strays)
         for path in gone:
             self._known.pop(path, None)
         return written
@@ -213,6 +228,37 @@ class Upload:
         return len(data)
 
 
+def _find_strays(root: int) -> list[str]:
+    """Takes a glance outside the folder. What is hidden, or private as temporary files are, is no stray."""
+    found = []
+    with suppress(OSError), os.scandir(root) as listing:
+        for top in islice(listing, _GLANCE):
+            if top.name == WORK or (top.name[0] == "." and top.name != HOME):
+                continue
+            info = top.stat(follow_symlinks=False)
+            if not stat.S_ISDIR(info.st_mode):
+                found.append((f"../{top.name}", info))
+            elif top.name == HOME or not _is_private(info, root):
+                prefix = "~" if top.name == HOME else f"../{top.name}"
+                entries = islice(tree.walk(root, top.name, skips_caches=True), _GLANCE)
+                found += [(f"{prefix}/{entry.path}", entry.info) for entry in entries if entry]
+            if len(found) >= _GLANCE:
+                break
+    return [
+        path
+        for path, info in found
+        if stat.S_ISREG(info.st_mode) and not _is_private(info, root) and "/." not in path
+        if info.st_dev == os.fstat(root).st_dev  # A granted file may be mounted here.
+    ]
+
+
+def _is_private(info: os.stat_result, root: int) -> bool:
+    """The working folder's own mode shows what the umask lets others do."""
+    with suppress(OSError):
+        return bool(os.stat(WORK, dir_fd=root, follow_symlinks=False).st_mode & ~info.st_mode & 0o044)
+    return True
+
+
 def no_such_file(name: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "the session has no such file", name)
 
@@ -232,9 +278,9 @@ def _why_unfit(entry: tree.Entry) -> str | None:
 
 def _why_too_much(entry: tree.Entry, written: Written, limits: Limits) -> str | None:
     if limits.files is not None and len(written.files) >= limits.files:
-        return f"it is past the files limit of {limits.describe('files')}"
+        return f"{PAST_LIMIT} files limit of {limits.describe('files')}"
     if limits.file_bytes is not None and written.size + entry.info.st_size > limits.file_bytes:
-        return f"it is past the file_bytes limit of {limits.describe('file_bytes')}"
+        return f"{PAST_LIMIT} file_bytes limit of {limits.describe('file_bytes')}"
     return None
 
 

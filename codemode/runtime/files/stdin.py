@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from codemode.runtime.files import content
 from codemode.runtime.files.content import PIECE, BadInput, Content, checked, pieces_of, write_all
 
 Source = bytes | str | io.FileIO
@@ -36,6 +37,13 @@ def checked_stdin(stdin: Content | BinaryIO) -> Source:
 def is_stream(source: Source) -> bool:
     """Whether it may never end, as a pipe or a terminal."""
     return isinstance(source, io.FileIO) and not stat.S_ISREG(os.fstat(source.fileno()).st_mode)
+
+
+def size_of(source: Source) -> int | None:
+    """How many bytes there are to read, unless it is a stream."""
+    if not isinstance(source, io.FileIO):
+        return content.size_of(source)
+    return None if is_stream(source) else max(0, os.fstat(source.fileno()).st_size - source.tell())
 
 
 def _pieces(source: Source) -> Iterator[bytes | memoryview]:

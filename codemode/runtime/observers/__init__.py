@@ -1,11 +1,12 @@
 """Tells the audit log, tracing and metrics what each run does. If one of them raises, the run ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
 import sandbox
+from codemode.runtime.files.stdin import Source
 from codemode.runtime.limits import Limits
 from codemode.runtime.result import Call, Isolation, Result
 
@@ -23,6 +24,8 @@ class Subject:
     inputs: bytes | None
     limits: Limits | None
     """Like `inputs`, None if the script was refused unread."""
+    files: Mapping[str, bytes | str] | None = None
+    stdin: Source | None = None
 
 
 class Observer:

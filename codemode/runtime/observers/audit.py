@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import sandbox
+from codemode.runtime.files import stdin
+from codemode.runtime.files.content import size_of
 from codemode.runtime.limits import MAX_SCRIPT_BYTES
 from codemode.runtime.observers import Handler, Observer, Subject, status_of
 from codemode.runtime.result import Call, Result
@@ -81,6 +83,8 @@ class _Entries(Observer):
             language=subject.language,
             script=subject.script[:MAX_SCRIPT_BYTES],
             inputs_sha256=hashlib.sha256(subject.inputs).hexdigest() if subject.inputs else None,
+            files={name: size_of(content) for name, content in (subject.files or {}).items()},
+            stdin=None if subject.stdin is None else {"size": stdin.size_of(subject.stdin)},
             policy=vars(subject.policy),
             isolation=vars(subject.isolation),
             limits=subject.limits and asdict(subject.limits),
@@ -104,10 +108,12 @@ class _Entries(Observer):
             failure = outcome.error
             error = failure and {"type": failure.type, "message": failure.message, "line": failure.line}
             details = {"error": error, "limit": outcome.limit, "usage": asdict(outcome.usage)}
+            files = {name: len(data) for name, data in outcome.files.items()}
         else:
             error = {"type": type(outcome).__name__, "message": str(outcome), "line": None}
             details = {"error": error, "limit": None, "usage": None}
-        self._write("run_ended", status=status_of(outcome), **details)
+            files = {}
+        self._write("run_ended", status=status_of(outcome), files=files, **details)
 
     def _end_call(self, call: Call, decision: str | None) -> None:
         if not self._is_on_record.pop(call, True):

@@ -24,6 +24,8 @@ CallStatus = Literal["ok", "error", "denied", "replayed", "unknown", "pending"]
 Pauser = Literal["hook", "approver", "tool"]
 
 NEVER_STARTED = "it was never started"
+PAST_LIMIT = "it is past the"
+"""How the reason begins for a file that is sound, and was left out only for lack of room in the result."""
 _MANY_CALLS = 1000
 _MANY_MEMBERS = 10_000
 _BRIEF_BYTES = 2000
@@ -203,17 +205,32 @@ class Result:
     """If it is paused, the calls that wait, with the arguments that their tools would get."""
     script: str = field(default="", repr=False)
     language: str = field(default="", repr=False)
+    errors_seen: int = field(default=0, repr=False)
+    """How many of its calls' errors are known to have reached the script."""
 
     def __post_init__(self) -> None:
         if type(self.value) is Encoded:
             self._hold("value", self.value)
 
     def set_output(self, stream: Literal["stdout", "stderr"], data: Bytes) -> None:
-        """Takes what a script printed as it came. Much of it stays as bytes until it is read."""
-        if len(data) > LARGE:
+        """Takes what a script printed as it came. If that is large, or is not UTF-8, the bytes are kept."""
+        if len(data) > LARGE or "\ufffd" in (text := data.decode(errors="replace")):
             self._hold(stream, data)
         else:
-            setattr(self, stream, data.decode(errors="replace"))
+            setattr(self, stream, text)
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        """Exactly what was written. In `stdout`, U+FFFD stands for whatever was not UTF-8."""
+        return self._bytes_of("stdout")
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        """As `stdout_bytes`, for `stderr`."""
+        return self._bytes_of("stderr")
+
+    def _bytes_of(self, stream: str) -> bytes:
+        return bytes(vars(self).get("_encoded", {}).get(stream) or getattr(self, stream).encode())
 
     def _hold(self, name: str, encoded: Encoded | Bytes) -> None:
         vars(self).setdefault("_encoded", {})[name] = encoded
@@ -317,6 +334,8 @@ class Output:
     type: ClassVar[str] = "output"
     stream: Literal["stdout", "stderr"]
     text: str
+    data: bytes = field(default=b"", repr=False, compare=False)
+    """The bytes that `text` was decoded from."""
 
 
 @dataclass(frozen=True, slots=True)

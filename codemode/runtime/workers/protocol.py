@@ -102,6 +102,8 @@ class Done(Message, tag="done"):
     error: Raised | None = None
     notes: Annotated[list[Name], msgspec.Meta(max_length=20)] = []
     """Sentences for the model about work that the script began and the worker dropped."""
+    errors_seen: Id = 0
+    """How many of the calls' errors are known to have reached the script's own code."""
 
 
 _decode = msgspec.json.Decoder(ToolCall | Helper | Cancel | Position | Stdin | Done).decode

@@ -3,11 +3,14 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.conftest import require
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 COMMAND = [sys.executable, "-m", "codemode", "run"]
@@ -78,3 +81,21 @@ def test_a_plain_program_has_our_stdin_and_gives_its_status(tmp_path):
     (program := tmp_path / "sum.py").write_text("print(sum(map(int, input().split()))); exit(5)")
     done = run(program, "--plain", script="3 4\n")
     assert (done.stdout, done.stderr, done.returncode) == ("7\n", "", 5)
+
+
+def test_a_plain_programs_bytes_are_passed_on():
+    data = "é😀".encode() + bytes(range(256)) + b"\xf0\x9f"
+    source = f"import os\nfor byte in {data}: os.write(1, bytes([byte])), os.write(2, bytes([byte]))"
+    done = subprocess.run([*COMMAND, "--plain", "-"], input=source.encode(), capture_output=True, timeout=60)
+    assert (done.stdout, done.stderr) == (data, data)
+
+
+def test_a_cjs_file_is_javascript(tmp_path):
+    require(shutil.which("node"), "Node")
+    (tmp_path / "m.cjs").write_text("console.log(typeof require)")
+    assert run("--plain", tmp_path / "m.cjs").stdout == "function\n"
+
+
+def test_notes_are_shown_beside_a_value():
+    done = run("-", "--policy", "data", script="open('../out.csv', 'w').write('a')")
+    assert done.stdout == "1\n" and "'../out.csv'" in done.stderr
