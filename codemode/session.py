@@ -26,7 +26,11 @@ if TYPE_CHECKING:
 
 
 class Session(Runner):
-    """Its runs take turns. It holds a worker from its first run until it is reset or closed."""
+    """Runs that share one worker, and so their variables and files. They take turns.
+
+    Make one with `CodeMode.session`, which supplies the `engine`. Its `tools` are added to all of its runs.
+    It holds a worker from its first run until it is reset or closed.
+    """
 
     _state: SessionState
 
@@ -38,7 +42,10 @@ class Session(Runner):
     def tool(
         self, *, tools: Iterable[ToolLike] = (), mode: "Mode" = "only", budget: int | None = None
     ) -> ModelTool:
-        """As `CodeMode.tool`, but its scripts share this session's tools, variables, store and resume ids."""
+        """What a model is given. Its scripts share this session's tools, variables, store and resume ids.
+
+        `tools`, `mode` and `budget` are as for `CodeMode.tool`.
+        """
         return ModelTool(
             self._engine, mode, self._state, self._history, budget=budget, tools=self._tools.plus(tools)
         )
@@ -55,9 +62,10 @@ class Session(Runner):
         return parked.result() if parked else None
 
     def put_file(self, name: str, content: Content | IO[Any]) -> None:
-        """Stores a file in the session's working folder. `content` is as in `files`, or a stream to read.
+        """Stores a file under `name`, a relative path in the session's working folder.
 
-        Like the other methods for files, it blocks, so async code calls it on a thread.
+        `content` is bytes, text, a `Path` to copy or a stream to read. Like the other methods for files,
+        this blocks, so async code calls it on a thread.
         """
         what = f"the file {name!r}"
         if hasattr(content, "read"):
@@ -102,6 +110,7 @@ class Session(Runner):
         return Finished()
 
     def close(self) -> Finished:
+        """Ends the session for good. Its worker is killed, and its variables and files are lost."""
         self._state.close()
         return Finished()
 

@@ -34,6 +34,8 @@ _PEAK_SLACK = 1 << 20  # A peak this near to what is held now is not worth a cal
 
 @dataclass(slots=True)
 class Usage:
+    """What a run cost: `wall_time` and `cpu_time` in seconds, and `peak_memory` in bytes."""
+
     wall_time: float = 0.0
     cpu_time: float = 0.0
     peak_memory: int = 0
@@ -41,6 +43,13 @@ class Usage:
 
 @dataclass(frozen=True)
 class Exit:
+    """How a process ended, by its `status`.
+
+    `exit_code` is as a shell gives it, `signal` is the one that killed it, and `limit` the one that it
+    passed. `usage` is what it cost. `error` says why it never started, and `starved` how long it waited for a
+    core.
+    """
+
     status: Literal["exited", "signaled", "timeout", "limit", "unstarted"]
     exit_code: int
     """As a shell gives it: 128 + n after signal n."""
@@ -55,6 +64,8 @@ class Exit:
 
 class Process:
     """A command in its sandbox, or a fork server's worker. Leaving a `with` block kills whatever still runs.
+
+    `spawn` makes one, from the `backend` that confines it and the `job` that it runs.
 
     A command is under its limits from its launch. A worker gets them for each run: call `mark_ready` once it
     has started, and then `begin_run` and `end_run` around each piece of work.
@@ -106,7 +117,7 @@ class Process:
             self._kill()
 
     def send_signal(self, signal: int) -> None:
-        """Signals the command itself, and none of its children."""
+        """Sends `signal` to the command itself, and to none of its children."""
         if signal not in signals.valid_signals():
             raise ValueError(f"{signal!r} is not a signal")
         if os.getpid() == self._owner:
@@ -160,7 +171,7 @@ class Process:
         return hold(f"/proc/{line[-1]}/root{scratch.path}")
 
     def begin_run(self, limits: Limits, warning: int = 0) -> None:
-        """Starts the clocks. A `warning` is a signal to send it shortly before a kill for time."""
+        """Starts a run under `limits`. A `warning` is a signal to send it shortly before a kill for time."""
         row, meter, baseline = self._row, self._meter, self._baseline
         if (last := meter.last).peak > last.memory + _PEAK_SLACK:
             row[table.OLD_PEAK] = 0 if meter.forget_peak() else last.peak
@@ -190,6 +201,7 @@ class Process:
             self._row[DEADLINE] = NO_LIMIT
 
     def resume_clock(self) -> None:
+        """Has the run's timeout count again, after `pause_clock`."""
         if self._row[STATE] == table.RUNNING:
             self._row[DEADLINE] = time.monotonic() + self._time_left
 
@@ -237,7 +249,7 @@ class Process:
             self.abandon()
 
     def hear(self, kind: str, *details: Any) -> None:
-        """Takes a message from the supervisor, on the client's thread."""
+        """Takes a message of this `kind`, with its `details`, from the supervisor, on the client's thread."""
         if kind == "started" and self._launched:
             self.pid, self._began = details
             self._launched.set_result(None)
@@ -279,7 +291,10 @@ class Process:
         self._client.send(messages.SIGNAL, self._id, signal)
 
     def launch(self, streams: Sequence[int], limits: Limits | None, forks: int | None = None) -> Self:
-        """Has the supervisor start the job. A fork server reports its workers on the socket `forks`."""
+        """Has the supervisor start the job under `limits`, with `streams` as its stdin, stdout and stderr.
+
+        A fork server reports its workers on the socket `forks`.
+        """
         self._launched = Future()
         try:
             with ExitStack() as descriptors:

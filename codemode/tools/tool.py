@@ -38,7 +38,16 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 class Tool:
-    """Something a script may call. `handler` takes one dict of arguments, and may be async."""
+    """Something that a script may call, as `tools.NAME`. A dot in `name` makes a group.
+
+    `description` tells the model what it does. `handler` takes one dict of arguments, which have been checked
+    against the JSON Schema `input_schema`, and may be async. `output_schema` describes its result to the
+    model.
+
+    `read_only` promises that it changes nothing, so its calls may overlap or be repeated, and by default need
+    no approval. With `inline`, a sync handler runs on the caller's own thread, which is quickest, but no
+    timeout can interrupt it.
+    """
 
     reports_progress = False
     """Whether its handler, which is then async, looks for a `progress.reporter`."""
@@ -78,7 +87,11 @@ class Tool:
         read_only: bool = False,
         inline: bool = False,
     ) -> Self:
-        """A tool whose parameters, types and description are those of `function`."""
+        """A tool whose parameters and types are those of `function`.
+
+        `name` and `description` replace the function's own name and docstring. `read_only` and `inline` are
+        as for `Tool`.
+        """
         from codemode.tools.functions import FunctionParameters, return_schema
 
         name = name or name_of(function)
@@ -99,12 +112,14 @@ class Tool:
 
     @cached_property
     def parameters(self) -> Parameters:
+        """What checks a call's arguments."""
         from codemode.tools.schemas import SchemaParameters
 
         return SchemaParameters(self.name, self.input_schema)
 
     @cached_property
     def place(self) -> Place:
+        """Where its handler runs."""
         if is_async(self.function):
             return Place.LOOP
         if self._inline:

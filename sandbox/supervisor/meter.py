@@ -16,6 +16,8 @@ _NO_LIMIT = float("inf")
 
 
 class Sample:
+    """One reading: seconds of `cpu_time`, bytes of `memory` now and at its `peak`, and a count of `tasks`."""
+
     __slots__ = ("cpu_time", "memory", "peak", "tasks")
 
     def __init__(self, cpu_time: float = 0.0, memory: int = 0, peak: int = 0, tasks: int = 0) -> None:
@@ -41,7 +43,10 @@ class _Reading(Sample):
 
 
 class Meter:
-    """Samples one process. Use it from one thread at a time, and close it."""
+    """Samples the process `pid`. Use it from one thread at a time, and close it.
+
+    `has_network` says that the process may hold network sockets, whose buffers are larger.
+    """
 
     def __init__(self, pid: int, has_network: bool = False) -> None:
         self.pid = pid
@@ -69,6 +74,7 @@ class Meter:
             pass
 
     def close(self) -> None:
+        """Gives back the descriptor that `open` took."""
         status, self._status = self._status, -1
         if status >= 0:
             os.close(status)
@@ -78,7 +84,10 @@ class Meter:
         return cpu_clock(self.pid) or self.last.cpu_time
 
     def sample(self, memory_limit: float = _NO_LIMIT, task_limit: float = _NO_LIMIT) -> Sample:
-        """The figures now, or the last ones once the process has gone. The limits say how hard to look."""
+        """The figures now, or the last ones once the process has gone.
+
+        It looks harder at a process that is near `memory_limit` or `task_limit`.
+        """
         reading = _read(self.pid, self._status)
         if reading is None or not reading.memory:
             self.is_gone = True

@@ -32,7 +32,11 @@ _BRIEF_BYTES = 2000
 
 
 class Call:
-    """One tool call. Its arguments and result are kept encoded, and decoded each time that they are read."""
+    """One tool call. `id` is its place among the run's calls, from 1, and `tool` is the tool's name.
+
+    `status` says how it ended, and `error` why it failed. Its `arguments` and `result` are decoded each time
+    that they are read, from `encoded_arguments` and `encoded_result`.
+    """
 
     __slots__ = (
         "allows_correction",
@@ -90,6 +94,7 @@ class Call:
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The arguments by name, as a new copy."""
         return encoding.decode(self.encoded_arguments)  # type: ignore[no-any-return]
 
     @property
@@ -98,6 +103,7 @@ class Call:
         return None if self.encoded_result is None else encoding.decode(self.encoded_result)
 
     def to_dict(self) -> dict[str, Any]:
+        """As standard JSON data, without the result."""
         return self._outline(encoding.plain(self.arguments))
 
     def outline(self) -> dict[str, Any]:
@@ -172,6 +178,14 @@ class _DecodedOnFirstRead:
 
 @dataclass(eq=False)
 class Result:
+    """What a run gave. Give `text` to a model, and check `ok` before you use anything else.
+
+    `status` says how it ended, `error` what went wrong, and `limit` which limit ended it. `value` is what the
+    script returned, and `stdout` and `stderr` are what it printed. `calls` are its tool calls, of which
+    `pending` wait if it is paused. `images` are for the model, and `files` are those that it wrote. `usage`
+    is what it cost, and `isolation` is what confined it.
+    """
+
     status: Status
     isolation: Isolation
     value: Any = _DecodedOnFirstRead(None)
@@ -213,7 +227,7 @@ class Result:
             self._hold("value", self.value)
 
     def set_output(self, stream: Literal["stdout", "stderr"], data: Bytes) -> None:
-        """Takes what a script printed as it came. If that is large, or is not UTF-8, the bytes are kept."""
+        """Takes the `data` that a script printed to `stream`. If large or not UTF-8, the bytes are kept."""
         if len(data) > LARGE or "\ufffd" in (text := data.decode(errors="replace")):
             self._hold(stream, data)
         else:
@@ -237,7 +251,7 @@ class Result:
         vars(self).pop(name, None)
 
     def held(self, name: str) -> Any:
-        """`value`, `stdout` or `stderr` with no decoding: `Encoded` or bytes, if it is large and unread."""
+        """The field `name` with no decoding. A large, unread value or output is `Encoded` or bytes."""
         fields = vars(self)
         return fields[name] if name in fields else fields["_encoded"][name]
 
@@ -251,6 +265,7 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """Whether the script ran to its end, with no error and within its limits."""
         return self.status == "ok"
 
     @cached_property
@@ -331,6 +346,8 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """The event that a script has printed `text` to `stream`. `data` is the same as bytes."""
+
     type: ClassVar[str] = "output"
     stream: Literal["stdout", "stderr"]
     text: str
@@ -340,19 +357,23 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class CallStarted:
+    """The event that a script has asked for `call`, which may yet be refused."""
+
     type: ClassVar[str] = "call_started"
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
 class CallEnded:
+    """The event that `call` has its outcome, which its `status` gives."""
+
     type: ClassVar[str] = "call_ended"
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
 class CallProgress:
-    """An MCP server's report on a call: the `progress` made of a `total`, if known, and a `message`."""
+    """An MCP server's report on `call`: the `progress` made of a `total`, if known, and a `message`."""
 
     type: ClassVar[str] = "call_progress"
     call: Call
