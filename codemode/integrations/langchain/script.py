@@ -98,7 +98,7 @@ class Script:
         return replace(self._first_turn, ledger=state["ledger"], approved=set(answers), stop=stop)
 
     def _ask(self, call: Any) -> _State:
-        if call["is_for_gate"]:
+        if _is_for_gate(call):
             return _ask_for_gate(call)
         try:
             return _answered(call, self._calls.make(call["tool"], _arguments(call)))
@@ -106,7 +106,7 @@ class Script:
             return _answered(call, error)
 
     async def _ask_async(self, call: Any) -> _State:
-        if call["is_for_gate"]:
+        if _is_for_gate(call):
             return _ask_for_gate(call)
         try:
             return _answered(call, await self._calls.make_async(call["tool"], _arguments(call)))
@@ -156,6 +156,12 @@ def _waiting(call: Call) -> _Waiting:
 
 def _arguments(call: _Waiting) -> Any:
     return encoding.decode(call["arguments"].encode())
+
+
+def _is_for_gate(call: _Waiting) -> bool:
+    if "is_for_gate" not in call:
+        raise ValueError("another release of codemode paused this script; answer it with that release")
+    return call["is_for_gate"]
 
 
 def _ask_for_gate(call: _Waiting) -> _State:
