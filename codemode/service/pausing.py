@@ -126,7 +126,7 @@ class Answers:
     """Whether, with no `ask` patterns, it is asked about every tool that is not read-only."""
 
     async def approve(self, call: Call) -> bool:
-        if call.pause_id in self.given:
+        if call.pause_id and call.pause_id in self.given:
             return self.given[call.pause_id]
         if not call.pause_id and (self.gate.approvers or not (self.gate.ask or self.asks_unprompted)):
             return True  # It is not the client's to decide.
