@@ -1,7 +1,7 @@
 """Whatever a script is put through, no effect happens twice, and no read misses a write before it."""
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from codemode import CodeMode, Pause, Tool
@@ -66,6 +66,7 @@ def runner():
 @seed(1)
 @settings(max_examples=80, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(STEPS, min_size=2, max_size=7), st.lists(ROUNDS, min_size=2, max_size=5))
+@example([("read", 0), ("save", 1)], [(None, ["yes"], None), (("move", 0, 1, "fail"), ["yes"], None)])
 def test_no_effect_is_repeated_and_no_read_is_stale(runner, steps, rounds):
     effects, tried, approved = [], set(), set()
 

@@ -268,6 +268,19 @@ def test_a_paused_session_takes_no_place_and_no_time_and_can_be_reset(bank):
         assert (session.run_sync("3").value, bank.made) == (3, [("pay", 1)])
 
 
+def test_a_call_that_a_paused_session_gives_up_on_is_dropped_and_named(cm, bank):
+    script = """
+import asyncio
+try: await asyncio.wait_for(tools.pay(), 1)
+except TimeoutError: await tools.note()
+"""
+    with cm.session() as session:
+        paused = bank.run(session, script)
+        time.sleep(1.2)
+        assert "pay() was dropped" in bank.run(session, script, yes, resume=paused).text
+    assert bank.made == [("note", "")]
+
+
 def test_the_models_tool_pauses_and_only_the_host_resumes_it(cm, bank):
     arguments = {"script": "tools.pay(2)"}
     with cm.session() as session:

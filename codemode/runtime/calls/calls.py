@@ -55,6 +55,10 @@ class _Paused(Exception):
         self.by, self.pause = by, pause
 
 
+class _Cancelled(Exception):
+    """The script gave up on the call before a hook or an approver was asked."""
+
+
 class Calls:
     """Keeps the ledger of one run's calls."""
 
@@ -155,6 +159,8 @@ class Calls:
                 checked = yield from self._pass_gate(tool, call, checked)
         except _Paused:
             raise
+        except _Cancelled:
+            return (yield from self._fail(number, call, CANCELLED, "error"))
         except Exception as error:
             return (
                 yield from self._fail(
@@ -357,6 +363,8 @@ class Calls:
 def _consult(role: Literal["hook", "approver"], hook: Callable[..., Any], *args: Any) -> Steps:
     """Gives what a hook or an approver says. If it fails in any way but a pause, the call is refused."""
     answer, error = yield from run_hook(role, hook, *args)
+    if error is CANCELLED:
+        raise _Cancelled
     if error is not None:
         if pause := _pause_in(error):
             raise _Paused(role, pause)
