@@ -25,7 +25,7 @@ from codemode.runtime.script import mentioned_tools
 from codemode.runtime.transfer import Transfer
 from codemode.runtime.workers.channel import READ_BYTES
 from codemode.runtime.workers.idleness import IDLE_SECONDS, cpu_time_if_asleep
-from codemode.runtime.workers.pool import Pool, _runs_that_descriptors_allow
+from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.protocol import (
     Cancel,
     Done,
@@ -247,9 +247,7 @@ class Run:
             self._asking_since = self._asking_since or now
             if (left := self._asking_since + _BRIEF_APPROVAL_SECONDS - now) > 0:
                 return left
-            if self._pool.places.places < _runs_that_descriptors_allow():
-                self._has_stepped_aside = True
-                self._pool.places.resize(1)
+            self._has_stepped_aside = self._pool.add_place()
         return None
 
     def _is_idle(self, now: float) -> bool:

@@ -130,6 +130,12 @@ class Pool:
         self.had_free_core = self._load.leaves_a_core(self.places.held)
         return self.had_free_core
 
+    def add_place(self) -> bool:
+        """For a run that only waits for a person, and so is not to count. False if descriptors forbid it."""
+        if has_room := self.places.places < _runs_that_descriptors_allow():
+            self.places.resize(1)
+        return has_room
+
     def take(self, preloads: Modules) -> Worker:
         with self._lock:
             if self.is_closed:
