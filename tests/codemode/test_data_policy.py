@@ -146,6 +146,7 @@ def test_processes_that_the_ending_kills_are_named(backend):
         assert session.run_sync(f"{start}p = subprocess.Popen(['sleep', '30']); 1").text == "1"
         for ended in (
             "subprocess.run(['true'])",
+            "subprocess.Popen(['sleep', '30']).kill()",
             "import os; os.waitid(os.P_PID, (p := subprocess.Popen(['true'])).pid, os.WEXITED | os.WNOWAIT)",
             "tracker.ensure_running(); tracker.register('a', 'noop'); import time; time.sleep(0.1)",
         ):

@@ -168,7 +168,7 @@ class WorkingFolder:
                 if entry and not _why_unfit(entry)
             }
 
-    def collect(self, limits: Limits) -> Generator[None, None, Written]:
+    def collect(self, limits: Limits, seeks_strays: bool = False) -> Generator[None, None, Written]:
         """Reads what is new or changed since the last time, in short steps."""
         written, gone = Written(), set(self._known)
         with ExitStack() as stack:
@@ -182,7 +182,7 @@ class WorkingFolder:
                     yield from self._consider(entry, written, limits)
                 if not count % _ENTRIES_A_STEP:
                     yield
-            if not (written.files or written.left_out) and len(self._strays) < _MAX_NAMED:
+            if seeks_strays and not (written.files or written.left_out) and len(self._strays) < _MAX_NAMED:
                 written.strays = sorted(set(_find_strays(root)) - self._strays)
                 self._strays.update(written.strays)
         for path in gone:
