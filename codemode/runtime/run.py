@@ -508,7 +508,7 @@ class Run:
         )
         if self._transfer and (written := self._transfer.written):
             result.files, result.files_left_out = written.files, written.left_out
-            if written.strays and result.ok and not request.plain:
+            if written.strays and result.ok:
                 result.notes.append(leftovers.on_files(written.strays))
         if worker.process and (refused := worker.process.take_refused_hosts()):
             result.refused_hosts = refused
