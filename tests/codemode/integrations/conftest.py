@@ -48,7 +48,8 @@ def check_corpus_text(corpus):
             text, _, calls = run(script).partition("\n\nTool calls:\n")
             assert text == Result("ok", None, value, stdout).text
             # A call that lost its connection may have acted, so it is named even though the script went on.
-            assert bool(calls) == ("flaky_lookup" in script)
-            assert all("may or may not have taken effect" in line for line in calls.splitlines())
+            assert ("may or may not have taken effect" in calls) == ("flaky_lookup" in script)
+            # So is a failure that the script may not have seen, but never a call that completed.
+            assert all(") failed" in line for line in calls.splitlines())
 
     return check
