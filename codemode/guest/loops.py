@@ -60,10 +60,8 @@ class Reply(asyncio.Future):  # type: ignore[type-arg]
         elif self.done():
             pass
         elif "error" in reply:
-            for callback, _ in self._callbacks or ():
-                task = getattr(callback, "__self__", None)
-                if isinstance(task, asyncio.Task) and type(task.get_coro()) is not Call:
-                    task.add_done_callback(self._count_if_caught)
+            if task := _task_awaiting(self):
+                task.add_done_callback(self._count_if_caught)
             self.set_exception(as_exception(reply["error"]))
         else:
             self.set_result(reply["value"])
@@ -136,6 +134,16 @@ class ScriptLoop:
             f"The task running {name:.200}(){f' at line {line}' if line else ''} was still pending when the "
             "script ended, and was cancelled. Await it to let it finish."
         )
+
+
+def _task_awaiting(future: Any) -> Any:
+    """The task of the script's own into which this future's error will be thrown, if that is sure."""
+    for callback, _ in future._callbacks or ():
+        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
+            return _task_awaiting(task) if type(task.get_coro()) is Call else task
+        if getattr(callback, "func", None) is getattr(asyncio.tasks, "_release_waiter", False):
+            return _task_awaiting(callback.args[0])  # This is how `wait_for` waits before Python 3.12.
+    return None
 
 
 def _creation_order(task: Any) -> tuple[int, str]:

@@ -246,6 +246,8 @@ def test_a_failure_is_left_unsaid_only_if_the_script_caught_it(cm):
     catch = "async def f():\n try: await tools.boom()\n except ValueError: pass\n"
     for rest in ("await f()", "import asyncio; await f()", "import asyncio; asyncio.run(f())"):
         assert cm.run_sync(f"{catch}{rest}; 1").text == "1"
+    bounded = catch.replace("tools.boom()", "asyncio.wait_for(tools.boom(), 30)")
+    assert cm.run_sync(f"import asyncio\n{bounded}await f(); 1").text == "1"
     with cm.session() as session:
         lost = "async def g(): await tools.boom()\nt = asyncio.create_task(g()); await asyncio.wait([t])"
         assert "- boom() failed" in session.run_sync(f"import asyncio\n{catch}await f()\n{lost}; 1").text
