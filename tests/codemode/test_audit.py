@@ -132,6 +132,16 @@ def test_a_log_that_is_unwritable_or_within_a_scripts_reach_is_refused_at_once(t
     CodeMode(policy=policy, audit_log=log)
 
 
+def test_a_log_that_scripts_could_read_is_refused(tmp_path, log, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    for policy in ("read-only", sandbox.Policy.load("strict").grant(read=project)):
+        with pytest.raises(ValueError, match="could read other runs"):
+            CodeMode(policy=policy, audit_log="audit.jsonl")
+        CodeMode(policy=policy, audit_log=log)
+    CodeMode(policy="data", audit_log="audit.jsonl")
+
+
 def test_threads_and_processes_can_share_a_log(log, tmp_path):
     (tools := tmp_path / "tools.py").write_text("def take(text: str): pass")
     script = "for _ in range(50): tools.take(text='x' * 20_000)"

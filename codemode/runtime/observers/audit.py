@@ -39,6 +39,12 @@ class AuditLog:
                     f"scripts may write to {granted}, so they could alter the audit log {self.path}; "
                     "keep the log somewhere else"
                 )
+        for folder in (*policy.read, *(["."] if policy.working_directory == "read" else [])):
+            if self.path.resolve().is_relative_to(granted := Path(folder).resolve()):
+                raise ValueError(
+                    f"scripts may read {granted}, so they could read other runs in the audit log "
+                    f"{self.path}; keep the log somewhere else"
+                )
         self._sessions: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         self.append(b"")
 
