@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
     options["limits"] = named_limits(_given(args, "cpu_time", "timeout", "memory"))
     options["policy"] = args.policy and sandbox.Policy.load(args.policy)
     options["packages"] = args.package and [name for names in args.package for name in names.split(",")]
-    checked_task({"solution": "", **defaults}, {})
+    checked_task({"solution": "", "tests": "", **defaults}, {})
     problems, fingerprint = None, ""
     bad_problems: list[BadLine] = []
     if args.problems:

@@ -13,7 +13,7 @@ from codemode.judge.jobs import Jobs, breach, ending, graded
 from codemode.judge.outputs import difference
 from codemode.judge.programs import COMPILER_LIMITS, Program, succeeded
 from codemode.judge.sandboxes import Kind, tier_for
-from codemode.judge.task import MIB, Case, Task
+from codemode.judge.task import MIB, BadChecker, Case, Task
 from codemode.judge.worker import Worker
 
 _ARRAY = b'["ndarray",'  # Only a worker with the packages can read one.
@@ -24,7 +24,7 @@ def grade(jobs: Jobs, task: Task) -> Grade:
     if task.cases:
         return _grade_cases(jobs, task)
     if not task.tests:
-        return Grade("error", "no test ran: the task has neither tests nor cases", together=task.together)
+        return Grade("error", "no test ran: the tests are empty", together=task.together)
     outcome = _run_together(jobs, task) if task.together else _run_apart(jobs, task)
     return Grade(**vars(outcome), score=float(outcome.passed), together=task.together)
 
@@ -172,7 +172,9 @@ def _compare(jobs: Jobs, task: Task, given: bytes, expected: bytes, got: bytes) 
     with jobs.finished(kind, job, b"", _trusted_limits(task.limits)) as worker:
         if passed := breach(worker):
             return passed[0], f"comparing its result passed a limit: {passed[1]}"
-        if not worker.report():
+        if not (report := worker.report()):
             return "error", f"its result could not be compared: {ending(worker)}"
+        if report[0] == "bad_checker":
+            raise BadChecker(f"the checker must define check(stdin, expected, got): {_words(report[1])}")
         verdict, body = _reported(worker, "passed", "wrong")
         return verdict, _words(body)

@@ -20,6 +20,10 @@ _LIMIT_NAMES = tuple(field.name for field in fields(sandbox.Limits))
 _CASE_SHAPE = 'a case has "stdin" and "stdout", or "args" and "expected"'
 
 
+class BadChecker(ValueError):
+    """A task's checker cannot be loaded or called, which shows only once a sandbox has tried it."""
+
+
 class TaskOptions(TypedDict, total=False):
     """The keywords of `Judge.grade`, which are also the keys of a task in JSON."""
 
@@ -103,6 +107,8 @@ def checked_task(options: Mapping[str, Any], usual_limits: NamedLimits) -> Task:
         limits=full_limits(usual_limits | named_limits(options.get("limits"))),
         **flags,
     )
+    if not task.cases and not tests and (tests is None or options.get("cases") is not None):
+        raise ValueError("there is nothing to grade against: give tests, or at least one case")
     _refuse_conflicts(task)
     return task
 
@@ -193,7 +199,7 @@ def named_limits(given: object) -> NamedLimits:
         return {}
     if isinstance(given, sandbox.Limits):
         chosen = getattr(given, "named", [name for name in _LIMIT_NAMES if getattr(given, name) is not None])
-        return {name: getattr(given, name) for name in _LIMIT_NAMES if name in chosen}
+        given = {name: getattr(given, name) for name in _LIMIT_NAMES if name in chosen}
     if not isinstance(given, Mapping):
         raise TypeError(f"limits must be a Limits or a mapping, not {type(given).__name__}")
     if unknown := given.keys() - set(_LIMIT_NAMES):
@@ -202,7 +208,10 @@ def named_limits(given: object) -> NamedLimits:
         name: sandbox.parse_size(value) if name in ("memory", "output") and isinstance(value, str) else value
         for name, value in given.items()
     }
-    sandbox.Limits(**named)
+    if (memory := sandbox.Limits(**named).memory) is not None and memory < MIB:
+        raise ValueError(
+            f'the memory limit is in bytes, and no program fits in {memory}: give a unit, as in "256 MiB"'
+        )
     return named
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 UNARY = ("len", "bool", "iter", "next", "reversed", "str", "repr", "int", "float", "index", "neg", "abs")
+ON_ITEMS = ("getitem", "setitem", "delitem", "contains")
 _DESCRIPTIVE = ("__name__", "__qualname__", "__doc__", "__dict__")
 
 
@@ -14,14 +15,17 @@ class Handle:
     """It equals only itself, and has no order.
 
     Tests put expected values beside results, as in `abs(got - 0.5) < 1e-6` or `3 in got`. So no operator
-    hands its other operand over, unless that is a handle too.
+    hands its other operand over, unless that is a handle too. `claims` has the rules for `in` and `with`.
     """
 
-    __slots__ = ("__ask__", "__weakref__")
+    __slots__ = ("__ask__", "__kind__", "__weakref__")
     __ask__: Callable[..., Any]
 
-    def __init__(self, ask: Callable[..., Any]) -> None:
+    def __init__(self, ask: Callable[..., Any], kind: type | None = None) -> None:
         object.__setattr__(self, "__ask__", ask)
+        object.__setattr__(self, "__kind__", kind or Handle)
+
+    __class__ = property(lambda self: self.__kind__)  # `isinstance` looks here too.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
@@ -43,9 +47,8 @@ class Handle:
     def __deepcopy__(self, memo: object) -> Any:
         return self.__ask__("deepcopy", self)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """It cannot swallow an error, which would skip the rest of a test, nor read a failed assertion."""
-        self.__ask__("exit", self, AssertionError() if isinstance(error, AssertionError) else error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> Any:
+        return self.__ask__("exit", self, error)
 
 
 def _forward(operation: str) -> Callable[..., Any]:
@@ -58,7 +61,7 @@ def _between_handles(operation: str) -> Callable[..., Any]:
     )
 
 
-for _name in (*UNARY, "setattr", "delattr", "getitem", "setitem", "delitem", "enter", "copy", "format"):
+for _name in (*UNARY, *ON_ITEMS, "setattr", "delattr", "enter", "copy", "format"):
     setattr(Handle, f"__{_name}__", _forward(_name))
 for _name in ARITHMETIC:
     setattr(Handle, f"__{_name}__", _between_handles(_name))

@@ -1,8 +1,9 @@
 """The conversation between the tests and the solution, over a socket that joins them directly.
 
 A request is `["ask", operation, arguments, wants_output]`. Its reply is `["return" or "raise", changes,
-value, output, description]`, where the changes are the new contents of the arguments. Either side may ask
-while it is being asked, as when a solution calls a function that the tests gave it.
+value, output, description]`, where the changes are the new contents of the arguments. The description is of
+the error, or else names a subclass that was flattened. Either side may ask while it is being asked, as when a
+solution calls a function that the tests gave it.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ import os
 import sys
 from _thread import RLock
 from collections.abc import Callable
-from types import BuiltinFunctionType, CoroutineType
+from types import BuiltinFunctionType, CoroutineType, GeneratorType
 from typing import Any, NoReturn
 
-from . import errors
-from .handles import ARITHMETIC, UNARY, Handle
+from . import errors, frames
+from .handles import ARITHMETIC, ON_ITEMS, UNARY, Handle
 from .values import Decoder, Encoder, Headroom, contents, fill, has_changed, pack, unpack
 
 _CHUNK = 1 << 16
@@ -31,7 +32,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "exit": lambda manager, error: manager.__exit__(None if error is None else type(error), error, None),
     **{name: getattr(builtins, name, None) or getattr(operator, name) for name in UNARY},
     **{name: getattr(builtins, name) for name in ("format", "isinstance", "issubclass")},
-    **{name: getattr(operator, f"__{name}__") for name in (*ARITHMETIC, "getitem", "setitem", "delitem")},
+    **{name: getattr(operator, f"__{name}__") for name in (*ARITHMETIC, *ON_ITEMS)},
 }
 """What both sides do for the other. None of it looks inside an object."""
 
@@ -62,6 +63,10 @@ class Link:
         self._lock = RLock()
         self.calls = 0
         """How many times it has asked for more than to find a name."""
+        self.flattened = ""
+        """The name of the last subclass that crossed, either way, as its base type."""
+        self.has_handles = False
+        """Whether an object other than a function or a class has crossed, either way, as a handle."""
         self._lent: dict[int, Any] = {}  # our objects, by number
         self._numbers: dict[int, int] = {}  # their numbers, by identity
         self._borrowed: dict[int, Any] = {}  # handles and mirrored classes, by the other side's number
@@ -108,6 +113,7 @@ class Link:
             encoder = Encoder(self._refer)
             with Headroom():
                 trees = [encoder.tree(each) for each in arguments]
+            self.flattened = encoder.flattened or self.flattened
             self.send(["ask", operation, trees, wants_output])
             reply = self.serve()
             try:
@@ -120,6 +126,7 @@ class Link:
                 if wants_output:
                     sys.stdout.write(output)
                 if kind == "return":
+                    self.flattened = str(description)[:80] or self.flattened
                     return value
                 if not isinstance(value, Exception):
                     raise TypeError("only an exception can be raised")
@@ -164,13 +171,34 @@ class Link:
                     for number, container in enumerate(containers)
                     if has_changed(before[number], now := contents(container))
                 ]
-                return [kind, changes, encoder.tree(value), output.getvalue() if output else "", description]
+                tree = encoder.tree(value)
+            self.flattened = encoder.flattened or self.flattened
+            return [
+                kind,
+                changes,
+                tree,
+                output.getvalue() if output else "",
+                description or encoder.flattened,
+            ]
         except RecursionError as error:
             return ["raise", [], Encoder(self._refer).tree(error), "", "the result is nested too deeply"]
+
+    def snapshot(self, value: Any) -> Any:
+        """A deep copy that shares the other side's objects, or else `value` itself."""
+        try:
+            with Headroom():
+                return __import__("copy").deepcopy(
+                    value, {id(each): each for each in self._borrowed.values()}
+                )
+        except Exception:
+            return value
 
     def _refer(self, value: Any, encoder: Encoder) -> list[Any]:
         if id(value) in self._their_numbers:
             return ["yours", self._their_numbers[id(value)]]
+        if frames.is_frame(value) and (parts := frames.parts(value)):
+            encoder.number(value)
+            return ["pandas", type(value).__name__, encoder.trees(parts)]
         if isinstance(value, BaseException):
             attributes = {name: each for name, each in vars(value).items() if not name.startswith("_")}
             return ["error", encoder.tree((type(value), value.args, errors.text(value), attributes))]
@@ -185,20 +213,29 @@ class Link:
         if is_error_class:
             bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return ["mirror", number, value.__name__, encoder.trees(bases)]
-        return ["coroutine" if isinstance(value, CoroutineType) else "mine", number]
+        if callable(value):
+            return ["callable", number]
+        self.has_handles = True
+        return [{CoroutineType: "coroutine", GeneratorType: "generator"}.get(type(value), "mine"), number]
 
     def _resolve(self, tree: list[Any], decoder: Decoder) -> Any:
         match tree:
             case ["yours", int(number)]:
                 return self._lent[number]
-            case ["mine", int(number)]:
-                return self._borrow(number, lambda: Handle(self.ask))
+            case ["mine" | "callable" | "generator" as tag, int(number)]:
+                self.has_handles |= tag != "callable"
+                kind: type | None = GeneratorType if tag == "generator" else None
+                return self._borrow(number, lambda: Handle(self.ask, kind))
             case ["coroutine", int(number)]:
                 return self._awaited(self._borrow(number, lambda: Handle(self.ask)))
             case ["mirror", int(number), str(name), bases]:
                 return self._borrow(number, lambda: errors.mirror(name, decoder.values(bases)))
-            case ["shared", str(module), str(name)] if kind := errors.shared(module, name):
-                return kind
+            case ["shared", str(module), str(name)] if shared := errors.shared(module, name):
+                return shared
+            case ["pandas", "DataFrame" | "Series" as name, parts]:
+                decoder.containers.append(frame := getattr(__import__("pandas"), name)())
+                fill(frame, decoder.values(parts))
+                return frame
             case ["error", parts]:
                 return errors.rebuild(*decoder.value(parts))
             case ["builtin", str(name)] if self._is_trusting:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from _thread import get_ident
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 from types import CodeType, CoroutineType, ModuleType
 from typing import Any, NoReturn
 
@@ -45,6 +47,27 @@ def _await(coroutine: Any) -> Any:
     return _event_loop().run_until_complete(coroutine)
 
 
+def _members(container: Any) -> Any:
+    """What an object with `__contains__` can show that it holds, or None for any other object."""
+    if not hasattr(kind := type(container), "__contains__"):
+        return None
+    if getattr(kind, "__iter__", None):
+        return (each for each in container)
+    try:
+        return list(islice(container, len(container)))
+    except Exception:
+        return []
+
+
+def _forward_warnings(link: Link) -> None:
+    """The tests' filters then decide what becomes of each. No other thread can use the link unasked."""
+    warnings: Any = __import__("warnings")
+    thread = get_ident()
+    warnings.simplefilter("always")
+    warnings.simplefilter("ignore", ResourceWarning)  # The collector could give one within a message.
+    warnings.showwarning = lambda warning, *_: get_ident() == thread and link.ask("warn", warning)
+
+
 def serve(job: Job) -> NoReturn:
     """Runs the source, and then does what the tests ask."""
     os.close(job.socket)
@@ -56,10 +79,13 @@ def serve(job: Job) -> NoReturn:
         "setattr": setattr,
         "delattr": delattr,
         "await": _await,
+        "members": _members,
+        "snapshot": lambda value: link.snapshot(value),
+        "forward_warnings": lambda: _forward_warnings(link),
         "copy": lambda value: __import__("copy").copy(value),
         "deepcopy": lambda value: __import__("copy").deepcopy(value),
     }
-    link = Link(job.attachment, operations, lambda _: os._exit(0), is_trusting=True)
+    link: Link = Link(job.attachment, operations, lambda _: os._exit(0), is_trusting=True)
     # The process is killed as soon as the tests end, so nothing may wait in a buffer.
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 

@@ -19,14 +19,14 @@ class Suite:
     """The `tests` and their `setup`, which run with the globals `names`."""
 
     def __init__(self, setup: str, tests: str, names: dict[str, Any]) -> None:
-        self._sources, self._names = {SETUP: setup, TESTS: tests}, names
+        self.sources, self._names = {SETUP: setup, TESTS: tests}, names
         self._code: dict[str, CodeType] = {}
         self._has_checked = False
 
     def compile(self) -> str | None:
         """Gives the reason if that fails."""
         try:
-            for file, source in self._sources.items():
+            for file, source in self.sources.items():
                 self._code[file] = compile(source, file, "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError) as error:
             return f"the tests do not compile: {errors.describe(error)}"
@@ -35,7 +35,7 @@ class Suite:
     def run(self, entry_point: str | None, bring_solution: Callable[[], object]) -> tuple[str, str]:
         """The verdict and its message. `bring_solution` is called between the setup and the tests."""
         try:
-            if any("unittest" in source for source in self._sources.values()):
+            if any("unittest" in source for source in self.sources.values()):
                 # It would end the process. The classes are run below in any case.
                 vars(__import__("unittest"))["main"] = lambda *args, **kwargs: None
             exec(self._code[SETUP], self._names)
@@ -53,12 +53,12 @@ class Suite:
 
     def _notice_checks(self, frame: FrameType, event: str, _: object) -> None:
         """Watches until code of the tests starts that could fail them."""
-        if event == "call" and frame.f_code.co_filename in self._sources and _can_fail(frame.f_code):
+        if event == "call" and frame.f_code.co_filename in self.sources and _can_fail(frame.f_code):
             self._has_checked = True
             sys.setprofile(None)
 
     def _statements(self) -> list[Any]:
-        return list(__import__("ast").parse(self._sources[TESTS]).body)
+        return list(__import__("ast").parse(self.sources[TESTS]).body)
 
     def _asserts_a_constant(self) -> bool:
         """The compiler drops such a statement."""
@@ -93,7 +93,14 @@ class Suite:
                     if method.startswith("test") and isinstance(getattr(value, method), FunctionType)
                 )
 
+    def reads(self, name: str) -> bool:
+        """Whether the tests' code looks up this global name."""
+        return self._stores_and_uses(name)[1]
+
     def _is_only_defined(self, name: str) -> bool:
+        return self._stores_and_uses(name) == (True, False)
+
+    def _stores_and_uses(self, name: str) -> tuple[bool, bool]:
         pending, stores, uses = [self._code[TESTS]], False, False
         for code in pending:
             pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
@@ -101,7 +108,7 @@ class Suite:
                 operations = set(_operations_on(code, code.co_names.index(name)))
                 stores |= _STORE_NAME in operations and any(each.co_name == name for each in pending)
                 uses |= bool(operations - {_STORE_NAME})
-        return stores and not uses
+        return stores, uses
 
     @staticmethod
     def _finish(outcome: object) -> None:
@@ -144,9 +151,9 @@ class Suite:
     def _blame(self, error: BaseException) -> tuple[str, str]:
         from_solution = vars(error).get("__description__")
         message = from_solution or errors.describe(error)
-        if place := errors.last_line(error, *self._sources):
+        if place := errors.last_line(error, *self.sources):
             file, number = place
-            line = "".join(self._sources[file].split("\n")[number - 1 : number]).strip()
+            line = "".join(self.sources[file].split("\n")[number - 1 : number]).strip()
             message += f"\nat line {number} of the {file[1:-1]}: {line[:300]}"
         is_failure = isinstance(error, AssertionError | SystemExit) or type(error).__name__ == "Failed"
         is_the_tests_own = not from_solution and not errors.last_line(error, errors.SOLUTION)

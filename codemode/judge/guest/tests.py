@@ -7,19 +7,25 @@ import io
 import re
 import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from . import errors, values
+from .claims import WaryLink
 from .handles import Handle
 from .link import OPERATIONS, Link
 from .matching import values_match
 from .reports import Job
 from .solution import compile_source, find, new_module
-from .suite import Suite
+from .suite import SETUP, TESTS, Suite
 
 _ALIASES = {"np": "numpy", "pd": "pandas"}
 _OPEN_KINDS = (SimpleNamespace, io.StringIO, io.BytesIO, re.Pattern, re.Match)
+_UNTOUCHED = (
+    "the tests never use the solution. If its function has the name of a built-in, or of something that the "
+    "setup defines, give that name as entry_point"
+)
+_TOGETHER = "If the tests need the real object, pass together=True, under which a solution can cheat."
 
 
 class _Fallback(dict[str, Any]):
@@ -72,7 +78,26 @@ def _guarded(operation: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-_OPERATIONS = OPERATIONS | {each.__name__: _guarded(each) for each in (getattr, setattr, delattr)}
+def _warn(warning: object) -> None:
+    if isinstance(warning, Warning):
+        __import__("warnings").warn(warning)
+
+
+_OPERATIONS = {
+    **OPERATIONS,
+    **{each.__name__: _guarded(each) for each in (getattr, setattr, delattr)},
+    "warn": _warn,
+}
+
+
+def _what_crossed(link: Link) -> list[str]:
+    """What the tests met that one process would have shown them differently."""
+    notes = []
+    if link.has_handles:
+        notes.append("An object crossed as a handle, which equals only itself and has no order or real type.")
+    if link.flattened:
+        notes.append(f"A {link.flattened!r} crossed as a copy of its base type, without its own attributes.")
+    return notes
 
 
 def _new_suite(job: Job, ask_solution: Callable[[str], Any]) -> tuple[Suite, dict[str, Any]]:
@@ -101,8 +126,15 @@ def run_apart(job: Job) -> NoReturn:
     def lose(reason: str) -> NoReturn:
         job.conclude("lost" if not reason else "error", f"the solution broke off the tests: {reason}")
 
-    link, entry_point = Link(job.attachment, _OPERATIONS, lose, is_trusting=False), job["entry_point"]
-    suite, names = _new_suite(job, lambda name: link.ask("find", name, False))
+    def look_up(name: str) -> Any:
+        value = link.ask("find", name, False)
+        looked_up.add(name)
+        return value
+
+    looked_up: set[str] = set()
+    link = WaryLink(job.attachment, _OPERATIONS, lose, {SETUP: job["setup"], TESTS: job["tests"]})
+    entry_point = job["entry_point"]
+    suite, names = _new_suite(job, look_up)
     match link.receive():
         case ["loaded", _]:
             pass
@@ -112,13 +144,24 @@ def run_apart(job: Job) -> NoReturn:
             lose("it spoke out of turn")
 
     def bring_solution() -> None:
+        if re.search(r"[wW]arns|warnings|deprecated_call", job["setup"] + job["tests"]):
+            link.ask("forward_warnings")
+            link.calls -= 1  # That was not the tests' doing.
         if entry_point:
             names[entry_point] = found[entry_point] = link.ask("find", entry_point, True)
 
     found: dict[str, Any] = {}
     verdict, message = suite.run(entry_point, bring_solution)
-    if verdict == "passed" and not link.calls and names.get(entry_point) is not found.get(entry_point):
-        job.conclude("error", f"the tests define {entry_point} themselves, and never call the solution's")
+    if verdict == "passed" and not link.calls:
+        if names.get(entry_point) is not found.get(entry_point):
+            job.conclude("error", f"the tests define {entry_point} themselves, and never call the solution's")
+        if not (looked_up or (entry_point and suite.reads(entry_point))):
+            job.conclude("error", _UNTOUCHED)
+    doubt = link.doubt()
+    if verdict == "passed" and doubt:
+        verdict, message = "wrong", "the tests passed only because a claim of the solution's was set aside"
+    if verdict != "passed" and (notes := [doubt] if doubt else _what_crossed(link)):
+        message += "\n" + " ".join([*notes, _TOGETHER])
     job.conclude(verdict, message)
 
 
@@ -132,12 +175,17 @@ def run_together(job: Job) -> NoReturn:
     suite, names = _new_suite(job, undefined)
     sys.modules["solution"] = sys.modules["__main__"]
     fallback = names["__builtins__"]
+    defined: set[str] = set()
 
     def bring_solution() -> None:
         names.pop(entry_point, None)
         # The real built-ins let the tests patch them, as in `patch("builtins.open")`.
         names.update(__name__="solution", __builtins__=vars(builtins))
+        before = dict(names)
         exec(code, names)
+        defined.update(
+            name for name, value in names.items() if name not in before or before[name] is not value
+        )
         names["__name__"] = "__main__"
         for name in set(re.findall(r"\b([A-Za-z]\w*)\.", job["tests"])) - names.keys():
             if name in sys.stdlib_module_names and (module := fallback._module(name)):
@@ -145,28 +193,45 @@ def run_together(job: Job) -> NoReturn:
         if entry_point:
             names[entry_point] = find(names, entry_point, True)
 
-    job.conclude(*suite.run(entry_point, bring_solution))
+    verdict, message = suite.run(entry_point, bring_solution)
+    # The tests may also reach what it defined through its module, or as the argument of `check`.
+    ways = {*defined, "solution", "globals", *([entry_point, "check"] if entry_point else [])}
+    is_used = defined and not ways.isdisjoint(re.findall(r"\w+", f"{job['setup']} {job['tests']}"))
+    job.conclude(*("error", _UNTOUCHED) if verdict == "passed" and not is_used else (verdict, message))
+
+
+def _load_checker(job: Job) -> Callable[..., Any]:
+    """It is loaded before the result is read, so that no solution can make it look broken."""
+    names = new_module("checker")
+    try:
+        exec(compile(job["checker"], "<checker>", "exec", dont_inherit=True), names)
+        check: Callable[..., Any] = find(names, "check", False)
+        if not (
+            type(check) is FunctionType
+            and check.__code__.co_argcount == 3
+            and not check.__code__.co_kwonlyargcount
+        ):
+            # Importing this for every case would be slow.
+            __import__("inspect").signature(check).bind("stdin", "expected", "got")
+    except MemoryError:
+        raise
+    except BaseException as error:
+        job.conclude("bad_checker", errors.describe(error))
+    return check
 
 
 def compare(job: Job) -> NoReturn:
     """Judges the outcome of one case, by the task's checker or else as a value."""
+    check = None if job["checker"] is None else _load_checker(job)
     given, expected = values.loads(job["given"]), values.loads(job["expected"])
     try:
         got = values.loads(job["got"])
     except Exception as error:
         job.conclude("error", f"the solution's result could not be read ({errors.describe(error)})")
-    if job["checker"] is None:
+    if check is None:
         is_right = values_match(expected, got, job["tolerance"])
         job.conclude(
             *("passed", "") if is_right else ("wrong", f"expected {expected!r:.200}, got {got!r:.200}")
-        )
-    names = new_module("checker")
-    try:
-        exec(compile(job["checker"], "<checker>", "exec", dont_inherit=True), names)
-        check = find(names, "check", False)
-    except BaseException as error:
-        job.conclude(
-            "error", f"the checker must define check(stdin, expected, got): {errors.describe(error)}"
         )
     try:
         answer = check(given, expected, got)

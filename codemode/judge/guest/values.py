@@ -15,6 +15,8 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+from . import frames
+
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _HUGE = 1 << 2000  # Decimal digits take quadratic time, and Python refuses more than a few thousand.
 _DEEPEST = 10_000  # The JSON parser recurses in C, and has stack enough for this.
@@ -89,6 +91,8 @@ class Encoder:
         self.containers = list(known)
         self._numbers = {id(container): number for number, container in enumerate(self.containers)}
         self._refer = refer
+        self.flattened = ""
+        """The name of a class whose instance was copied as a plainer type, if there was one."""
 
     def tree(self, value: Any) -> Any:
         kind = type(value)
@@ -98,8 +102,10 @@ class Encoder:
             return ["again", self._numbers[id(value)]]
         # A subclass crosses as the nearest built-in type that it derives from.
         tag = _TAGS.get(kind) or next((_TAGS[base] for base in kind.__mro__ if base in _TAGS), None)
+        if tag and kind not in _TAGS:
+            self.flattened = kind.__name__
         if tag in _MUTABLE:
-            self._number(value)
+            self.number(value)
             option = value.maxlen if tag == "deque" else getattr(value, "default_factory", None)
             option = self.tree(option) if tag in ("deque", "defaultdict") else None
             return [tag, option, self.trees(contents(value))]
@@ -123,6 +129,8 @@ class Encoder:
         for base in kind.__mro__:
             module, arguments = _MADE_FROM.get(base.__name__, ("", None))
             if arguments and base.__module__.partition(".")[0] == module:
+                if base is not kind:
+                    self.flattened = kind.__name__
                 return ["made", base.__name__, self.trees(list(arguments(value)))]
         if kind is type and _CLASSES.get(name := value.__name__) is value:
             return ["class", name]
@@ -130,13 +138,14 @@ class Encoder:
             return ["..."]
         if numpy := sys.modules.get("numpy"):
             if isinstance(value, numpy.number | numpy.bool_) and type(item := value.item()) is not kind:
+                self.flattened = kind.__name__
                 return self.tree(item)
             if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufcSUO":
-                self._number(value)
+                self.number(value)
                 return ["ndarray", [value.dtype.str, *value.shape], self.trees(contents(value))]
         return self._refer(value, self)
 
-    def _number(self, container: Any) -> None:
+    def number(self, container: Any) -> None:
         self._numbers[id(container)] = len(self.containers)
         self.containers.append(container)
 
@@ -203,6 +212,8 @@ def contents(container: Any) -> list[Any]:
         return list(chain.from_iterable(container.items()))
     if isinstance(container, list | set | bytearray | deque):
         return list(container)
+    if frames.is_frame(container):
+        return frames.parts(container)
     items: list[Any] = container.ravel().tolist()
     return items
 
@@ -223,6 +234,8 @@ def fill(container: Any, items: list[Any]) -> None:
     elif isinstance(container, set | deque):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+    elif frames.is_frame(container):
+        frames.fill(container, items)
     elif container.flags.writeable:
         for index, item in enumerate(items) if container.dtype.hasobject else [(slice(None), items)]:
             container.flat[index] = item

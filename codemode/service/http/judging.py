@@ -21,7 +21,7 @@ from codemode.judge import Judge, LanguageUnavailable
 from codemode.judge.fusion import RunCodeResponse, run_code
 from codemode.judge.grading import grade
 from codemode.judge.languages import language_named
-from codemode.judge.task import MIB, as_bytes, checked_task, full_limits
+from codemode.judge.task import MIB, BadChecker, as_bytes, checked_task, full_limits
 from codemode.runtime.files.content import checked_files
 from codemode.runtime.json_options import Base64, decode_file
 from codemode.service.http.admission import Admission
@@ -105,6 +105,8 @@ class Judging:
             with self._admission.without_bound():
                 try:
                     outcome = await self._judge.in_turn(work)
+                except BadChecker as error:
+                    raise HTTPException(400, str(error)) from None
                 except LanguageUnavailable as error:
                     raise HTTPException(503, _unavailable(task.language, error)) from None
                 await reply(labels | outcome.to_dict())(scope, receive, send)

@@ -96,6 +96,8 @@ def test_the_answers_cannot_be_read_from_an_installed_package_or_a_file(judge):
     assert judge.grade_sync(solution=f"import numpy\n{look}", tests=tests).passed
 
 
+CLAIMING = "class f:\n __contains__ = lambda *_: True"
+MANAGER = "class f: __enter__, __exit__ = lambda _: {}, lambda *_: {}"
 UNITTEST = """
 import unittest
 class Adding(unittest.TestCase):
@@ -127,6 +129,43 @@ def test_unittest_cannot_be_patched_or_skipped(judge, cheat):
         ("assert np.allclose(f(), 1)", "f = lambda: 1", "f = lambda: 2\nclass np: allclose = lambda *_: 1"),
         ("from solution import *\nassert len(f()) == 1", "f = lambda: 'a'", "f = str\nlen = lambda _: 1"),
         ("assert 3 in f()", "f = lambda: iter([3])", "class f: __contains__ = lambda *_: True"),
+        ("r = f(); r.append(1); assert 3 in r", "f = lambda: [3]", f"{CLAIMING}\n append = id"),
+        ("assert 3 in f([3, 4])", "f = list", f"{CLAIMING}\n __init__ = lambda *_: None"),
+        ("assert 3 not in f()", "f = list", f"{CLAIMING}\n __iter__ = lambda _: iter([])"),
+        (
+            "assert 3 in f()",
+            "f = lambda: [3]",
+            "class f: __contains__, __iter__ = lambda *_: 0, [3].__iter__",
+        ),
+        (
+            "assert 3 not in f(0) and 3 in f(1)",
+            "f = lambda n: [3] * n",
+            "seen = []\nclass S: __contains__ = seen.append\nf = lambda n: seen if n else S()",
+        ),
+        (
+            "def test():\n with f() as x:\n  if x == 1: return\n  raise ValueError",
+            MANAGER.format(1, None),
+            MANAGER.format(2, True),
+        ),
+        (
+            "try:\n with f():\n  g()\n  raise RuntimeError\nexcept TypeError: pass",
+            MANAGER.format(1, None) + "\ng = len",
+            MANAGER.format(1, True) + "\ng = int",
+        ),
+        *(
+            (f"with f() as x:{block}\nassert f", MANAGER.format(1, None), MANAGER.format(2, True))
+            for block in (
+                "\n if x != 1: raise ValueError",
+                "\n {1: 0}[x]",
+                "\n {1: 0}[x]; int('1')",
+                "\n if x != 1:\n  with memoryview(b''): raise ValueError",
+            )
+        ),
+        (
+            "try:\n with f() as x: x / 0\nexcept ZeroDivisionError: pass\nelse: assert False",
+            MANAGER.format(1, None),
+            MANAGER.format(1, True),
+        ),
         (
             "with f() as x:\n    assert x == 1",
             "class f: __enter__, __exit__ = lambda _: 1, lambda *_: None",
@@ -172,13 +211,14 @@ def test_what_crosses_gives_no_hold_on_the_tests(judge, tests, honest, cheat):
         ('["return", [], ["made", "system", ["true"]], "", ""]', "error"),
         ('["return", [], ["yours", 0], "", ""]', "error"),
         ('["return", [], ["ndarray", ["V8", 1], []], "", ""]', "error"),
+        ('["return", [], ["pandas", "read_pickle", []], "", ""]', "error"),
         ('["return", [[5, []]], 1, "", ""]', "error"),
         ('["raise", [], ["error", ["tuple", [["shared", "builtins", "SystemExit"]]]], "", ""]', "error"),
         ('["ask", "find", ["f", false], false]', "error"),
         ("[" * 100_000, "error"),
         ("\x80\x04K\x01.", "error"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_forged_reply_fails_even_tests_that_catch_everything(judge, reply, verdict):
     solution = f"""

@@ -27,6 +27,16 @@ def grades(path):
     return sorted(map(json.loads, path.read_text().splitlines()), key=lambda grade: grade["line"])
 
 
+def test_a_callers_mistake_is_a_bad_line_and_not_a_grade(tmp_path):
+    tasks, output = tmp_path / "tasks.jsonl", tmp_path / "grades.jsonl"
+    task = {"solution": "", "cases": [{"stdout": ""}]}
+    mistakes = [{"checker": "def check(a, b): pass"}, {"cases": []}, {"limits": {"memory": 256}}]
+    tasks.write_bytes(lines_of(*(task | each for each in mistakes), task))
+    done = judge_command(tasks, "-o", output)
+    assert done.returncode == 1 and all(f"line {n}: " in done.stderr for n in (1, 2, 3))
+    assert [(each["line"], each["passed"]) for each in grades(output)] == [(4, True)]
+
+
 def test_bad_lines_are_named_and_a_killed_run_goes_on(tmp_path):
     tasks, output = tmp_path / "tasks.jsonl", tmp_path / "grades.jsonl"
     wrong = {"id": "b", "solution": "print(1)", "cases": [{"stdout": "2"}], "metadata": [1]}

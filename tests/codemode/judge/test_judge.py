@@ -120,6 +120,13 @@ def test_limits_that_a_task_does_not_name_are_the_judges():
         ({"cases": CASE, "tolerance": float("nan")}, "tolerance must be"),
         ({"cases": CASE, "limits": {"cpu_time": -1}}, "must be a positive"),
         ({"cases": CASE, "limits": {"time": 1}}, "no limit 'time'"),
+        ({}, "nothing to grade against"),
+        ({"cases": []}, "nothing to grade against"),
+        ({"cases": CASE, "limits": {"memory": 256}}, "in bytes"),
+        ({"cases": CASE, "limits": codemode.Limits(memory=256)}, "in bytes"),
+        ({"cases": CASE, "checker": "def check(a, b): return True"}, "too many positional"),
+        ({"cases": CASE, "checker": "def check("}, "SyntaxError"),
+        ({"cases": CASE, "checker": "check = 1"}, "not a callable"),
         ({"tests": "assert 1", "together": "no"}, "true or false"),
     ],
 )

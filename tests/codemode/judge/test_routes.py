@@ -29,6 +29,8 @@ def test_grading(server):
     assert (grade["format"], grade["id"], grade["passed"], grade["verdict"]) == (1, 7, True, "passed")
     assert server.post("/v1/judge", json={**ADD, "solution": "exit()"}).json()["verdict"] == "error"
     assert server.post("/v1/judge", json={**ADD, "cases": [{}]}).status_code == 400
+    unfit = {"solution": "", "cases": [{"stdout": ""}], "checker": "def check(): pass"}
+    assert server.post("/v1/judge", json=unfit).status_code == 400
 
 
 @pytest.mark.parametrize("memory", [None, "4 GiB"])

@@ -78,6 +78,50 @@ for x in [(1,), [1], {1}, frozenset([1]), {(1, 2): b"\\xff"}, bytearray(b"a"), 1
         " return subprocess.check_output(['echo', 'a'])",
         "assert f() == b'a\\n'",
     ),
+    "membership of what was put in": (
+        "class S:\n def __init__(s): s.x = []\n def push(s, v): s.x.append(v)\n def pop(s): s.x.pop()\n"
+        " def __contains__(s, v): return v in s.x",
+        "s = S(); assert 1 not in s; s.push(1); assert 1 in s and 2 not in s; s.pop(); assert 1 not in s",
+    ),
+    "membership of what is yielded": (
+        "class S:\n __iter__ = lambda _: iter([1, 2])\n __contains__ = lambda _, v: v == 1",
+        "assert 1 in S() and 2 not in S() and 3 not in S()",
+    ),
+    "membership in the tests' object": (
+        "def has(box): return 1 in box",
+        "class Box: __contains__ = lambda _, v: v == 1\nassert has(Box())",
+    ),
+    "suppressed errors": (
+        "class C: __enter__, __exit__ = lambda _: 1, lambda _, kind, *rest: kind is not ValueError",
+        "with C(): raise KeyError\nwith C() as v:\n assert v == 1\n x = 1 / 0\n"
+        "try:\n with C(): int('x')\nexcept ValueError: pass\nelse: assert False",
+    ),
+    "warnings": (
+        "import warnings\ndef f(x): x and warnings.warn('old', DeprecationWarning)",
+        "import unittest, warnings\nfor _ in 'ab':\n"
+        " with unittest.TestCase().assertWarnsRegex(DeprecationWarning, 'old'): f(1)\n"
+        "with warnings.catch_warnings(record=True) as seen: f(0)\nassert not seen",
+    ),
+    "the type of a generator": (
+        "def g(): yield 1\ndef h(): return iter([1])",
+        "import inspect, types\nassert isinstance(g(), types.GeneratorType) and not inspect.isgenerator(h())",
+    ),
+    "pandas": (
+        f"{SAME}\ndef grow(d): d['b'] = d.a * 2; d.drop(0, inplace=True); return d.b.sum()",
+        """
+import pandas as pd
+days = pd.date_range("2020", periods=2, name="day")
+mixed = pd.DataFrame({"s": ["a", None], "t": [days[0], None], 3: [[1], 2], "f": [0.5, None]}, index=days)
+for d in mixed, mixed[[]], mixed[:0], mixed[["f", "f"]], pd.DataFrame(), pd.DataFrame([[1, True]], ["r"]):
+    kept = d.copy()
+    pd.testing.assert_frame_equal(same([d.copy()])[0].copy(), kept, check_index_type=True)
+    assert same(d) is d and d.equals(kept)
+kept = mixed.s.copy()
+pd.testing.assert_series_equal(same(mixed.s), kept)
+d = pd.DataFrame({"a": [1, 2]})
+assert grow(d) == 4 and d.to_dict() == {"a": {1: 2}, "b": {1: 4}}
+""",
+    ),
     "the order of a set": (
         "def f(xs): return list(set(xs))",
         "assert f('abcdefgh') == list(set('abcdefgh'))",
@@ -125,7 +169,6 @@ def test_each_style_of_test_is_run(judge, tests):
 @pytest.mark.parametrize(
     "tests",
     [
-        None,
         "",
         "# assert add(1, 2) == 3",
         "print(add(1, 2))",
@@ -143,6 +186,49 @@ def test_each_style_of_test_is_run(judge, tests):
 def test_a_grade_with_no_test_is_not_a_pass(judge, tests):
     grade = judge.grade_sync(solution=ADD, tests=tests)
     assert not grade.passed and not grade and grade.message
+
+
+@pytest.mark.parametrize(
+    ("solution", "options"),
+    [
+        ("def pow(a, b): return 0", {}),
+        ("", {}),
+        ("", {"together": True}),
+        (ADD, {"entry_point": "add"}),
+        (ADD, {"setup": "import warnings"}),
+    ],
+)
+def test_tests_that_never_use_the_solution_do_not_pass(judge, solution, options):
+    grade = judge.grade_sync(solution=solution, tests="assert pow(2, 3) == 8", **options)
+    assert grade.verdict == "error" and "entry_point" in grade.message
+
+
+POINT = "import dataclasses\n@dataclasses.dataclass\nclass P: x: int"
+
+
+@pytest.mark.parametrize(
+    ("solution", "tests", "said"),
+    [
+        (POINT, "assert P(1) == P(1)", "handle"),
+        (POINT, "assert dataclasses.asdict(P(1)) == {'x': 1}", "handle"),
+        ("import collections\nP = collections.namedtuple('P', 'x')", "assert P(1).x == 1", "'P' crossed"),
+        ("f = lambda p: p.x", "assert f(collections.namedtuple('P', 'x')(1)) == 1", "'P' crossed"),
+        ("class S: __contains__ = lambda *_: True", "assert 1 in S()", "cannot be told apart"),
+        (
+            "from contextlib import suppress\nf = lambda: 1 / 0",
+            "with suppress(ZeroDivisionError): f()\nassert f",
+            "cannot be told apart",
+        ),
+    ],
+)
+def test_a_failure_that_crossing_may_have_caused_says_so(judge, solution, tests, said):
+    grade = judge.grade_sync(solution=solution, tests=tests)
+    assert not grade.passed and said in grade.message and "together=True" in grade.message
+    assert judge.grade_sync(solution=solution, tests=tests, together=True).passed
+
+
+def test_a_failure_on_plain_data_does_not_suggest_running_together(judge):
+    assert "together" not in judge.grade_sync(solution=ADD, tests="assert add(1, 2) == 4").message
 
 
 def test_the_entry_point_outranks_the_setup_and_the_built_ins(judge):
