@@ -6,7 +6,7 @@ import shlex
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from subprocess import PIPE, STDOUT
 from typing import IO, TypedDict, Unpack
@@ -21,6 +21,7 @@ from sandbox.policy import Policy, StrPath
 from sandbox.process import TERMINAL, Exit, Process
 
 _HINTED_BYTES = 4096
+_GIT_DELETIONS = (b"deleted: ", b" D ", b" delete mode ", b"+++ /dev/null")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class Completed(Exit):
     """Each `host:port` that the policy's allow list refused, and at most 100 of them."""
     hint: str | None
     """Lines on what the policy refused and how to grant it, and on new files that the host may run."""
+    unmatched: tuple[tuple[str, str], ...] = ()
+    """The policy's entries that matched nothing, such as `("hide", ".evn")`."""
 
 
 class Options(TypedDict, total=False):
@@ -79,6 +82,7 @@ def run_sync(command: Sequence[StrPath], **options: Unpack[Options]) -> Complete
 
     Raises StartError if the program cannot start, and SandboxUnavailable if nothing can enforce the policy.
     """
+    _check_names(options)
     return _Run(command, **options).complete()
 
 
@@ -86,6 +90,7 @@ async def run(command: Sequence[StrPath], **options: Unpack[Options]) -> Complet
     """`run_sync` for trio and asyncio, with the same `command` and `options`. Cancelling kills the tree."""
     import anyio
 
+    _check_names(options)
     job, outcome = _Run(command, **options), Future[Completed]()
 
     def work() -> None:
@@ -104,6 +109,17 @@ async def run(command: Sequence[StrPath], **options: Unpack[Options]) -> Complet
         with anyio.CancelScope(shield=True):
             await resolved(job.gone)
         raise
+
+
+def _check_names(options: Options) -> None:
+    for name in sorted(options.keys() - Options.__optional_keys__):
+        if name in ("read", "write", "hide", "protect", "network", "allow"):
+            key = "network" if name == "allow" else name
+            raise TypeError(
+                f"{name!r} belongs to the policy, so use Policy.grant: "
+                f"policy=sandbox.Policy.load('read-only').grant({key}=[...])"
+            )
+        raise TypeError(f"there is no option {name!r}; the options are {', '.join(Options.__annotations__)}")
 
 
 @dataclass
@@ -188,7 +204,10 @@ class _Run:
             truncated=sum(each.cut for each in kept.values()),
             backend=process.backend.name,
             refused_hosts=refused,
-            hint=_hint(policy, backend, job, exit, refused, stdout, stderr) if backend.layers else None,
+            unmatched=job.layout.unmatched,
+            hint=_hint(policy, backend, job, exit, refused, self.cwd, stdout, stderr)
+            if backend.layers
+            else None,
         )
 
     def _on_pipes(
@@ -220,16 +239,26 @@ class _Run:
 
 
 def _hint(
-    policy: Policy, backend: Backend, job: Job, exit: Exit, refused: Sequence[str], *streams: bytes
+    policy: Policy,
+    backend: Backend,
+    job: Job,
+    exit: Exit,
+    refused: Sequence[str],
+    cwd: StrPath | None,
+    *streams: bytes,
 ) -> str | None:
     from sandbox.protections import appeared
 
     lines, failed = [], exit.exit_code and not exit.limit
-    if failed or (job.layout.repository and any(streams)):
+    ends = b"\n".join(stream[-_HINTED_BYTES:] for stream in streams)
+    is_partial = job.layout.repository or policy.hide
+    if failed or (is_partial and (any(sign in ends for sign in _GIT_DELETIONS))):
         from sandbox import hints  # only here, so that commands start without it
 
-        output = os.fsdecode(b"\n".join(stream[-_HINTED_BYTES:] for stream in streams))
-        lines += hints.denials(policy, backend, job, refused, output) if failed else []
+        output, folder = os.fsdecode(ends), None
+        with suppress(FileNotFoundError):  # Our own folder may have been removed.
+            folder = os.path.abspath(cwd or ".")
+        lines += hints.denials(policy, backend, job, refused, output, folder) if failed else []
         lines += hints.partial_view(job.layout, output)
     if new := appeared(job.layout):
         names = ", ".join(map(repr, new[:10])) + (f" and {len(new) - 10} more" if new[10:] else "")

@@ -57,6 +57,17 @@ def stores(seen: Seen, top: str) -> list[str]:
     return [path for path in (git, target, _pointer(seen, f"{target or git}/commondir")) if path]
 
 
+def own_store(seen: Seen, top: str) -> str | None:
+    """The real path of the folder that holds the index of the work tree at `top`."""
+    return seen.real(_pointer(seen, f"{top}/.git", "gitdir: ") or f"{top}/.git")
+
+
+def hash_size(seen: Seen, store: str) -> int:
+    """The bytes in an object's name."""
+    common = _pointer(seen, f"{store}/commondir") or store
+    return 32 if ("extensions.objectformat", "sha256") in _settings(seen, f"{common}/config") else 20
+
+
 def user_settings() -> tuple[str, ...]:
     """The files of settings that hold for every repository."""
     xdg = os.environ.get("XDG_CONFIG_HOME") or "~/.config"

@@ -9,12 +9,15 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import get_args
 
 from sandbox.backends.base import Backend, Job
 from sandbox.layout import Layout
 from sandbox.limits import format_size
 from sandbox.paths import ancestors, within
+from sandbox.plan import Opening, Plan
 from sandbox.policy import Policy
+from sandbox.seen import Seen
 from sandbox.supervisor import procfs
 
 _MOST_HINTS, _MOST_LINES = 3, 40
@@ -25,14 +28,31 @@ _WRITING = r"(?i)\b(creat|touch|writ|remov|mov|renam|mkdir|unlink|chang|lock)"
 _NO_ROUTE = r"(?i)name resolution|resolve host|network is unreachable|\b(EAI_AGAIN|ENETUNREACH)\b|getaddrinfo"
 _HOST = r"(?:resolve host:? |EAI_AGAIN |host=')([\w.-]+)"
 _LOCAL_PORT = r"(?:127\.0\.0\.1|localhost)\W{1,6}(?:\(127\.0\.0\.1\), )?(?:port[ =])?(\d{2,5})\b"
+_REFUSED = r"(?i)refused|(failed to|could not|couldn't|cannot|can't|unable to) connect"
+_CLIENT = r"\b(connect|urlopen|dial)\b"
+_NEW_SOCKET = "_socket.socket.__init__"  # Python's traceback ends so, whatever the socket was for.
 _OPENINGS = {
     "unix_sockets": (
         "Unix sockets",
         r"AF_UNIX|\.sock\b|(?i:unix[- ](domain )?socket)|multiprocessing/connection",
     ),
-    "loopback": ("ports of its own", r"\b(listen|bind|server_bind|create_server)\b"),
+    "loopback": ("ports of its own", r"\b(listen|bind|server_bind|create_server|socketserver)\b"),
     "ptys": ("pseudo-terminals", r"\bptys?\b|openpty|ptmx"),
     "shared_memory": ("shared memory", r"\bmmap\b|shmget|shared memory"),
+}
+_EVERY_OPENING = frozenset(get_args(Opening))
+_MOVE = r"""(?:\b(?:cd|pushd) +|\b(?:make|git|env|ninja|tar|go)\b.{0,200}? -C|--(?:directory|chdir)\b|\bchdir\(|\bcwd=)"""
+_FIRST_MOVE = (
+    r"""(?:\S*sh -\w*c +cd|\S*(?:make|git|env|ninja) -C) +('[^']+'|"[^"$`]+"|[\w./+@-]+)(?=$|[ ;&])"""
+)
+# What a tool says where its project's file is missing, if that does not name the file.
+_PROJECT_FILES = {
+    r"No rule to make target|no makefile found": ("Makefile", "makefile", "GNUmakefile"),
+    r"not a git repository": (".git",),
+    r"could not find `Cargo\.toml`": ("Cargo.toml",),
+    r"go\.mod file not found|main module": ("go.mod",),
+    r"ENOENT.*package\.json": ("package.json",),
+    r"no POM in this directory": ("pom.xml",),
 }
 _GIT_WRITE = (
     r"\bgit +(add|am|checkout|cherry-pick|commit|fetch|merge|mv|pull|rebase|reset|restore|revert|rm|switch"
@@ -40,46 +60,122 @@ _GIT_WRITE = (
 )
 
 
-def denials(policy: Policy, backend: Backend, job: Job, hosts: Sequence[str], output: str) -> list[str]:
-    """A line for each thing that was refused, such as `hosts`. `output` is the end of what was printed."""
-    command = " ".join(job.command)
+def denials(
+    policy: Policy, backend: Backend, job: Job, hosts: Sequence[str], output: str, folder: str | None
+) -> list[str]:
+    """A line for each thing that was refused, such as `hosts`.
+
+    `output` is the end of what was printed, and `folder` is where the caller meant the command to run.
+    """
+    command, layout = " ".join(job.command), job.layout
     found = [(f"does not allow reaching {host}", f"--allow {host} grants that") for host in hosts]
-    found += [*_paths(job.layout, command, output), *_git(job.layout, command)]
-    found += [*_openings(policy, backend, job, output), *_features(job, output)]
+    found += [*_paths(backend, layout, command, output)] or [*_operands(layout, command, output)]
+    found += [*_git(layout, command), *_elsewhere(layout, folder, output)]
+    found += [*_openings(policy, backend, job, output), *_features(backend, job, output)]
     lines = {remedy: f"policy {policy.name!r} {refused}; {remedy}" for refused, remedy in found}
     return [*lines.values()][:_MOST_HINTS]
 
 
 def partial_view(layout: Layout, output: str) -> list[str]:
-    """A line if git, run from a subfolder, has taken the files that it cannot see for deleted."""
-    if not (top := layout.repository):
+    """A line if git has taken files that it cannot see for deleted, or has stumbled on a hidden one."""
+    if not layout.cwd:
         return []
-    paths = [f"{layout.cwd}/{name}" for name in re.findall(r"(?m)(?:deleted: +|^ D )(\.\./.*)", output)]
-    paths += [f"{top}/{name}" for name in re.findall(r"(?m)^--- a/(.*)\n\+\+\+ /dev/null", output)]
-    if not any(os.path.exists(path) and not layout.shows(os.path.normpath(path)) for path in paths):
-        return []
-    return [f"git takes the files outside the working directory for deleted; {_flag('read', top)} shows them"]
+    top = layout.repository or layout.cwd
+    from_here = re.findall(r"(?m)(?:deleted: +|^ D )(.*)", output)
+    from_top = re.findall(r"(?m)^--- a/(.*)\n\+\+\+ /dev/null", output)
+    from_top += re.findall(r"(?m)^ delete mode \d+ (.*)", output)
+    from_top += re.findall(r"(?m)^error: (.*): (?:unsupported file type|can only add regular)", output)
+    paths = [f"{layout.cwd}/{name}" for name in from_here] + [f"{top}/{name}" for name in from_top]
+    for path in filter(os.path.exists, map(os.path.normpath, paths)):
+        if layout.access(path) == "hide":
+            return [
+                f"git tracks {path!r}, which is hidden, and so takes it for changed or deleted; "
+                "leave it out with a pathspec, or use `protect` in place of `hide`"
+            ]
+        if layout.repository and not layout.shows(path):
+            flag = _flag("read", top)
+            return [f"git takes the files outside the working directory for deleted; {flag} shows them"]
+    return []
 
 
 def _flag(name: str, path: str) -> str:
     return f"--{name} {shlex.quote(path) if path.isprintable() else ascii(path)}"
 
 
-def _paths(layout: Layout, command: str, output: str) -> Iterator[tuple[str, str]]:
+def _paths(backend: Backend, layout: Layout, command: str, output: str) -> Iterator[tuple[str, str]]:
     signs = (_READ_ONLY, _DENIED, _MISSING)
     lines = [line for line in output.splitlines() if any(re.search(sign, line) for sign in signs)]
+    told = _entered_by_make(output)
+    folder = told or _folder(layout, command)
     for line in lines[-_MOST_LINES:]:
         for name in _names(line):
-            if os.path.isabs(name) or layout.cwd:
-                path = os.path.realpath(os.path.join(layout.cwd or "/", name))
-                wrote = re.search(_WRITING, line.replace(name, "")) or re.search(
-                    rf">\s*['\"]?{re.escape(name)}", command
-                )
-                if not within(path, ("/dev", "/proc", "/sys")) and (
-                    hint := _path(layout, path, line, bool(wrote))
-                ):
-                    yield hint
-                    break
+            if not (os.path.isabs(name) or folder):
+                continue
+            path = os.path.realpath(os.path.join(folder or "/", name))
+            # Mounts refuse with "read-only" or "no such file". They deny only a hidden file.
+            if "mounts" in backend.layers and re.search(_DENIED, line) and layout.access(path) != "hide":
+                continue
+            wrote = re.search(_WRITING, line.replace(name, "")) or re.search(
+                rf">\s*['\"]?{re.escape(name)}", command
+            )
+            is_path = wrote or os.path.lexists(path) or "/" in name or f"'{name}'" in line
+            if within(path, ("/dev", "/proc", "/sys")) or not (is_path or re.search(_READ_ONLY, line)):
+                continue
+            if hint := _path(layout, path, line, bool(wrote)):
+                # A script may have changed its folder unseen, so its own name for the file is the true one.
+                is_sure = name in command or os.path.lexists(path) or (told and not re.search(_MOVE, output))
+                yield hint if is_sure else (hint[0].replace(repr(path), repr(name)), hint[1])
+                break
+
+
+def _entered_by_make(output: str) -> str | None:
+    """The folder of the make that failed first, if it has said so."""
+    failed = re.search(r"(?m)^(g?make(?:\[\d+\])?): \*\*\*", output)
+    entered = failed and re.findall(rf"(?m)^{re.escape(failed[1])}: Entering directory .(/.*)'$", output)
+    return str(entered[-1]) if entered and "\0" not in entered[-1] else None
+
+
+def _folder(layout: Layout, command: str) -> str | None:
+    """Where the command's relative paths start, or None if its changes of folder cannot be followed."""
+    moves = len(re.findall(_MOVE, command))
+    if not (layout.cwd and moves):
+        return layout.cwd
+    first = re.match(_FIRST_MOVE, command) if moves == 1 else None
+    folder = first and os.path.realpath(os.path.join(layout.cwd, first[1].strip("'\"")))
+    if not folder:
+        return None
+    return folder if os.path.isdir(folder) and layout.shows(folder) else layout.cwd  # The move itself failed.
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s'\"`;&|<>(),=\0]+", text)[:200]
+
+
+def _operands(layout: Layout, command: str, output: str) -> Iterator[tuple[str, str]]:
+    """`sed -i` names only its temporary file, and `cp -r` only the copy, so the command line must tell."""
+    is_busy = re.search(r"(?i)resource busy|\bEBUSY\b", output)
+    is_special = re.search(r"special file|not a regular file", output)
+    if (is_busy or is_special) and (folder := _folder(layout, command)):
+        for path in (os.path.realpath(os.path.join(folder, word)) for word in _words(command)):
+            if path in layout.hidden_files:
+                yield _hidden(path)
+            elif is_busy and path in layout.protected and os.path.isfile(path):
+                yield _protected(layout, path)
+
+
+def _elsewhere(layout: Layout, folder: str | None, output: str) -> Iterator[tuple[str, str]]:
+    """The command has missed a file that lies in the folder where it did not start."""
+    if layout.cwd or not folder:
+        return
+    names = [name for sign, files in _PROJECT_FILES.items() if re.search(sign, output) for name in files]
+    for line in [line for line in output.splitlines() if re.search(_MISSING, line)][-_MOST_LINES:]:
+        # Python puts the folder that it started in before the name of its script.
+        names += [re.sub(r"^/(tmp/|.*/sandbox_\w+/(\w{16}/)?|/)", "", name) for name in _names(line)]
+    if any(not os.path.isabs(name) and os.path.exists(os.path.join(folder, name)) for name in names):
+        yield (
+            f"has no working directory, so the command did not start in {folder!r}",
+            '--policy read-only, or `working_directory = "read"` in a profile, grants that',
+        )
 
 
 def _names(line: str) -> list[str]:
@@ -90,7 +186,11 @@ def _names(line: str) -> list[str]:
     if last and " " in last[0] and not os.path.isabs(last[0]):
         del last[0]
     words = re.findall(r"[^\s:'\"()]*/[^\s:'\"(),]+", line.partition(": ")[2])
-    return [name for name in (quoted or [*last, *words])[:8] if name and "\0" not in name]
+    return [
+        name
+        for name in (quoted or [*last, *words])[:8]
+        if name and not re.search(r"\0|^(\w*Error|E[A-Z]+)$", name)
+    ]
 
 
 def _path(layout: Layout, path: str, line: str, wrote: bool) -> tuple[str, str] | None:
@@ -99,7 +199,7 @@ def _path(layout: Layout, path: str, line: str, wrote: bool) -> tuple[str, str] 
     if access == "write" or not (exists or os.path.isdir(os.path.dirname(path))):
         return None
     if access == "hide" and within(entry, layout.named + layout.writable):
-        return (f"hides {entry!r}", "drop it from `hide` to open it") if exists or wrote else None
+        return _hidden(entry) if exists or wrote else None
     is_denied = re.search(_DENIED, line)
     if access == "read":
         # An open that is denied on a readable file was for writing. A shell says the same of a failed exec.
@@ -117,6 +217,10 @@ def _path(layout: Layout, path: str, line: str, wrote: bool) -> tuple[str, str] 
     return None
 
 
+def _hidden(path: str) -> tuple[str, str]:
+    return f"hides {path!r}", "drop it from `hide` to open it"
+
+
 def _protected(layout: Layout, path: str) -> tuple[str, str]:
     if path in layout.guarded:
         return f"protects {path!r}, which programs outside act on", f"{_flag('write', path)} grants that"
@@ -132,26 +236,57 @@ def _git(layout: Layout, command: str) -> Iterator[tuple[str, str]]:
 
 def _openings(policy: Policy, backend: Backend, job: Job, output: str) -> Iterator[tuple[str, str]]:
     plan = job.plan
-    granted = backend.openings(
-        plan.for_fork() if backend.can_fork(replace(plan, role="isolating_server")) else plan
-    )
-    if "loopback" in granted and (port := re.search(_LOCAL_PORT, output)) and _is_listening(int(port[1])):
-        yield (
-            f"has its own loopback, apart from the host's port {port[1]}",
-            f"--allow 127.0.0.1:{port[1]} opens that",
-        )
+    granted = _granted(backend, plan)
+    if "loopback" in granted and re.search(_REFUSED, output):
+        yield from _host_ports(job, output)
+    if not re.search(_DENIED + r"|out of pty|openpty.*\n(.*\n)?FileNotFoundError", output):
+        return
+    evidence = output + _sources(job) if _NEW_SOCKET in output else output
     for name, (words, sign) in _OPENINGS.items():
         is_missing = name not in granted and not (name == "loopback" and plan.network)
-        if is_missing and re.search(_DENIED + "|out of pty", output) and re.search(sign, output):
-            if not policy.processes:
+        if is_missing and re.search(sign, evidence):
+            if name not in _granted(backend, replace(plan, processes=True, openings=_EVERY_OPENING)):
+                is_kernel = name == "unix_sockets" and "namespaces" in backend.layers
+                yield (
+                    f"cannot have {words} here",
+                    (
+                        "to keep the host's out takes Landlock and Linux 7.1"
+                        if is_kernel
+                        else "they need namespaces: see `codemode doctor`"
+                    ),
+                )
+            elif not policy.processes:
                 yield f"does not allow {words}", "--policy data grants that"
             elif not getattr(policy, name):
                 yield f"does not allow {words}", f"`{name} = true` in a profile grants that"
-            elif name == "unix_sockets" and "namespaces" in backend.layers:
-                yield f"cannot have {words} here", "to keep the host's out takes Landlock and Linux 7.1"
-            else:
-                yield f"cannot have {words} here", "they need namespaces: see `codemode doctor`"
             return
+
+
+def _granted(backend: Backend, plan: Plan) -> frozenset[str]:
+    can_fork = backend.can_fork(replace(plan, role="isolating_server"))
+    return backend.openings(plan.for_fork() if can_fork else plan)
+
+
+def _sources(job: Job) -> str:
+    """The command line, and the start of the files on it that the sandbox could read."""
+    command, seen = " ".join(job.command[1:]), Seen()
+    files = [seen.real(os.path.join(job.layout.cwd or "/", word)) for word in _words(command)[:8]]
+    texts = [os.fsdecode(seen.read(file, 1 << 16)) for file in files if file and job.layout.shows(file)]
+    return "\n".join(["", command, *texts])
+
+
+def _host_ports(job: Job, output: str) -> Iterator[tuple[str, str]]:
+    """Python's errors name no port, so then it is looked for in what the command was given."""
+    ports = re.findall(_LOCAL_PORT, output) or re.findall(
+        _LOCAL_PORT, " ".join([_sources(job), *job.env.values()])
+    )
+    for port in [*dict.fromkeys(ports)][:8]:
+        is_open = {f"127.0.0.1:{port}", f"localhost:{port}"} & {*job.plan.hosts}
+        if not is_open and _is_listening(int(port)):
+            yield (
+                f"has its own loopback, apart from the host's port {port}",
+                f"--allow 127.0.0.1:{port} opens that",
+            )
 
 
 def _is_listening(port: int) -> bool:
@@ -160,16 +295,21 @@ def _is_listening(port: int) -> bool:
     return any(row.split()[1].endswith(b":%04X" % port) and row.split()[3] == b"0A" for row in rows)
 
 
-def _features(job: Job, output: str) -> Iterator[tuple[str, str]]:
+def _features(backend: Backend, job: Job, output: str) -> Iterator[tuple[str, str]]:
     plan = job.plan
 
     def denied(words: str) -> bool:
         return bool(re.search(_DENIED, output) and re.search(words, output))
 
-    if not plan.network and (re.search(_NO_ROUTE, output) or denied(r"\b(connect|urlopen|dial)\b")):
+    if not plan.network and (re.search(_NO_ROUTE, output) or denied(_CLIENT)):
         host = re.search(_HOST, output)
         if plan.hosts:
             yield "reaches hosts only through a proxy", "have the program use $HTTPS_PROXY, or give --network"
+        elif "namespaces" not in backend.layers:  # It has no allow list.
+            yield (
+                f"does not allow reaching {repr(host[1]) if host else 'the network'}",
+                "--network grants that",
+            )
         elif host:
             yield f"does not allow reaching {host[1]!r}", f"--allow {host[1]} or --network grants that"
         else:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from sandbox.errors import StartError
 from sandbox.layout import Layout
-from sandbox.needs import Needs, program, standard_library
+from sandbox.needs import Needs, libraries, program, standard_library
 from sandbox.paths import ancestors, within
+from sandbox.patterns import compiled, search
 from sandbox.policy import Policy
 from sandbox.seen import Seen
 from sandbox.system import is_application
@@ -182,13 +183,38 @@ def locate(name: str, search_path: str, cwd: str | None) -> str:
         for folder in folders_of(search_path, cwd):
             if os.access(path := os.path.join(folder, name), os.X_OK) and not os.path.isdir(path):
                 return path
-        raise StartError(errno.ENOENT, f"cannot start {name!r}: it is not on PATH")
+        raise StartError(
+            errno.ENOENT, f"cannot start {name!r}: it is not on PATH{_if_command_line(name, cwd)}"
+        )
     path = os.path.abspath(os.path.join(cwd or "/", name))
     if not os.path.exists(path):
-        raise StartError(errno.ENOENT, f"cannot start {name!r}: there is no file {path!r}")
+        raise StartError(
+            errno.ENOENT, f"cannot start {name!r}: there is no file {path!r}{_if_command_line(name, cwd)}"
+        )
     if not os.path.isfile(path) or not os.access(path, os.X_OK):
         raise StartError(errno.EACCES, f"cannot start {name!r}: it is not an executable file")
     return path
+
+
+def _if_command_line(name: str, cwd: str | None) -> str:
+    """Advice for a name with spaces, unless it seems to be one path."""
+    first, space, _ = name.partition(" ")
+    if space and ("/" not in first or os.path.isfile(os.path.join(cwd or "/", first))):
+        return "; give each argument apart, or put `sh -c` before a whole command line"
+    return ""
+
+
+def python_packages(name: str, search_path: str, cwd: str) -> list[str]:
+    """If the program called `name` is Python or runs on it: the packages beside it, and their libraries."""
+    seen, path = Seen(), locate(name, search_path, cwd)
+    programs = [path, *_interpreters(seen, real := seen.follow(path)[0], search_path, cwd)]
+    if not os.path.basename(programs[-1]).startswith("python"):
+        return []
+    # A link to the interpreter makes a virtual environment, while one to a script only leads to its own.
+    prefixes = {os.path.dirname(os.path.dirname(e)) for e in (programs[-1], real if programs[1:] else path)}
+    folders = [e for prefix in sorted(prefixes) for e in seen.glob(prefix, "lib*/python3*/*-packages")]
+    modules = search(map(os.path.realpath, folders), compiled(("*.so",))).paths
+    return folders + libraries(programs[-1], modules)
 
 
 def discover(seen: Seen, path: str, search_path: str, policy: Policy, layout: Layout, cwd: str) -> Needs:

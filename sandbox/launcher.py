@@ -39,6 +39,7 @@ def spawn(
     limits: Limits | None = _DEFAULT_LIMITS,
     inherit_env: bool = True,
     terminal_size: tuple[int, int] = (24, 80),
+    keep_cwd: bool = False,
 ) -> Process:
     """Starts `command`, a list of a program and its arguments, in a sandbox, and returns at once.
 
@@ -48,8 +49,11 @@ def spawn(
 
     `stdin`, `stdout`, `stderr` and `pass_fds` are given as to `subprocess.Popen`. A stream may also be
     `TERMINAL`, which starts with `terminal_size` rows and columns.
+    With `keep_cwd` it starts in `cwd` even if the policy cannot read that, and has only its grants there.
     """
     chosen, job = prepare(command, policy, backend, cwd, env or {}, needs, pass_fds, inherit_env=inherit_env)
+    if keep_cwd and not job.layout.cwd:
+        job = replace(job, layout=replace(job.layout, closed_cwd=os.path.realpath(cwd or ".")))
     return launch(chosen, job, (stdin, stdout, stderr), limits, terminal_size)
 
 

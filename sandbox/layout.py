@@ -31,7 +31,7 @@ class Layout:
     """Symbolic links on the way to those paths, with their text."""
     listed: tuple[str, ...]
     cwd: str | None
-    """None where the sandbox starts in its scratch space, or else in `/`."""
+    """None where the sandbox starts in `closed_cwd`, in its scratch space, or else in `/`."""
     relocatable: bool = False
     """Whether the program finds libraries relative to its own path, which the loader asks /proc for."""
     named: tuple[str, ...] = ()
@@ -44,6 +44,10 @@ class Layout:
     """What the host may run unasked, among the writable paths. A symbolic link comes with its text."""
     repository: str | None = None
     """The top of the work tree that the working directory lies below."""
+    unmatched: tuple[tuple[str, str], ...] = ()
+    """The entries that matched nothing, each after `hide` or `protect`."""
+    closed_cwd: str | None = None
+    """Where it starts for want of a `cwd`: a folder in which it has only what is granted by name."""
 
     def access(self, path: str) -> Access | None:
         return nearest(path, self.paths)

@@ -6,11 +6,14 @@ import sys
 from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from sandbox.seen import stamp
 
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "**": "[^/]*", "*": "[^/]*", "?": "[^/]"}
+_CLASS = r"\[!?\]?[^]/]*\]"
+_MAX_ALTERNATIVES = 256
 _FLAGS = re.DOTALL | (re.IGNORECASE if sys.platform == "darwin" else 0)
 # A quick search passes over these, which programs fill with thousands of entries and delete whole.
 _INSTALLED = frozenset({".git", "site-packages", "__pycache__"})
@@ -21,8 +24,44 @@ def is_pattern(text: str) -> bool:
     return any(char in text for char in "*?[")
 
 
+def escaped(path: str) -> str:
+    """A pattern that matches `path` alone."""
+    return re.sub(r"[*?[{]", r"[\g<0>]", path)
+
+
+def alternatives(pattern: str) -> list[str]:
+    """What a shell makes of `{a,b}`. Raises `ValueError` for a range, or for too many."""
+    done, pending = [], [pattern]
+    while pending:
+        if choices := _first_choice(text := pending.pop()):
+            pending += reversed(choices)
+        else:
+            done.append(text)
+        if len(done) + len(pending) > _MAX_ALTERNATIVES:
+            raise ValueError(f"stands for over {_MAX_ALTERNATIVES} patterns; use a wildcard")
+    return done
+
+
+def _first_choice(pattern: str) -> list[str]:
+    """`pattern` with each choice from the first braces to close on a comma. Other braces are plain text."""
+    groups: list[list[int]] = []
+    for mark in re.finditer(rf"{_CLASS}|[{{,}}]", pattern) if "{" in pattern else ():
+        if mark[0] == "{":
+            groups.append([mark.start()])
+        elif mark[0] == "," and groups:
+            groups[-1].append(mark.start())
+        elif mark[0] == "}" and groups:
+            cuts = [*groups.pop(), mark.start()]
+            before, after = pattern[: cuts[0]], pattern[mark.end() :]
+            if len(cuts) > 2:
+                return [before + pattern[start + 1 : end] + after for start, end in pairwise(cuts)]
+            if re.fullmatch(r"[\w-]+\.\.[\w.-]+", pattern[cuts[0] + 1 : cuts[1]]):
+                raise ValueError("has a range in braces; write one such as [0-9], or list the choices")
+    return []
+
+
 def _expression(pattern: str) -> str:
-    parts = re.split(r"((?<![^/])\*\*/|\*\*?|\?|\[!?\]?[^]/]*\])", pattern)
+    parts = re.split(rf"((?<![^/])\*\*/|\*\*?|\?|{_CLASS})", pattern)
     for index, part in enumerate(parts):
         if index % 2 == 0:
             parts[index] = re.escape(part)

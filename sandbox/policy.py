@@ -1,6 +1,5 @@
 """What a sandbox allows, and how a profile builds on the one that it extends."""
 
-import glob
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
@@ -10,7 +9,7 @@ from typing import Any, Literal, get_args
 from sandbox import checks
 from sandbox.errors import PolicyError
 from sandbox.limits import format_size, parse_size
-from sandbox.patterns import is_pattern
+from sandbox.patterns import alternatives, escaped, is_pattern
 from sandbox.profile_file import PROFILES, read_table
 
 StrPath = str | os.PathLike[str]
@@ -63,7 +62,7 @@ class Policy:
         for field in ("read", "write", "system"):
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
         for field in ("hide", "protect"):
-            object.__setattr__(self, field, checks.patterns(field, getattr(self, field)))
+            object.__setattr__(self, field, checks.patterns(field, _expanded(field, getattr(self, field))))
         for field in ("processes", "packages", "locks", "loopback", "unix_sockets", "ptys", "shared_memory"):
             checks.flag(field, getattr(self, field))
         checks.size("scratch", self.scratch)
@@ -163,16 +162,27 @@ def _but(patterns: tuple[str, ...]) -> str:
     return f", but not {', '.join(map(repr, patterns))}" if patterns else ""
 
 
+def _expanded(field: str, entries: object) -> list[str]:
+    """Each choice in braces becomes an entry of its own. The full path of a file is left as it is."""
+    found = []
+    for each in checks.items(field, entries):
+        entry = checks.path(field, each)
+        try:
+            is_plain = "{" not in entry or (entry.startswith("/") and os.path.lexists(entry))
+            found += [entry] if is_plain else alternatives(entry)
+        except ValueError as error:
+            raise PolicyError(f"{field}: {entry!r} {error}") from None
+    return found
+
+
 def _narrowed(patterns: tuple[str, ...], more: object, field: str, base: str = "") -> tuple[str, ...]:
     """An entry that starts with `./`, `../` or `~` names one place, as those of `read` do."""
     added = []
-    for each in checks.items(field, more):
+    for each in _expanded(field, more):
         entry = os.path.expanduser(checks.path(field, each))
         if entry.partition("/")[0] in ("", ".", ".."):
             folder = os.path.abspath(base)
-            entry = os.path.normpath(
-                os.path.join(glob.escape(folder) if is_pattern(entry) else folder, entry)
-            )
+            entry = os.path.normpath(os.path.join(escaped(folder) if is_pattern(entry) else folder, entry))
             if not is_pattern(entry) and not os.path.lexists(entry):
                 raise PolicyError(f"{field}: {entry!r} does not exist; create it, or drop the entry")
         added.append(entry)

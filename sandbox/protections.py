@@ -7,7 +7,7 @@ from sandbox import git
 from sandbox.errors import PolicyError
 from sandbox.layout import Access, Layout, nearest
 from sandbox.paths import ancestors, state_folder, within
-from sandbox.patterns import Found, compiled, is_pattern, search
+from sandbox.patterns import Found, compiled, escaped, is_pattern, search
 from sandbox.policy import Policy
 from sandbox.seen import Seen
 
@@ -59,15 +59,17 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
     granted = layout.named + layout.writable
     folder = seen.real(state_folder()) if granted else None
     state = [folder] if folder and folder not in granted and layout.shows(folder) else []
-    if not (layout.writable or policy.hide or state):
+    if not (layout.writable or policy.hide or policy.protect or state):
         return layout
     paths, guarded = dict(layout.paths), _guarded(seen, layout)
     protected = [real for path in guarded if (real := _default(seen, layout, path))]
     protected += _survey(seen, layout.writable).unlisted
     protected += [venv for venv in environments(seen, layout) if _is_stranded(seen, layout, venv)]
     protected = [path for path in protected if path not in layout.writable]
-    protected += _matches(seen, layout, "protect", policy.protect, layout.writable)
-    hidden = _matches(seen, layout, "hide", policy.hide, granted) + state
+    to_protect, idle_protect = _matches(seen, layout, "protect", policy.protect, layout.writable)
+    to_hide, idle_hide = _matches(seen, layout, "hide", policy.hide, granted)
+    protected += to_protect
+    hidden = to_hide + state
 
     # What the policy grants by name inside these keeps its access.
     paths.update({path: "write" for path in layout.writable if within(path, protected + hidden)})
@@ -92,13 +94,33 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
         )
     if layout.cwd and nearest(layout.cwd, paths) not in ("read", "write"):
         raise PolicyError(f"hide: that covers the working directory {layout.cwd!r}; hide only parts of it")
+    if to_hide and layout.writable:
+        _refuse_tracked(seen, paths, to_hide)
     return replace(
         layout,
         paths=dict(sorted(paths.items())),
         links={link: text for link, text in layout.links.items() if link not in paths},
         hidden_files=layout.hidden_files.union(path for path in hidden if not seen.is_folder(path)),
         guarded=guarded,
+        unmatched=(*idle_hide, *idle_protect),
     )
+
+
+def _refuse_tracked(seen: Seen, paths: dict[str, Access], hidden: list[str]) -> None:
+    """Git takes a hidden file for deleted, and would commit that."""
+    for top in sorted({up for path in hidden for up in ancestors(path)}):
+        store = git.own_store(seen, top) if nearest(top, paths) else None
+        if not store or nearest(store, paths) != "write":
+            continue
+        from sandbox.git_index import tracked
+
+        names = tuple(os.path.relpath(path, top) for path in hidden if within(os.path.dirname(path), [top]))
+        for name in seen.recall(tracked, store, names):
+            if nearest(path := os.path.join(top, name), paths) == "hide":
+                raise PolicyError(
+                    f"hide: git tracks {path!r} and {store!r} is writable, so a commit could record it as "
+                    "deleted, and the history shows it anyway; use `protect`, untrack it, or drop that grant"
+                )
 
 
 def appeared(layout: Layout) -> list[str]:
@@ -156,16 +178,19 @@ def _is_stranded(seen: Seen, layout: Layout, venv: str) -> bool:
 
 def _matches(
     seen: Seen, layout: Layout, field: str, entries: tuple[str, ...], roots: tuple[str, ...]
-) -> list[str]:
-    """The real paths that `entries` stand for now."""
+) -> tuple[list[str], list[tuple[str, str]]]:
+    """The real paths that `entries` stand for now, and the entries that stand for none."""
     paths = [entry for entry in entries if entry.startswith("/") and os.path.lexists(entry)]
+    matched = set(paths)
     if relative := tuple(entry for entry in entries if not entry.startswith("/")):
         patterns = compiled(relative)
         paths += [root for root in roots if root != layout.cwd and patterns.paths.fullmatch(root)]
         paths += [path for found in search(roots, patterns) for path in found]
+        matched.update(e for e in relative if paths and any(map(compiled((e,)).paths.fullmatch, paths)))
     for entry in entries:
-        if entry.startswith("/") and is_pattern(entry):
-            paths += _absolute_matches(seen, layout, entry)
+        if entry.startswith("/") and is_pattern(entry) and (more := _absolute_matches(seen, layout, entry)):
+            paths += more
+            matched.add(entry)
     if field == "protect":
         _require_presence(layout, entries, paths)
     followed = {path: seen.follow(path) for path in paths if seen.real(path)}
@@ -176,17 +201,15 @@ def _matches(
             raise PolicyError(
                 f"{field}: {path!r} follows a symbolic link that the command could replace; name {real!r}"
             )
-    return [real for real, _ in followed.values()]
+    return [real for real, _ in followed.values()], [(field, e) for e in entries if e not in matched]
 
 
 def _absolute_matches(seen: Seen, layout: Layout, pattern: str) -> list[str]:
-    import glob
-
     fixed = next(up for up in ancestors(pattern) if not is_pattern(up))
     if not (real := seen.real(fixed)):
         return []
     roots = [real] if layout.shows(real) else [path for path in layout.paths if within(path, [real])]
-    patterns = compiled((os.path.join(glob.escape(real), pattern.removeprefix(fixed).lstrip("/")),))
+    patterns = compiled((os.path.join(escaped(real), pattern.removeprefix(fixed).lstrip("/")),))
     above = {path for root in roots for path in (root, *ancestors(root)) if patterns.paths.fullmatch(path)}
     matches = [*above, *(path for found in search(roots, patterns) for path in found)]
     return [os.path.normpath(f"{fixed}/{os.path.relpath(path, real)}") for path in matches]

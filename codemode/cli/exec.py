@@ -110,6 +110,12 @@ def main(args: argparse.Namespace) -> int:
     finally:
         output.end()
     gc.freeze()  # or the interpreter would spend milliseconds collecting on its way out
+    for field in ("hide", "protect") if done.unmatched else ():
+        for entry in getattr(args, field):
+            choices = getattr(sandbox.Policy().grant(**{field: entry}), field)
+            if all((field, choice) in done.unmatched for choice in choices):
+                where = "granted" if field == "hide" else "writable"
+                _say(f"--{field} {entry!r} matched nothing that is {where}, so it had no effect")
     for line in done.hint.split("\n") if done.hint else ():
         _say(line)
     if done.limit:

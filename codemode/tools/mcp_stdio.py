@@ -6,6 +6,7 @@ The SDK's own transport takes no process of ours, hides how one ended, and reads
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,6 +26,8 @@ from mcp.shared.message import SessionMessage
 
 import sandbox
 from codemode.tools.mcp_config import Server
+from sandbox.installs import python_packages
+from sandbox.paths import within
 
 logger = logging.getLogger(__name__)
 
@@ -92,8 +95,9 @@ class Program:
         env = {name: str(value) for name, value in server.env.items()}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": server.cwd}
         if server.policy:
-            policy = server.policy.grant(read=_node_modules(command, server.cwd, env))
-            return sandbox.spawn(command, policy=policy, env=env, **pipes)
+            cwd = pipes["cwd"] = os.path.abspath(server.cwd or ".")
+            policy = _with_installation(server.policy, command, cwd, env)
+            return sandbox.spawn(command, policy=policy, env=env, keep_cwd=True, **pipes)
         return subprocess.Popen(command, env=get_default_environment() | env, start_new_session=True, **pipes)
 
     async def _read(self, stdout: trio.lowlevel.FdStream, received: MemoryObjectSendStream[Any]) -> None:
@@ -185,6 +189,33 @@ def _parse(line: str) -> types.JSONRPCMessage | None:
                 error = types.ErrorData(code=types.PARSE_ERROR, message="the server's reply cannot be read")
                 return types.JSONRPCError(jsonrpc="2.0", id=number, error=error)
     return None
+
+
+def _with_installation(
+    policy: sandbox.Policy, command: list[str], cwd: str, env: dict[str, str]
+) -> sandbox.Policy:
+    own = _script(command, cwd)
+    if not policy.system:  # With system folders, every command gets its installation.
+        own += python_packages(command[0], env.get("PATH") or os.environ.get("PATH", os.defpath), cwd)
+    # A second grant would make what is writable read-only, or open what is hidden.
+    granted = [*policy.read, *policy.write, *([] if policy.working_directory == "none" else [cwd])]
+    own = [path for path in own if not within(os.path.abspath(path), granted)]
+    return policy.grant(read=[*own, *_node_modules(command, cwd, env)])
+
+
+def _script(command: list[str], cwd: str) -> list[str]:
+    """The file that an interpreter is told to run, since that is the server's program."""
+    if not re.fullmatch(r"(python|pypy|node|ruby|perl|php|bash|sh)[\d.]*", os.path.basename(command[0])):
+        return []
+    for index, argument in enumerate(command[1:]):
+        if argument in ("-c", "-m", "-e", "--eval"):
+            break
+        # After an option, a file may be that option's value, as in `--env-file .env`.
+        if not argument.startswith("-") and (
+            index == 0 or re.search(r"\.(py|[cm]?[jt]s|rb|pl|php|sh)$", argument)
+        ):
+            return [path] if os.path.isfile(path := os.path.join(cwd, argument)) else []
+    return []
 
 
 def _node_modules(command: list[str], cwd: str | None, env: dict[str, str]) -> list[Path]:

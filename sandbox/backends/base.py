@@ -41,7 +41,7 @@ class Job:
         return {**private, **self.env}
 
     def directory(self, scratch: Scratch | None) -> str:
-        return self.layout.cwd or (scratch.path if scratch else "/")
+        return self.layout.cwd or self.layout.closed_cwd or (scratch.path if scratch else "/")
 
     def tmpfs(self) -> Scratch | None:
         path = "/dev/shm" if self.layout.shows("/tmp") else "/tmp"
@@ -102,7 +102,14 @@ class Backend(ABC):
         layout = job.layout
         paths, links = tuple(layout.paths.items()), tuple(layout.links.items())
         program = layout.relocatable and job.command[0]
-        return paths, links, layout.listed, layout.cwd, program, identify(layout.paths, layout)
+        return (
+            paths,
+            links,
+            layout.listed,
+            layout.cwd or layout.closed_cwd,
+            program,
+            identify(layout.paths, layout),
+        )
 
     def can_fork(self, plan: Plan) -> bool:
         """Whether it has a way to confine the forks of a fork server with this `plan`."""

@@ -141,7 +141,12 @@ class NamespaceBackend(Backend):
             steps.append(Step("device", "/dev/tty", "/dev/tty"))
         if "loopback" in openings and not layout.shows("/etc/hosts") and "/etc/hosts" not in layout.links:
             steps.append(Step("file", "/etc/hosts", _HOSTS))
+        if layout.closed_cwd and not layout.shows(layout.closed_cwd):
+            steps.insert(0, Step("folder", layout.closed_cwd))
         if scratch:
+            ways = _ways(steps, scratch.path)
+            covers += ways
+            steps += [Step("tmpfs", path) for path in ways]
             steps += [
                 Step("tmpfs", scratch.path, str(scratch.size)),
                 Step("folder", f"{scratch.path}/{HOME}"),
@@ -155,6 +160,13 @@ class NamespaceBackend(Backend):
             *map(by_path.__getitem__, sorted(by_path)),
             *(Step("remount", p) for p in dict.fromkeys(covers)),
         ]
+
+
+def _ways(steps: list[Step], scratch: str) -> list[str]:
+    """The folders in scratch space that only lead to grants. Left writable, they would swallow files."""
+    inside = [step for step in steps if step.path.startswith(f"{scratch}/")]
+    tops = {"/".join(step.path.split("/")[: scratch.count("/") + 2]) for step in inside}
+    return sorted(tops - {step.path for step in inside if step.kind != "folder"} - {f"{scratch}/{HOME}"})
 
 
 def _executable(job: Job) -> str | None:

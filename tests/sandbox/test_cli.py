@@ -118,3 +118,21 @@ def test_exec_hides_and_protects(namespaced, codemode, project):
     flags = ["--policy", "workspace", "--hide", "*.pem", "--protect", "lock"]
     done = codemode("exec", *flags, "--", "sh", "-c", "echo x | tee lock free >&2; cat a.pem lock free")
     assert done.stdout == "lockx\n"
+
+
+def test_an_entry_that_matches_nothing_is_named(codemode, project):
+    (project / ".env").touch()
+    entries = ["--hide", ".evn", "--hide", "*.{env,pem}", "--hide", "./*.key", "--protect", "*.lock"]
+    done = codemode("exec", "--policy", "workspace", *entries, "--", "true")
+    assert done.returncode == 0
+    assert [line.partition(" matched nothing")[0] for line in done.stderr.splitlines()] == [
+        "codemode: --hide '.evn'",
+        "codemode: --hide './*.key'",
+        "codemode: --protect '*.lock'",
+    ]
+
+
+def test_a_whole_command_line_as_one_argument_points_to_a_shell(codemode):
+    assert "`sh -c`" in codemode("exec", "--", "make -C a/b test").stderr
+    assert "`sh -c`" in codemode("exec", "--", "make test").stderr
+    assert "`sh -c`" not in codemode("exec", "--", "/no such/program").stderr

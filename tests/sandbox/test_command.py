@@ -153,3 +153,10 @@ def test_a_failed_exec_is_not_taken_for_the_programs_exit(backend, project):
 def test_bad_arguments_are_refused_with_the_remedy(command, options, error, message):
     with pytest.raises(error, match=message):
         sandbox.run_sync(command, **options)
+
+
+def test_a_grant_given_as_an_option_points_to_the_policy():
+    with pytest.raises(TypeError, match=r"Policy\.grant.*grant\(hide="):
+        sandbox.run_sync(["true"], hide=[".env"])
+    with pytest.raises(TypeError, match="no option 'timout'; the options are policy"):
+        sandbox.run_sync(["true"], timout=1)

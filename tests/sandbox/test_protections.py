@@ -196,3 +196,36 @@ def test_our_own_logins_are_hidden_unless_granted_by_name(backend, sh, project, 
     assert sh(backend, "cat codemode/tokens").stdout == b""
     policy = sandbox.Policy.load("read-only").grant(read=project / "codemode")
     assert sh(backend, "cat codemode/tokens", policy=policy).stdout == b"hunter2"
+
+
+def test_each_choice_in_braces_is_an_entry(namespaced, sh, project):
+    closed = make(project, ".env", "a/key.pem", "b/x", "c/d/x", "{{name}}", "odd{1,2}/f", "{p,q}")
+    free = make(project, "a/key.pub", "c/x")
+    hide = ["*.{env,pem}", f"{project}/{{b,c/{{d,d/x}}}}", "{{name}}", project / "odd{1,2}", "[{]p,q}"]
+    policy = WORKSPACE.grant(hide=hide)
+    assert said(sh(namespaced, READABLE, *closed, *free, policy=policy)) == list(free)
+    assert Policy(hide=(".env{,.local}",)).hide == (".env", ".env.local")
+    for entry, reason in (("key{1..3}", "a range"), ("{a,b}" * 40, "over 256"), ("./{no,such}", "not exist")):
+        with pytest.raises(PolicyError, match=reason):
+            WORKSPACE.grant(hide=entry)
+
+
+@pytest.mark.parametrize("form", ["plain", "--index-version=4", "--split-index", "sha256", "worktree"])
+def test_a_tracked_path_cannot_be_hidden_from_a_git_that_can_commit(sh, project, tmp_path, form):
+    top = tmp_path / "main" if form == "worktree" else project
+    make(top, "a" * 200, "later", "sub/a.txt", "subway", "uv.lock", "z/.env")
+    git(top, "init", *(["--object-format=sha256"] if form == "sha256" else []))
+    git(top, "add", "--", ".", ":!later")
+    git(top, "commit", "-m", "first")
+    git(top, "add", "--intent-to-add", "later")  # Its entry is longer than the others.
+    if form.startswith("--"):
+        git(top, "update-index", form)
+    if form == "worktree":
+        git(top, "worktree", "add", project)
+    make(project, ".env", "su")
+    policy = WORKSPACE.grant(write=top / ".git")
+    for entry, path in (("sub", "sub/a.txt"), ("*.lock", "uv.lock")):
+        with pytest.raises(PolicyError, match=f"git tracks '{project}/{path}'"):
+            sh("auto", "true", policy=policy.grant(hide=entry))
+        assert sh("auto", "true", policy=WORKSPACE.grant(hide=entry)).exit_code == 0
+    assert sh("auto", "true", policy=policy.grant(hide=[project / ".env", "su"])).exit_code == 0

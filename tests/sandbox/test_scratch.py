@@ -1,5 +1,9 @@
 import os
+import tempfile
 import time
+from dataclasses import replace
+
+import pytest
 
 import sandbox
 
@@ -18,3 +22,26 @@ def test_scratch_space_outlasts_its_sandbox_for_as_long_as_the_host_holds_it(bac
     while b"/sandbox_" in path and os.path.exists(path):
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@pytest.mark.parametrize("is_fork", [True, False])
+def test_the_folders_on_the_way_to_a_grant_in_scratch_space_are_read_only(namespaced, sh, is_fork):
+    openings = dict.fromkeys(("unix_sockets", "ptys", "shared_memory"), is_fork)
+    policy = replace(sandbox.Policy.load("workspace"), **openings)
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        os.makedirs(project := f"{top}/a/project")
+        script = "echo x > /tmp/own && echo x > ~/own && echo x > kept && echo x > ../lost"
+        done = sh(namespaced, script, policy=policy, cwd=project)
+        assert done.exit_code and os.listdir(project) == ["kept"]
+        assert done.hint.endswith(f"writing '{top}/a/lost'; --write {top}/a grants that")
+
+
+def test_a_command_can_start_in_a_folder_that_it_cannot_read(backend, project):
+    for name in "open", "closed":
+        (project / name).write_text(f"{name}\n")
+    script = "pwd; cat open closed; touch new && echo wrote"
+    data = sandbox.Policy.load("data")
+    for policy, seen in (data, []), (data.grant(read=project / "open"), ["open"]):
+        options = {"policy": policy, "backend": backend, "cwd": project, "keep_cwd": True}
+        with sandbox.spawn(["sh", "-c", script], **options) as process:
+            assert process.stdout.read().decode().split() == [str(project), *seen]

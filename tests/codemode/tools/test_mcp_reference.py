@@ -109,3 +109,24 @@ def test_denying_a_tool_closes_its_servers_resources_unless_they_are_asked_for(d
     entry = {"command": str(NODE / "mcp-server-everything"), "required": True, "resources": resources}
     with CodeMode(mcp_servers={"everything": entry}, deny=deny) as cm:
         assert cm.run_sync("await tools.everything.list_resources()").ok == is_open
+
+
+def test_a_confined_server_starts_in_the_files_folder_with_its_own_program(root):
+    require((INSTALLED / "bin/mcp-server-time").exists(), "the servers from .ci/mcp-servers")
+    (root / "mine.py").write_text("from mcp_server_git import main; main()")
+    servers = {
+        "time": {"command": str(INSTALLED / "bin/mcp-server-time"), "policy": "strict"},
+        "git": {
+            "command": str(INSTALLED / "bin/python"),
+            "args": ["-u", "mine.py"],
+            "policy": {"read": ["granted"]},
+        },
+    }
+    (root / "relative.json").write_text(json.dumps({"mcpServers": servers}))
+    with CodeMode(**config.load(root / "relative.json")) as cm:
+        for script in "await tools.time.get_current_time('UTC')", "await tools.git.git_status('granted')":
+            result = cm.run_sync(script)
+            assert result.ok, result.text
+        assert [call.status for call in cm.run_sync("await tools.git.git_status('outside')").calls] == [
+            "error"
+        ]
