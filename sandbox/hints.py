@@ -41,7 +41,7 @@ _OPENINGS = {
     "shared_memory": ("shared memory", r"\bmmap\b|shmget|shared memory"),
 }
 _EVERY_OPENING = frozenset(get_args(Opening))
-_MOVE = r"""(?:\b(?:cd|pushd) +|\b(?:make|git|env|ninja|tar|go)\b.{0,200}? -C|--(?:directory|chdir)\b|\bchdir\(|\bcwd=)"""
+_MOVE = r"\b(?:cd |pushd |chdir\b|cwd=|(?:make|git|env|ninja|tar|go) (?:.{0,200}? )??-C)|--directory\b"
 _FIRST_MOVE = (
     r"""(?:\S*sh -\w*c +cd|\S*(?:make|git|env|ninja) -C) +('[^']+'|"[^"$`]+"|[\w./+@-]+)(?=$|[ ;&])"""
 )
@@ -170,7 +170,7 @@ def _elsewhere(layout: Layout, folder: str | None, output: str) -> Iterator[tupl
     names = [name for sign, files in _PROJECT_FILES.items() if re.search(sign, output) for name in files]
     for line in [line for line in output.splitlines() if re.search(_MISSING, line)][-_MOST_LINES:]:
         # Python puts the folder that it started in before the name of its script.
-        names += [re.sub(r"^/(tmp/|.*/sandbox_\w+/(\w{16}/)?|/)", "", name) for name in _names(line)]
+        names += [re.sub(r"^/(.*/sandbox_\w+/(\w{16}/)?|tmp/|/)", "", name) for name in _names(line)]
     if any(not os.path.isabs(name) and os.path.exists(os.path.join(folder, name)) for name in names):
         yield (
             f"has no working directory, so the command did not start in {folder!r}",

@@ -82,7 +82,9 @@ def raised(
     """For a script that failed by itself, with `files` in its folder. Its words choose only the advice."""
     advice: str | None
     is_missing = error.type == "FileNotFoundError" or error.message.startswith("ENOENT:")
-    if is_missing and files and not error.from_tool:
+    if any(why in error.message for why in request.catalogue.absent.values()):
+        advice = None  # It quotes why a server did not start, which is no doing of the script's sandbox.
+    elif is_missing and files and not error.from_tool:
         advice = for_missing_file(error.message[:1000], files, language)
     else:
         advise = python_advice.advise if language == "python" else node_advice.advise

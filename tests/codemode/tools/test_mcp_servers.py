@@ -314,3 +314,10 @@ def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
     assert McpServers({}).offer.tools == {}
     with pytest.raises(ImportError, match=r"pip install '\.\[mcp\]'"):
         McpServers({"peer": PEER})
+
+
+def test_a_server_that_did_not_start_is_not_blamed_on_the_scripts_sandbox():
+    with CodeMode(mcp_servers={"gone": {"command": "no-such-server"}}) as cm:
+        text = cm.run_sync("await tools.gone.anything()").text
+        assert "no-such-server" in text and "sandbox refused" not in text
+        assert "sandbox refused" in cm.run_sync("open('/etc/passwd')").text
