@@ -143,11 +143,11 @@ def build(architecture, cache):
 
 
 def boot(machine, cache, log):
-    """What the guest reports."""
+    """What the guest reports. Its clock counts instructions, so a busy host causes no timeout there."""
     tree, architecture = cache / machine.architecture, ARCHITECTURES[machine.architecture]
     options = f"console={architecture.console} loglevel=1 panic=-1 {FOR_SPEED} {machine.boot}"
     command = [
-        *architecture.qemu.split(), "-accel", "tcg", "-smp", "1", "-m", "3G",
+        *architecture.qemu.split(), "-accel", "tcg", "-icount", "shift=1,sleep=off", "-smp", "1", "-m", "3G",
         "-nic", "none", "-display", "none", "-monitor", "none", "-no-reboot", "-serial", f"file:{log}",
         "-kernel", next(tree.glob("boot/vmlinuz-*")), "-initrd", tree.with_suffix(".initrd"),
         "-drive", f"file={tree.with_suffix('.disk')},format=raw,if=virtio,snapshot=on",

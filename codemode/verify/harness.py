@@ -29,7 +29,8 @@ _RUNS_AT_ONCE = 6  # most of them sleep
 _PACES = (1, 4, 16)
 """Where starting up takes all of a probe's time limit, that and its attempt are made this much longer."""
 _TIME_LIMITS = ("timeout", "cpu_time")
-_NO_CANARY = (OSError, AttributeError, psutil.Error)  # AttributeError: a call that this system lacks
+# AttributeError stands for a call that this system lacks.
+_NO_CANARY = (OSError, AttributeError, psutil.Error, sandbox.SandboxUnavailable)
 
 
 class Verdict(NamedTuple):
@@ -213,10 +214,8 @@ def _run(stage: Stage, attempts: list[Attempt], first: Probe, canary: Canary, pa
         return absent_host.run(stage, source, limits, first.host)
     try:
         return stage.run(source, limits, **canary.options)
-    except sandbox.SandboxUnavailable as error:
-        if "unavailable" not in first.fatal:
-            raise
-        return Ran("", "unavailable", str(error))
+    except sandbox.SandboxUnavailable as error:  # A machine may refuse one kind of sandbox and allow others.
+        return Ran("", "unavailable" if "unavailable" in first.fatal else "not started", str(error))
 
 
 def _judge(probe: Probe, canary: Canary, outcome: Outcome, ran: Ran) -> Verdict:

@@ -150,6 +150,12 @@ class NoPidNamespace(Bubblewrap):
 
 
 @dataclass(frozen=True)
+class NoForks(Bubblewrap):
+    def can_fork(self, plan):
+        return False
+
+
+@dataclass(frozen=True)
 class NoMounts(Unshare):
     """Shows the harness's own folder, in which it has put the working directory."""
 
@@ -220,6 +226,12 @@ def test_a_time_limit_that_starting_up_would_use_up_is_stretched():
     [probe] = named("limits.cpu_time")
     report = verify([usable("bwrap")], STRICT, [replace(probe, limits={"cpu_time": 0.015})], ["command"])
     assert having("held", report) == {"limits.cpu_time"}
+
+
+def test_a_kind_of_sandbox_that_the_machine_refuses_leaves_only_its_own_probes_unchecked():
+    usable("bwrap")
+    report = verify([NoForks()], STRICT, named("allow_list.tunnel", "read.file"), ["command"])
+    assert (having("unchecked", report), having("held", report)) == ({"allow_list.tunnel"}, {"read.file"})
 
 
 def test_keeping_the_hosts_environment_turns_its_probe_red(monkeypatch):
