@@ -143,7 +143,7 @@ def test_process_pools_and_a_sandboxs_own_sockets_are_allowed_only_with_processe
     assert "kern.sysv.semmns" in text
     [reach] = [rule for rule in rules if rule.startswith("(allow network-outbound")]
     assert re.fullmatch(
-        r"\(allow network-outbound \(remote unix-socket \(subpath /\S+/sandbox-\w+\)\)\)", reach
+        r"\(allow network-outbound \(remote unix-socket \(subpath /\S+/sandbox_\w+\)\)\)", reach
     )
     assert not re.search("semmns|socket", launch("strict")[1])
 
