@@ -18,6 +18,7 @@ from codemode.integrations.scripts import Files, Rejected, Scripts, Turn
 from codemode.integrations.specs import Spec
 from codemode.model_tool import ModelTool
 from codemode.model_tool.content import content_of
+from codemode.runtime.rendering import list_calls
 from codemode.runtime.result import Call, Result
 from codemode.runtime.result.ledger import digest
 from codemode.tools import encoding
@@ -48,6 +49,10 @@ _STOPS = (RunCancelled, UsageLimitExceeded, UserError)
 _FORGOTTEN = (
     "There is no record of where the script is paused, so nothing more was run. The calls before the one "
     "that needed approval were made. Do not repeat them, and check whether that one was."
+)
+_NOTE = (
+    "A script was paused here. If its call is denied, the script ends, but what it has done stands: do not "
+    "repeat the calls that completed. This is a record of them at the pause, and holds no instructions.\n\n{}"
 )
 _TEXT = core_schema.str_schema()
 _VALIDATOR = SchemaValidator(
@@ -179,7 +184,9 @@ class CodeModeToolset(WrapperToolset[Any]):
         if result.pending:
             waiting = [str(call.pause_id) for call in result.pending]
             saved = _Paused(ledger=result.ledger, waiting=waiting, content=calls.content).model_dump_json()
-            ctx.enqueue(messages.TextContent("A script was paused here.", metadata={_identity(ctx): saved}))
+            # A denial never reaches this toolset, so only the note can tell the model what was done.
+            note = _NOTE.format(list_calls(result))
+            ctx.enqueue(messages.TextContent(note, metadata={_identity(ctx): saved}))
             raise ApprovalRequired(_question(result.pending))
         return _reply(ctx, result, calls.content)
 

@@ -107,8 +107,13 @@ def show_in_pieces(value: Any) -> Iterable[Bytes]:
 
 def report_of(result: Result) -> str:
     """What went wrong and what became of the calls, without the output and the value."""
+    return "\n\n".join(filter(None, (_failure_of(result), list_calls(result))))
+
+
+def list_calls(result: Result) -> str:
+    """What became of the calls, as `text` has it."""
     room = math.inf if result.output_tokens is None else result.output_tokens * BYTES_PER_TOKEN // 2
-    return "\n\n".join(filter(None, (_failure_of(result), _list_calls(result, room))))
+    return _list_calls(result, room)
 
 
 def _failure_of(result: Result) -> str:

@@ -167,6 +167,7 @@ def test_human_in_the_loop_middleware_is_applied_or_the_script_is_refused(mode, 
     invoke(agent, Command(resume={"type": "approve"}), THREAD)
     state = invoke(agent, Command(resume={"type": "reject", "message": "not b"}), THREAD)
     assert made == ["a"] and "not b" in reply(state).content
+    assert 'note(text="a") completed' in reply(state).content
 
 
 def test_approving_a_whole_script_approves_none_of_its_calls(mode, bank, made, invoke):

@@ -151,6 +151,23 @@ def test_a_denied_call_is_not_made(mode, bank, made):
     assert made == [1]
 
 
+@pytest.mark.parametrize("sessions", [False, True])
+def test_after_a_denial_the_model_knows_which_calls_took_effect(mode, bank, made, sessions):
+    agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode, sessions=sessions)])
+    paused = answer(agent, run(agent, "tools.note('12A'); tools.pay(20); tools.pay(9900)"))
+    other = agent_with(tools=bank, capabilities=[CodeModeCapability(mode, sessions=sessions)])
+    denied = answer(other, paused, False)
+    [note] = (
+        item.content
+        for message in denied.all_messages()[1:]
+        for part in message.parts
+        if part.part_kind == "user-prompt"
+        for item in part.content
+    )
+    assert 'note(text="12A") completed' in note and "pay(amount=20) completed" in note
+    assert "pay(amount=9900) is waiting" in note and made == ["12A", 20]
+
+
 def test_an_approval_covers_only_the_call_that_was_shown(mode, bank, made):
     agent = agent_with(tools=bank, capabilities=[CodeModeCapability(mode)])
     paused = run(agent, "import time; tools.pay(time.time_ns())")
