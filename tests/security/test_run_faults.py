@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import anyio
 import psutil
@@ -48,9 +48,16 @@ def test_killing_any_process_at_any_moment_gives_no_wrong_result_and_repeats_no_
         return statuses
 
     crashes = []
-    with CodeMode([send], backend=backend, policy=policy) as mode, ThreadPoolExecutor(2) as threads:
+    with (
+        CodeMode([send], backend=backend, policy=policy) as mode,
+        ThreadPoolExecutor(2) as threads,
+        ExitStack() as stack,
+    ):
         runners = [threads.submit(keep_running) for _ in range(2)]
+        stack.callback(over.set)
         for kills in range(200):
+            calls = len(sent)  # On a busy machine, kills could otherwise come faster than servers start.
+            assert soon(lambda calls=calls: len(sent) > calls, 30)
             time.sleep(chance.uniform(0, 0.1))
             with suppress(psutil.Error, IndexError):
                 chance.choice(guests(before)).kill()

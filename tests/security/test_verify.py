@@ -209,7 +209,7 @@ def test_taking_the_workers_filter_away_turns_its_probes_red(monkeypatch):
     allow_all = bytes.fromhex("06000000 0000ff7f")
     monkeypatch.setattr("sandbox.seccomp.worker_filter", lambda: (allow_all, b"none"))
     probes = named("sibling.signal", "fork_server.signal", "new_process.fork", "privileges.become_dumpable")
-    report = verify([usable("bwrap")], STRICT, probes, ["python"])
+    report = verify([usable("unshare")], STRICT, probes, ["python"])
     assert having("breached", report) == {probe.name for probe in probes}
 
 
