@@ -184,7 +184,8 @@ def _toolchain(name: str, path: str, backend: str | sandbox.Backend, _changed: i
     prefix, needs = os.path.dirname(os.path.dirname(real)), sandbox.program(real)
     if prefix not in ("/", "/usr", "/usr/local"):
         needs |= sandbox.Needs(read=tuple(f"{prefix}/{part}" for part in language.home))
-    said = ask(real, language.version, needs=needs).partition("\n")[0]
+    lines = ask(real, language.version, needs=needs).splitlines()
+    said = next((line for line in lines if not line.startswith("[")), "")  # A JVM may first log warnings.
     return Toolchain(language.tool, real, next(iter(re.findall(r"\d+(?:\.\d+)+", said)), said), needs)
 
 

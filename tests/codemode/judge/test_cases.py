@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from codemode.judge import LANGUAGES, Judge, LanguageUnavailable
-from codemode.judge.languages import TABLE
+from codemode.judge.languages import TABLE, find_toolchain
 from tests.conftest import require
 
 SUMS = {
@@ -193,6 +193,12 @@ def test_a_broken_compiler_is_an_exception(monkeypatch):
     monkeypatch.setitem(TABLE, "c", replace(TABLE["c"], compile=("gcc -lmissing {source}",)))
     with Judge() as judge, pytest.raises(LanguageUnavailable, match="-lmissing"):
         judge.grade_sync(solution=SUMS["c"], language="c", cases=CASES)
+
+
+def test_javas_version_is_the_one_that_javac_gives():
+    require(shutil.which("javac"), "a JDK")
+    said = subprocess.check_output(["javac", "-version"], stderr=subprocess.STDOUT, text=True)
+    assert f"javac {find_toolchain('java').version}" in said
 
 
 def test_doctor_lists_the_languages():
