@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 from typing import Any
 
 import msgspec
@@ -28,6 +29,7 @@ _OUTCOMES = {
 }
 _PAUSED = "The script is paused until the calls that wait are answered."
 _DROPPED = "was dropped, and never started"
+_UNREACHED = "waited for an answer, and was not made: the script did not come to it again"
 _RUNNING = "was still running, so it may or may not have taken effect"
 _OPEN = "failed, but may or may not have taken effect"
 
@@ -168,6 +170,7 @@ def _list_calls(result: Result, room: float) -> str:
         implied = ("ok", "error") if errors <= result.errors_seen else ("ok",)
         settled = [call for call in settled if call.status not in implied]
         settled.sort(key=lambda call: (call.status == "denied", call.status == "error"))
+    unsettled += _unreached(result)
     calls = unsettled + settled[::-1]  # Those that matter most come first.
     if not calls:
         return ""
@@ -187,6 +190,24 @@ def _list_calls(result: Result, room: float) -> str:
         del lines[len(lines) * 7 // 8 :]
 
 
+def _unreached(result: Result) -> list[Call]:
+    """If a resumed script missed a call that waited: that call, and the effects that it missed too."""
+    if not any(call.status == "pending" for call in result.unused_calls):
+        return []
+    missed = [
+        copy(call)
+        for call in result.unused_calls
+        if call.took_effect or call.status in ("pending", "unknown")
+    ]
+    for number, call in enumerate(missed, len(result.calls) + 1):
+        call.id = number
+        if call.status == "pending":
+            call.status, call.error = "error", _UNREACHED
+        elif call.took_effect:
+            call.status = "replayed"
+    return missed
+
+
 def _count_calls(calls: list[Call], groups: int) -> list[str]:
     """Counts by tool for the largest `groups`, and by outcome alone for the rest."""
     counts = Counter((call.tool, _outcome_of(call)) for call in calls).most_common()
@@ -200,4 +221,6 @@ def _count_calls(calls: list[Call], groups: int) -> list[str]:
 def _outcome_of(call: Call) -> str:
     if call.status == "unknown":
         return _OPEN if call.error else _RUNNING
+    if call.error is _UNREACHED:
+        return _UNREACHED
     return _DROPPED if call.was_dropped and call.status != "pending" else _OUTCOMES[call.status]

@@ -257,6 +257,21 @@ def test_a_session_keeps_its_variables_and_changes_them_once(bilingual, bank):
     assert bank.made == [("pay", 11), ("pay", 9)]
 
 
+def test_a_call_that_waited_and_is_not_reached_again_is_said_not_to_be_made(cm, bank):
+    script = "tools.note(price); tools.pay(price)"
+    with cm.session() as session:
+        session.run_sync("price = 5")
+        saved = bank.run(session, script).ledger
+    with cm.session() as session:
+        failed = bank.run(session, script, yes, resume=saved)
+        assert failed.error.type == "NameError" and bank.made == [("note", 5)]
+        assert "pay(amount=5) waited for an answer, and was not made" in failed.text
+        assert "note(text=5) completed earlier" in failed.text
+        session.run_sync("price = 5")
+        done = bank.run(session, script, yes, resume=failed.ledger)
+        assert "not made" not in done.text and bank.made == [("note", 5), ("pay", 5)]
+
+
 def test_a_paused_session_takes_no_place_and_no_time_and_can_be_reset(bank):
     with CodeMode(workers=1, limits=Limits(timeout=1)) as cm, cm.session() as session:
         paused = bank.run(session, "tools.pay(1)")

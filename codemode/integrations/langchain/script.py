@@ -130,6 +130,9 @@ def _after(result: Result, state: _State, left: dict[str, Outcome]) -> _State:
     if result.pending:
         given = dict.fromkeys(state["outcomes"].keys() - left.keys())
         return {"ledger": result.ledger, "waiting": [*map(_waiting, result.pending)], "outcomes": given}
+    # The graph has made these, so the result must not say that they still waited.
+    made = {pause_id for pause_id, outcome in left.items() if "value" in outcome or "error" in outcome}
+    result.unused_calls = [call for call in result.unused_calls if call.pause_id not in made]
     result.notes += (
         f"{outcome['call']} was approved and made, though the script did not come to it again."
         for outcome in left.values()

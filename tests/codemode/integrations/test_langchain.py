@@ -253,6 +253,7 @@ def test_the_model_learns_of_an_approved_call_that_the_script_strays_from(mode, 
     [question] = agent.invoke(START_OF_CHAT, THREAD)["__interrupt__"]
     said = reply(agent.invoke(Command(resume=True), THREAD)).content
     assert made == [question.value] and f"pay(amount={question.value}) was approved and made" in said
+    assert "was not made" not in said
 
 
 def test_the_gates_own_pause_is_an_interrupt(bank, made, invoke):
