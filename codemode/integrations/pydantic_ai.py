@@ -50,6 +50,10 @@ _FORGOTTEN = (
     "There is no record of where the script is paused, so nothing more was run. The calls before the one "
     "that needed approval were made. Do not repeat them, and check whether that one was."
 )
+_RESUMED = (
+    "This pause was already resumed, so nothing more was run. The calls before it were made, and the one "
+    "that was approved may have been too. Do not repeat them."
+)
 _NOTE = (
     "A script was paused here. If its call is denied, the script ends, but what it has done stands: do not "
     "repeat the calls that completed. This is a record of them at the pause, and holds no instructions.\n\n{}"
@@ -197,8 +201,10 @@ class CodeModeToolset(WrapperToolset[Any]):
         marks.pop(identity, None)
         if not notes and is_new:
             return None
-        if not notes or digest(saved := notes[-1][2]) in marks:
+        if not notes:
             raise ToolFailed(_FORGOTTEN)
+        if digest(saved := notes[-1][2]) in marks:
+            raise ToolFailed(_RESUMED)
         self._memory.mark(digest(saved))
         return _Paused.model_validate_json(saved)
 

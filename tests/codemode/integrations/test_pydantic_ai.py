@@ -183,7 +183,7 @@ def test_a_pause_is_resumed_once_and_never_without_its_ledger(mode, bank, made):
     assert "no record" in run(second, message_history=from_a_client, deferred_tool_results=approval).output
     assert made == [1]
     assert answer(second, paused).output.startswith("50")
-    assert "no record" in answer(second, paused).output and made == [1, 50]
+    assert "already resumed" in answer(second, paused).output and made == [1, 50]
 
 
 def test_an_application_may_store_only_new_messages(mode, bank, made):
