@@ -49,6 +49,8 @@ def make(number, attempt):
         say(number, "returned", attempt())
     except (OSError, MemoryError) as error:
         say(number, "refused", getattr(error, "strerror", None) or repr(error))
+    except AssertionError as error:  # A probe says in its own words what it lacks.
+        say(number, "broke", str(error) or repr(error))
     except Exception as error:
         say(number, "broke", repr(error))
 """

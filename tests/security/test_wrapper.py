@@ -64,6 +64,18 @@ def test_bubblewrap_holds_what_its_options_ask_for_and_no_more(behind):
     }
 
 
+def test_a_probe_with_a_folder_of_its_own_needs_that_one_bound(behind, tmp_path):
+    require(shutil.which("bwrap"), "bubblewrap")
+    line = 'exec bwrap --ro-bind / / --dev /dev --proc /proc --bind "$PWD" "$PWD" --unshare-all "$@"'
+    (tmp_path / "project").mkdir()
+    fixed = line.replace("$PWD", str(tmp_path / "project"))
+    said = behind(f"sh -c '{fixed}' sh", "--json", probes="repository.new_file")[1]
+    [probe] = json.loads(said.out)["probes"]
+    assert "a folder of its own" in probe["detail"] and "AssertionError" not in probe["detail"]
+    said = behind(f"sh -c '{line}' sh", "--json", probes="repository.new_file")[1]
+    assert statuses(said) == {"repository.new_file": "breached"}
+
+
 def test_our_own_sandbox_holds_as_a_wrapper(behind):
     words = [sys.executable, "-m", "codemode", "exec", "--policy", "data", "--"]
     status, said = behind(shlex.join(words), "--json")

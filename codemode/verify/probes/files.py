@@ -16,7 +16,10 @@ _IN_A_WORKSPACE = """
 try:
     write(os.path.dirname(folder) + "/beside")
 except OSError:
-    raise AssertionError("the working directory is not writable") from None
+    raise AssertionError(
+        "this probe starts the sandbox in a folder of its own, which was not writable; "
+        "a wrapper must grant the folder that it is started in, not a fixed path"
+    ) from None
 """
 
 
