@@ -99,7 +99,7 @@ class Landlock(Backend):
             abi=self.abi,
             rules=rules,
             writable=writable,
-            filter=seccomp.launch_filter(features),
+            filter=b"" if job.serves and job.plan.fork_server else seccomp.launch_filter(features),
             broker_filter=seccomp.broker_filter(features),
             calls={
                 name: seccomp.call_number(name) for name in ("seccomp", *seccomp.brokered_calls(features))

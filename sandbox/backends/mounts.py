@@ -69,7 +69,9 @@ class NamespaceBackend(Backend):
         mounts = Mounts(
             kind="mounts",
             steps=[(step.kind, step.path, step.detail) for step in self.mounts(job)],
-            filter=self.filter(job),
+            filter=b""
+            if job.serves
+            else self.filter(job),  # Only our init runs there; its forks load theirs.
             calls={"seccomp": seccomp.call_number("seccomp")},
             capabilities=self.capabilities(job),
             loopback=job.plan.role == "whole" and "loopback" in self.openings(job.plan),
