@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _LINGER_SECONDS = 0.5
 _REFUSAL_SECONDS = 60  # The cause may have been a passing one, such as a lack of memory.
-_START_SECONDS = 30
+_START_SECONDS = 120
 
 
 class ForkedCommand(Forked):
