@@ -104,7 +104,7 @@ def test_closing_from_another_thread_ends_the_runs():
 
 
 @pytest.mark.parametrize("victims", [lambda spares: spares, lambda spares: {p.parent() for p in spares}])
-def test_the_pool_recovers_from_dead_spares_and_zygotes(backend, victims):
+def test_the_pool_recovers_from_dead_spares_and_fork_servers(backend, victims):
     family = Family()
     with CodeMode(backend=backend) as cm:
         spares = family.spares()

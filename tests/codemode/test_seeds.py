@@ -1,4 +1,4 @@
-"""Forks share their zygote's memory, but must not share its random numbers."""
+"""Forks share their fork server's memory, but must not share its random numbers."""
 
 import json
 import subprocess

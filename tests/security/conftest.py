@@ -12,7 +12,7 @@ def descendants():
 
 
 def guests(before):
-    """The zygotes and workers that have started since `before`."""
+    """The fork servers and workers that have started since `before`."""
     found = []
     for process in descendants() - before:
         with suppress(psutil.Error, IndexError):

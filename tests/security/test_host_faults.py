@@ -168,7 +168,7 @@ def test_a_fork_that_holds_our_descriptors_hides_no_crash_and_keeps_no_worker(po
             fork.join()
 
 
-def test_limits_still_hold_when_no_new_zygote_can_start(tmp_path, leaves_nothing):
+def test_limits_still_hold_when_no_new_fork_server_can_start(tmp_path, leaves_nothing):
     def sabotage():
         (tmp_path / "granted").rmdir()
         for process in guests(before):

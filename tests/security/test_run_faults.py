@@ -1,4 +1,4 @@
-"""A worker or its zygote is killed, the caller is cancelled, or a tool misbehaves."""
+"""A worker or its fork server is killed, the caller is cancelled, or a tool misbehaves."""
 
 import asyncio
 import errno
@@ -69,17 +69,17 @@ def test_killing_any_process_at_any_moment_gives_no_wrong_result_and_repeats_no_
     assert len(sent) == len(set(sent))
 
 
-def test_a_dead_zygote_takes_its_workers_along_and_is_replaced(backend):
-    def kill_zygotes():
+def test_a_dead_fork_server_takes_its_workers_along_and_is_replaced(backend):
+    def kill_fork_servers():
         found = guests(before)
         for process in [each for each in found if each.parent() not in found]:
             process.kill()
 
     before = descendants()
-    with CodeMode([kill_zygotes], backend=backend) as mode, mode.session() as session:
+    with CodeMode([kill_fork_servers], backend=backend) as mode, mode.session() as session:
         session.run_sync("kept = 7")
         workers = guests(before)
-        assert mode.run_sync("import time; tools.kill_zygotes(); time.sleep(20)").status == "crashed"
+        assert mode.run_sync("import time; tools.kill_fork_servers(); time.sleep(20)").status == "crashed"
         assert soon(lambda: not set(workers) & set(guests(before)), 10)
         with pytest.raises(SessionLost):
             session.run_sync("kept")

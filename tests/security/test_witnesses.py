@@ -43,7 +43,7 @@ def holds(process, secret):
     return False
 
 
-def test_nothing_of_a_run_passes_through_the_zygote():
+def test_nothing_of_a_run_passes_through_the_fork_server():
     before, secret = descendants(), secrets.token_hex(16)
     with CodeMode() as mode, mode.session() as session:
         assert session.run_sync(f"kept = '{secret}'; print(kept); kept").value == secret
@@ -55,7 +55,7 @@ def test_nothing_of_a_run_passes_through_the_zygote():
         assert worker.parent().num_threads() == 1
 
 
-def test_forks_of_one_zygote_draw_different_random_numbers():
+def test_forks_of_one_fork_server_draw_different_random_numbers():
     require(find_spec("numpy"), "numpy")
     with CodeMode(packages=["numpy"]) as mode:
         draws = [

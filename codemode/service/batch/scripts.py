@@ -42,7 +42,7 @@ class _Pool:
         self._mode = mode
 
     def is_ready(self) -> bool:
-        return self._mode.isolation is not None  # this opens the pool, but starts only its smallest zygote
+        return self._mode.isolation is not None  # this opens the pool, but starts only its smallest server
 
     def run(self, line: Line) -> Outcome:
         return run_line(self._mode, line)
