@@ -93,9 +93,12 @@ class Process:
         self.exited.set_running_or_notify_cancel()
         self._job, self._owner = job, os.getpid()
         self._began = time.monotonic()
-        while not (place := (supervisor := self._supervisor()).register(self)):
+        while not self._supervisor().register(self):
             pass
-        self._client, (self._id, self._row) = supervisor, place
+
+    def place(self, client: client.Client, id: int, row: "table.Row") -> None:
+        """Takes its supervisor, and its id and row there."""
+        self._client, self._id, self._row = client, id, row
 
     @property
     def launchers(self) -> int:

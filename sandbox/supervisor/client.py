@@ -28,6 +28,9 @@ _LINGER_SECONDS = 0.5  # A program that runs one command after another then pays
 
 
 class Listener(Protocol):
+    def place(self, client: "Client", id: int, row: "table.Row") -> None:
+        """Takes its supervisor, and its id and row there."""
+
     def hear(self, kind: str, *details: Any) -> None:
         """Takes one of the supervisor's messages, or ("lost",) if the supervisor has died."""
 
@@ -65,19 +68,20 @@ class Client:
             self._thread.start()
             undo.pop_all()
 
-    def register(self, listener: Listener) -> "tuple[int, table.Row] | None":
-        """An id and a row of the table for a new process, or None if this supervisor has ended."""
+    def register(self, listener: Listener) -> bool:
+        """Gives a new process an id and a row of the table. False if this supervisor has ended."""
         with self._lock:
             if not self.is_open:
-                return None
+                return False
             if len(self._listeners) >= (most := self._table.rows):
                 raise SandboxUnavailable(f"this program can hold at most {most:,} sandboxed processes")
             while (row := self._table.row(id := next(self._ids)))[table.ID]:
                 pass
             row[:] = table.BLANK_ROW
             row[table.ID] = id
+            listener.place(self, id, row)  # This comes first, since Ctrl-C may come between the two.
             self._listeners[id] = listener
-        return id, row
+        return True
 
     def listeners(self) -> list[Listener]:
         return list(self._listeners.values())

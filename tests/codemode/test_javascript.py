@@ -396,7 +396,7 @@ def test_the_data_policy_gives_scratch_and_programs(default_node):
         process.getBuiltinModule("fs").writeFileSync(path, "kept");
         String(process.getBuiltinModule("child_process").execFileSync("/bin/cat", [path]))"""
     with CodeMode(language="javascript", policy="data") as js:
-        assert js.run_sync(script).text == "kept"
+        assert js.run_sync(script).value == "kept"
 
 
 def test_without_a_usable_node_the_error_says_so(tmp_path):
