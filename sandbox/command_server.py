@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _LINGER_SECONDS = 0.5
 _REFUSAL_SECONDS = 60  # The cause may have been a passing one, such as a lack of memory.
 _START_SECONDS = 120
+_FORK_SECONDS = 5  # A server that has served before and takes longer is replaced, which is always safe.
 
 
 class ForkedCommand(Forked):
@@ -48,8 +49,8 @@ class ForkedCommand(Forked):
                 self.hear("lost")
                 raise
 
-    def complaint(self) -> str | None:
-        """Waits until it is ready. Gives the reason if it never will be."""
+    def complaint(self, seconds: float) -> str | None:
+        """Waits until it is ready. Gives the reason if it is not, after so many `seconds` at most."""
         said = ""
         with self._lock, suppress(ConnectionError, TimeoutError):
             if not self.exited.done():
@@ -57,6 +58,8 @@ class ForkedCommand(Forked):
                 greeting.register(self._channel, select.POLLIN)
                 if not greeting.poll(1000):  # Someone may have stopped its server.
                     self.send_signal(signal.SIGCONT)
+                    if not greeting.poll(seconds * 1000):
+                        return "it did not start in time"
                 if self.attach(self._channel):
                     return None
                 said = self._answer()
@@ -194,9 +197,9 @@ class _Servers:
     def _try(self, server: _CommandServer, execute: Callable[[ForkedCommand], None]) -> Process | str:
         try:
             with self._lock:
-                fork = server.take()
+                fork, seconds = server.take(), _FORK_SECONDS if server.has_served else _START_SECONDS
             try:
-                if complaint := fork.complaint():
+                if complaint := fork.complaint(seconds):
                     fork.abandon()
                     return complaint
                 server.has_served = True
