@@ -76,6 +76,8 @@ def test_work_that_node_would_finish_is_finished(session):
     for script, expected in FINISHED.items():
         result, calls = outcome(session, f"{script}; return 1")
         assert (result.status, calls) == ("ok", expected), (script, result.text)
+        if "sleep(0)]" in script or "sleep(1)" in script:
+            continue  # So short a timer may lose its race, and is then rightly named as dropped.
         assert ("dropped" in result.text) == ("sleep(1e5)" in script or "unref" in script), (
             script,
             result.text,

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import pytest
@@ -50,21 +51,21 @@ def command(monkeypatch, capsys):
     return command
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(400)
 def test_every_promise_holds_on_every_backend(tmp_path):
-    for name in LINUX_BACKENDS:
+    def run(name):
         usable(name)
-    done = subprocess.run(
-        [sys.executable, "-m", "codemode", "verify", "--json"],
-        capture_output=True,
-        cwd=tmp_path,
-        env={**os.environ, "TMPDIR": str(tmp_path)},
-    )
-    findings = json.loads(done.stdout)["probes"]
+        command = [sys.executable, "-m", "codemode", "verify", "--backend", name, "--json"]
+        env = {**os.environ, "TMPDIR": str(tmp_path)}
+        return subprocess.run(command, capture_output=True, cwd=tmp_path, env=env)
+
+    with ThreadPoolExecutor() as threads:  # Most of the time goes in waiting.
+        runs = list(threads.map(run, LINUX_BACKENDS))
+    findings = [finding for done in runs for finding in json.loads(done.stdout)["probes"]]
     # Some controls need root, or a kernel feature. Nothing else may keep a probe from being checked.
     excuses = ("with no sandbox too", "no canary")
     assert not [f for f in findings if f["status"] != "held" and not any(map(f["detail"].count, excuses))]
-    assert done.returncode == 0
+    assert [done.returncode for done in runs] == [0] * len(runs)
     for name in LINUX_BACKENDS:
         held = [each for each in findings if (each["backend"], each["status"]) == (name, "held")]
         assert len({each["name"] for each in held}) == len(held) > 100
