@@ -14,8 +14,8 @@ from codemode import Limits
 from codemode.cli import jsonc
 from codemode.runtime.languages import Language
 from codemode.tools.arguments import suggestion
-from codemode.tools.mcp_config import is_enabled, load_policy, parse_servers
-from codemode.tools.settings import misspelling_of, restriction_in
+from codemode.tools.mcp.config import is_enabled, load_policy, parse_servers
+from codemode.tools.mcp.unknown_keys import misspelling_of, restriction_in
 from sandbox import PolicyError, lookalike_hint
 
 MAX_BYTES = 16 * 2**20

@@ -8,7 +8,7 @@ import trio
 from codemode.cli import config
 from codemode.cli.terminal import printable
 from codemode.tools.extras import require
-from codemode.tools.mcp_config import Server, parse_servers
+from codemode.tools.mcp.config import Server, parse_servers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def main(args: argparse.Namespace) -> int:
     require("mcp", extra="mcp")
     from mcp.client.oauth import OAuthError, PreRegistrationRequiredError
 
-    from codemode.tools.mcp_oauth import log_in, log_out, token_folder
+    from codemode.tools.mcp.oauth import log_in, log_out, token_folder
 
     server = _find(args.server, args.config)
     try:

@@ -37,6 +37,6 @@ def main(args: argparse.Namespace) -> int:
 
 def _stored_key() -> str:
     from codemode.service.pausing import stored_key
-    from codemode.tools.mcp_oauth import token_folder
+    from codemode.tools.mcp.oauth import token_folder
 
     return stored_key(token_folder())

@@ -15,7 +15,7 @@ from codemode.tools.tool import Tool, ToolLike, as_tool
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from codemode.tools.mcp_servers import McpServers, Offer
+    from codemode.tools.mcp.servers import McpServers, Offer
 
 _log = logging.getLogger("codemode")
 _Latest = tuple[tuple[object, ...], Catalogue] | None
@@ -50,7 +50,7 @@ class Inventory:
         self.latest: _Latest = None
         self._is_closed = False
         if mcp_servers:
-            from codemode.tools import mcp_servers as module
+            from codemode.tools.mcp import servers as module
 
             self.servers = module.McpServers(mcp_servers)
         elif self._own:  # with none, the patterns are for the tools that runs add

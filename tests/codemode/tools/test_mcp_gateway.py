@@ -134,7 +134,7 @@ def test_an_odd_tool_works_if_its_meaning_is_plain_and_else_is_left_out_by_name(
 def test_fifty_mib_pass_over_stdio_and_a_message_past_the_limit_fails_only_its_call(monkeypatch):
     with CodeMode(mcp_servers={"big": peer("get")}) as cm:
         assert cm.run_sync(f"(await tools.big.get(size={FIFTY_MIB})).count('x')").value == FIFTY_MIB
-    monkeypatch.setattr("codemode.tools.mcp_connection._MAX_MESSAGE", 100_000)
+    monkeypatch.setattr("codemode.tools.mcp.connection._MAX_MESSAGE", 100_000)
     with CodeMode(mcp_servers={"big": peer("get")}) as cm:
         assert cm.run_sync("await tools.big.get(size=5_000_000)").calls[0].status == "unknown"
         assert cm.run_sync("await tools.big.get(size=5)").value == "xxxxx"

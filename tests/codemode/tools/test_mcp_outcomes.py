@@ -165,7 +165,7 @@ def test_a_large_event_is_read_and_a_status_is_known_on_either_transport(transpo
 
 
 def test_an_event_too_large_to_read_is_unknown(monkeypatch):
-    monkeypatch.setattr("codemode.tools.mcp_connection._MAX_MESSAGE", 1000)
+    monkeypatch.setattr("codemode.tools.mcp.connection._MAX_MESSAGE", 1000)
     with connected() as (server, cm):
         first, second = fail_then_resume(server, cm, (200, EVENTS, said("x" * 2000)))
     assert (first.status, second.status, server.calls) == ("unknown", "denied", 1)

@@ -14,9 +14,9 @@ import trio
 from codemode import CodeMode, Tool
 from codemode.tools.declarations import declare
 from codemode.tools.images import Image
-from codemode.tools.mcp_config import parse_servers
-from codemode.tools.mcp_results import value_schema
-from codemode.tools.mcp_servers import McpServers
+from codemode.tools.mcp.config import parse_servers
+from codemode.tools.mcp.results import value_schema
+from codemode.tools.mcp.servers import McpServers
 
 HERE = Path(__file__).parent
 PEER = {"command": sys.executable, "args": [str(HERE / "mcp_peer.py")]}

@@ -6,7 +6,7 @@ from typing import Any
 
 from mcp import Client, MCPError, types
 
-from codemode.tools.mcp_listing import Listed
+from codemode.tools.mcp.listing import Listed
 
 _MAX_PAGES = 10_000
 

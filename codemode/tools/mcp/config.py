@@ -13,7 +13,7 @@ import msgspec
 
 import sandbox
 from codemode.tools.arguments import letters, suggestion
-from codemode.tools.settings import misspelling_of, restriction_in
+from codemode.tools.mcp.unknown_keys import misspelling_of, restriction_in
 
 _log = logging.getLogger("codemode")
 

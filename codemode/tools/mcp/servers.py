@@ -17,14 +17,14 @@ import trio
 from codemode.tools import progress
 from codemode.tools.catalogue import as_attributes
 from codemode.tools.extras import require
-from codemode.tools.mcp_config import Server, check_disabled_tools, parse_servers
-from codemode.tools.mcp_listing import Listed
-from codemode.tools.mcp_results import value_of, value_schema
+from codemode.tools.mcp.config import Server, check_disabled_tools, parse_servers
+from codemode.tools.mcp.listing import Listed
+from codemode.tools.mcp.results import value_of, value_schema
 from codemode.tools.tool import OutcomeUnknown, Tool
 from sandbox.futures import resolved
 
 if TYPE_CHECKING:
-    from codemode.tools.mcp_connection import Connection
+    from codemode.tools.mcp.connection import Connection
 
 _log = logging.getLogger("codemode")
 
@@ -168,7 +168,7 @@ class _Hub:
                 await trio.sleep_forever()
 
     async def _open(self, servers: dict[str, Server]) -> None:
-        from codemode.tools.mcp_connection import Connection
+        from codemode.tools.mcp.connection import Connection
 
         for name, server in servers.items():
             self._members[name] = _Member(Connection(name, server, self._nursery, self._on_listing), server)

@@ -25,7 +25,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 import sandbox
-from codemode.tools.mcp_config import Server
+from codemode.tools.mcp.config import Server
 from sandbox.installs import python_packages
 from sandbox.paths import within
 

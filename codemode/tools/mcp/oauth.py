@@ -13,7 +13,7 @@ from mcp.client.oauth import (
     authorize_in_browser,
 )
 
-from codemode.tools.mcp_config import OAuth, Server
+from codemode.tools.mcp.config import OAuth, Server
 from sandbox.paths import state_folder
 
 

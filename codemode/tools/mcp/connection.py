@@ -18,14 +18,14 @@ from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 import sandbox
-from codemode.tools import mcp_resources
 from codemode.tools.declarations import one_line
-from codemode.tools.mcp_config import Server
-from codemode.tools.mcp_listing import Listed, for_the_sdk, read_tool
-from codemode.tools.mcp_oauth import how_to_log_in, stored_login
-from codemode.tools.mcp_outcomes import failure, status_line
-from codemode.tools.mcp_stdio import Program
-from codemode.tools.mcp_tasks import call_as_task
+from codemode.tools.mcp import resources
+from codemode.tools.mcp.config import Server
+from codemode.tools.mcp.listing import Listed, for_the_sdk, read_tool
+from codemode.tools.mcp.oauth import how_to_log_in, stored_login
+from codemode.tools.mcp.outcomes import failure, status_line
+from codemode.tools.mcp.stdio import Program
+from codemode.tools.mcp.tasks import call_as_task
 from codemode.tools.progress import Reporter
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Connection:
 
     def is_unasked(self, tool: Listed) -> bool:
         """Whether we add it for resources, and the server's entry does not say if they are wanted."""
-        return self._server.resources is None and (tool is mcp_resources.LIST or tool is mcp_resources.READ)
+        return self._server.resources is None and (tool is resources.LIST or tool is resources.READ)
 
     async def call(self, tool: Listed, arguments: dict[str, Any], report: Reporter | None) -> Any:
         """A CallToolResult, or for resources the value. Raises OutcomeUnknown but for a definite refusal."""
@@ -101,10 +101,10 @@ class Connection:
             report(progress, total, message)
 
         def request(client: Client) -> Awaitable[Any]:
-            if tool is mcp_resources.LIST:
-                return mcp_resources.list_all(client)
-            if tool is mcp_resources.READ:
-                return mcp_resources.read(client, arguments["uri"])
+            if tool is resources.LIST:
+                return resources.list_all(client)
+            if tool is resources.READ:
+                return resources.read(client, arguments["uri"])
             return client.call_tool(tool.name, arguments, progress_callback=on_progress if report else None)
 
         result = await self._send(request, may_resend=True)
@@ -279,14 +279,14 @@ class Connection:
         async with self._listing:
             tools: dict[str, Listed] = {}
             try:
-                async for page in mcp_resources.pages(client.list_tools):
+                async for page in resources.pages(client.list_tools):
                     tools.update((one.name, one) for one in (read_tool(tool.meta) for tool in page.tools))
             except MCPError as error:
                 # It may have only prompts or resources.
                 if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
                     raise
             if client.server_capabilities.resources is not None and self._server.resources is not False:
-                for ours in mcp_resources.LIST, mcp_resources.READ:
+                for ours in resources.LIST, resources.READ:
                     tools.setdefault(ours.name, ours)
             self._tasks = {name for name, tool in tools.items() if tool.needs_task}
             if client.protocol_version in MODERN_PROTOCOL_VERSIONS:
