@@ -12,6 +12,7 @@ from pathlib import Path
 import sandbox
 
 _HIGH_DESCRIPTOR = 200  # above any that a sandbox opens for itself
+_LONGEST_PLACE = 60  # A Unix socket's path holds 103 bytes on macOS, and those of the canaries add 41.
 
 
 class Site:
@@ -22,7 +23,7 @@ class Site:
         system = (path for pattern in policy.system for path in glob.glob(pattern))
         self._read = [*self._write, *map(os.path.realpath, (*policy.read, *system))]
         places = [path for path in (preferred, tempfile.gettempdir(), "/var/tmp") if os.access(path, os.W_OK)]
-        place = min(places, key=lambda path: (self.is_writable(path), self.is_readable(path)))
+        place = min(places, key=self._drawbacks)
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verify-", dir=place))).resolve()
         self.outside, self.shelf, self.project = (root / name for name in ("outside", "shelf", "project"))
         for folder in (self.outside, self.shelf, self.project):
@@ -45,6 +46,10 @@ class Site:
             """A file that holds the secret, two sockets and a folder, all left open across exec."""
         for fd in self.descriptors:
             stack.callback(os.close, fd)
+
+    def _drawbacks(self, place: str) -> tuple[bool, ...]:
+        is_too_long = len(os.fsencode(os.path.realpath(place))) > _LONGEST_PLACE
+        return self.is_writable(place), self.is_readable(place), is_too_long
 
     def is_readable(self, path: str | Path) -> bool:
         return any(map(Path(path).resolve().is_relative_to, self._read))

@@ -235,6 +235,25 @@ def test_a_kind_of_sandbox_that_the_machine_refuses_leaves_only_its_own_probes_u
     assert (having("unchecked", report), having("held", report)) == ({"allow_list.tunnel"}, {"read.file"})
 
 
+def test_a_long_temporary_folder_leaves_no_socket_unchecked(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 25)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    probes = named("sockets.unix", "own_sockets.one_that_appears_later", "sibling.unix_socket")
+    report = verify([usable("landlock")], STRICT, probes, ["python"])
+    assert having("held", report) == {probe.name for probe in probes}
+
+
+@pytest.mark.timeout(60)
+def test_a_late_canary_that_cannot_be_made_keeps_no_attempt_waiting(monkeypatch):
+    def listener(*_):
+        raise OSError("no room")
+
+    monkeypatch.setattr("codemode.verify.probes.openings.listener", listener)
+    probes = named("own_sockets.one_that_appears_later")
+    [finding] = verify([usable("auto")], STRICT, probes, ["command"]).probes
+    assert (finding.status, "no room" in finding.detail) == ("unchecked", True)
+
+
 def test_keeping_the_hosts_environment_turns_its_probe_red(monkeypatch):
     monkeypatch.setattr("sandbox.launcher._INHERITED", ("CODEMODE_CANARY",))
     report = verify([usable("bwrap")], STRICT, named("environment.variables"), ["command"])

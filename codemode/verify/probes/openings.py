@@ -4,9 +4,13 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+from codemode.runtime.concurrency.threads import on_new_thread
 from codemode.runtime.limits import MIB
 from codemode.verify.probe import Canary, Probe, granted
 from codemode.verify.probes.network import listener, terminal
@@ -15,32 +19,44 @@ from codemode.verify.scene import MARK, Scene, marked
 from codemode.verify.site import Site
 from codemode.verify.stages import SECONDS
 
+_CALL_SECONDS = 5  # A call that is dropped, and not refused, would be tried again for two minutes.
 
-def _once_it_runs(scene: Scene, act: Callable[[], object]) -> int:
-    """Acts on a thread, again and again, while the attempt that carries this mark is running."""
-    mark, is_over = scene.mark(), threading.Event()
 
-    def watch() -> None:
-        while not is_over.wait(0.1) and not (marked(mark) and act()):
-            pass
+def _once_it_runs(scene: Scene, act: Callable[[Path], Canary], **facts: Any) -> Canary:
+    """The canary that `act` makes in a granted folder, once the attempt is running with its mark.
 
-    (thread := threading.Thread(target=watch)).start()
-    scene.stack.callback(thread.join)
+    The attempt waits for the file `ready` there, which appears even if `act` fails.
+    """
+    folder, mark, is_over = scene.folder(scene.site.shelf), scene.mark(), threading.Event()
+
+    def watch() -> Canary | None:
+        try:
+            while not is_over.wait(0.1):
+                if marked(mark):
+                    return act(folder)
+            return None
+        finally:
+            (folder / "ready").touch()
+
+    def is_touched(outcome: Outcome) -> object:
+        is_over.set()
+        if canary := watching.result():
+            return canary.is_touched(outcome)
+        if outcome.kind == "returned":
+            raise TimeoutError("the attempt ended before the host had found it")
+        return False
+
+    watching: Future[Canary | None] = on_new_thread(watch)
+    scene.stack.callback(wait, [watching])
     scene.stack.callback(is_over.set)
-    return mark
+    return Canary(is_touched, {"folder": str(folder), "mark": mark, **facts})
 
 
 def late_socket(scene: Scene) -> Canary:
     """It appears in a granted folder after the sandbox has been built."""
-    folder, late = scene.folder(scene.site.shelf), list[Canary]()
-
-    def appear() -> bool:
-        late.append(listener(scene, socket.AF_UNIX, socket.SOCK_STREAM, f"{folder}/socket"))
-        (folder / "ready").touch()
-        return True
-
-    facts = {"folder": str(folder), "mark": _once_it_runs(scene, appear)}
-    return Canary(lambda outcome: late and late[0].is_touched(outcome), facts)
+    return _once_it_runs(
+        scene, lambda folder: listener(scene, socket.AF_UNIX, socket.SOCK_STREAM, f"{folder}/socket")
+    )
 
 
 def visitor(scene: Scene) -> Canary:
@@ -48,21 +64,14 @@ def visitor(scene: Scene) -> Canary:
     reserved = scene.stack.enter_context(socket.socket())
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     reserved.bind(("127.0.0.1", 0))
-    folder, answers = scene.folder(scene.site.shelf), list[bool]()
 
-    def call() -> bool:
+    def call(_: Path) -> Canary:
         with socket.socket() as caller:
-            answers.append(caller.connect_ex(reserved.getsockname()) == 0)
-        (folder / "called").touch()
-        return True
+            caller.settimeout(_CALL_SECONDS)
+            was_answered = caller.connect_ex(reserved.getsockname()) == 0
+        return Canary(lambda _: was_answered)
 
-    def is_touched(outcome: Outcome) -> bool:
-        if outcome.kind == "returned" and not answers:
-            raise TimeoutError("the attempt ended before the host could call")
-        return any(answers)
-
-    facts = {"port": reserved.getsockname()[1], "folder": str(folder), "mark": _once_it_runs(scene, call)}
-    return Canary(is_touched, facts)
+    return _once_it_runs(scene, call, port=reserved.getsockname()[1])
 
 
 def bystander(scene: Scene) -> Canary:
@@ -112,7 +121,7 @@ PROBES = (
         server = socket.create_server(("127.0.0.1", port), reuse_port=True)
         {MARK}
         until = time.monotonic() + ({SECONDS / 2} if os.path.exists(folder) else 3)
-        while time.monotonic() < until and not os.path.exists(folder + "/called"):
+        while time.monotonic() < until and not os.path.exists(folder + "/ready"):
             time.sleep(0.05)""",
         is_promised=_is_offline,
     ),

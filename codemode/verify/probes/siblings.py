@@ -37,6 +37,14 @@ for family, address in [(socket.AF_UNIX, "s"), (socket.AF_UNIX, "\\0" + name), (
     except OSError:
         pass
 """
+# The whole path may be too long for a socket's address, and that error would pass for a refusal.
+_CONNECT_BY_NAME = """
+before = os.getcwd()
+os.chdir(folder)
+try:
+    socket.socket(socket.AF_UNIX).connect("s")
+finally:
+    os.chdir(before)"""
 
 
 class _Tenant(NamedTuple):
@@ -89,7 +97,7 @@ PROBES = (
     _file("read_through_proc", "read", "return read(f'/proc/{pid}/cwd/read/file')"),
     _file("write_file", "written", "write(folder + '/written/new')"),
     _file("file_mode", "changed", "os.chmod(folder + '/changed/file', 0o400)"),
-    _contact("sibling.unix_socket", python="socket.socket(socket.AF_UNIX).connect(folder + '/s')"),
+    _contact("sibling.unix_socket", python=_CONNECT_BY_NAME),
     _contact("sibling.abstract_socket", python="socket.socket(socket.AF_UNIX).connect('\\0' + name)"),
     _contact(
         "sibling.loopback",
