@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--file", action="append", default=[], metavar="[NAME=]PATH", help="a file or folder for the script")
     add("--out", metavar="FOLDER", help="save the files that the script writes here")
+    add("--overwrite", action="store_true", help="let them replace files that are in that folder")
     add("--plain", action="store_true", help="run it as python or node would, and exit with its status")
     add("--stdin", metavar="FILE", help="its standard input, or - for ours, which a plain program has anyway")
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
@@ -48,7 +49,7 @@ def main(args: argparse.Namespace) -> int:
         display.echo_rest(result)
         if result.exit_code is None or result.status == "crashed":  # A plain program speaks for itself.
             display.conclude(result)
-    files.deliver(result, args.out, is_quiet=args.json)
+    files.deliver(result, args.out, overwrites=args.overwrite, is_quiet=args.json)
     if result.exit_code is not None:
         return result.exit_code
     return 0 if result.ok else TIMED_OUT if result.status == "timeout" else SCRIPT_FAILED

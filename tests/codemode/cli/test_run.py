@@ -69,12 +69,22 @@ def test_files_go_in_and_are_saved_through_no_link(tmp_path):
     (out / "report").symlink_to(given / "a.csv")
     script = "import os; os.mkdir('d'); os.mkfifo('p')\nfor n in ('d/x', 'report'): open(n, 'w').write(text)"
     script = "text = open('in/a.csv').read() + open('b').read()\n" + script
-    flags = ["--file", given, "--file", f"b={given / 'a.csv'}", "--out", out]
+    flags = ["--file", given, "--file", f"b={given / 'a.csv'}", "--out", out, "--overwrite"]
     done = run("-", "--policy", "data", *flags, script=script)
     assert done.returncode == 0, done.stderr
     assert [path.read_text() for path in (out / "d/x", out / "report", given / "a.csv")] == ["11", "11", "1"]
     assert "'p' was left out" in done.stderr
     assert "'data'" in run("-", *flags, script=script).stderr
+
+
+def test_a_file_in_the_out_folder_is_never_lost(tmp_path):
+    for name, text in {"a.txt": "mine", "same": "same"}.items():
+        (tmp_path / name).write_text(text)
+    script = "for name in ('a.txt', 'a.1.txt', 'same'): open(name, 'w').write(name)"
+    done = run("-", "--policy", "data", "--out", tmp_path, script=script)
+    assert done.returncode == 2 and "'a.2.txt'" in done.stderr and "--overwrite" in done.stderr
+    saved = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert saved == {"a.txt": "mine", "a.1.txt": "a.1.txt", "a.2.txt": "a.txt", "same": "same"}
 
 
 def test_a_plain_program_has_our_stdin_and_gives_its_status(tmp_path):
