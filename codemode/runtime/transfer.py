@@ -11,9 +11,6 @@ from codemode.runtime.request import Request
 from codemode.runtime.workers.protocol import ProtocolError
 from codemode.runtime.workers.worker import Worker
 
-# Looking outside the folder would cost a short run a tenth more, and only ever adds a hint to `text`.
-_WAYS_OUT = ("/tmp", "..", "~", "HOME", "home", "TMPDIR", "tmpdir", "gettempdir", ".parent", "chdir")
-
 
 class Transfer:
     """A run with no files, no scratch space and no standard input does without one."""
@@ -74,9 +71,7 @@ class Transfer:
         if self._feed and self._feed.failure:
             raise self._feed.failure
         if worker.folder:
-            request = self._request
-            seeks_strays = not request.plain and any(map(request.script.__contains__, _WAYS_OUT))
-            self.written = yield from worker.folder.collect(request.limits, seeks_strays)
+            self.written = yield from worker.folder.collect(self._request.limits)
 
     def close(self) -> None:
         if self._feed:

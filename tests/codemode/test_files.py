@@ -219,7 +219,7 @@ def test_the_example_turns_a_csv_file_into_a_chart_and_a_workbook(tmp_path):
     ("path", "named"),
     [("$TMPDIR/o.csv", "../o.csv"), ("../a/b/o.csv", "../a/b/o.csv"), ("$HOME/o.csv", "~/o.csv")],
 )
-def test_a_file_outside_the_folder_is_named_if_none_came_back(backend, path, named):
+def test_a_file_outside_the_folder_is_named(backend, path, named):
     script = f"""import os, tempfile
 tempfile.mkstemp(), open(tempfile.mkdtemp() + "/work", "w"), open("../.hidden", "w")
 os.makedirs(os.path.dirname(path := os.path.expandvars({path!r})), exist_ok=True)
@@ -229,7 +229,14 @@ open(path, "w").write("a")
         assert cm.run_sync("1").text == "1"
         assert f"outside the working folder: {named!r}. " in session.run_sync(script).text
         assert not session.run_sync("1").notes
-        assert not cm.run_sync(f"{script}open('kept', 'w')").notes
+        assert repr(named) in cm.run_sync(f"{script}open('kept', 'w')").text
+
+
+def test_a_file_outside_the_folder_is_named_wherever_its_path_came_from(data):
+    script = "import tempfile\nfor _ in range(200): tempfile.mkstemp()\nopen(path, 'w').write('a')"
+    assert "'../o.csv'" in data.run_sync(script, inputs={"path": "../o.csv"}).text
+    assert "'../o.csv'" in data.run_sync("open(input(), 'w')", stdin="../o.csv", plain=True).text
+    assert not data.run_sync(script, inputs={"path": "o.csv"}).notes
 
 
 @pytest.mark.parametrize(

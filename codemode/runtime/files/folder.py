@@ -7,9 +7,8 @@ import stat
 import threading
 import zlib
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from codemode.guest.folder import WORK
@@ -31,7 +30,6 @@ from sandbox.backends.base import HOME
 
 _ENTRIES_A_STEP = 64
 _MAX_NAMED = 10_000
-_GLANCE = 64  # entries
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.ENXIO)
 
 
@@ -55,7 +53,7 @@ class Written:
     left_out: dict[str, str] = field(default_factory=dict)
     size: int = 0
     strays: list[str] = field(default_factory=list)
-    """If nothing came back: files that may have been meant to, and lie elsewhere in scratch space."""
+    """Files that may have been meant to come back, and lie elsewhere in scratch space."""
 
     def leave_out(self, path: str, reason: str) -> None:
         if len(self.left_out) < _MAX_NAMED:
@@ -71,7 +69,7 @@ class WorkingFolder:
         self._scratch, self._size = scratch, size
         self._known: dict[str, _Version] = {}
         self._lock = threading.Lock()  # It keeps the descriptor from being closed as it is copied.
-        self._strays: set[str] = set()
+        self._strays: dict[str, tuple[int, int, int]] = {}  # with their stamps
         self.has_given_files = False
 
     @property
@@ -168,7 +166,7 @@ class WorkingFolder:
                 if entry and not _why_unfit(entry)
             }
 
-    def collect(self, limits: Limits, seeks_strays: bool = False) -> Generator[None, None, Written]:
+    def collect(self, limits: Limits) -> Generator[None, None, Written]:
         """Reads what is new or changed since the last time, in short steps."""
         written, gone = Written(), set(self._known)
         with ExitStack() as stack:
@@ -182,9 +180,10 @@ class WorkingFolder:
                     yield from self._consider(entry, written, limits)
                 if not count % _ENTRIES_A_STEP:
                     yield
-            if seeks_strays and not (written.files or written.left_out) and len(self._strays) < _MAX_NAMED:
-                written.strays = sorted(set(_find_strays(root)) - self._strays)
-                self._strays.update(written.strays)
+            if not _is_tidy(root):
+                strays = yield from _find_strays(root)
+                written.strays = sorted(path for path, _ in strays.items() - self._strays.items())
+                self._strays = strays
         for path in gone:
             self._known.pop(path, None)
         return written
@@ -228,35 +227,41 @@ class Upload:
         return len(data)
 
 
-def _find_strays(root: int) -> list[str]:
-    """Takes a glance outside the folder. What is hidden, or private as temporary files are, is no stray."""
-    found = []
-    with suppress(OSError), os.scandir(root) as listing:
-        for top in islice(listing, _GLANCE):
-            if top.name == WORK or (top.name[0] == "." and top.name != HOME):
-                continue
-            info = top.stat(follow_symlinks=False)
-            if not stat.S_ISDIR(info.st_mode):
-                found.append((f"../{top.name}", info))
-            elif top.name == HOME or not _is_private(info, root):
-                prefix = "~" if top.name == HOME else f"../{top.name}"
-                entries = islice(tree.walk(root, top.name, skips_caches=True), _GLANCE)
-                found += [(f"{prefix}/{entry.path}", entry.info) for entry in entries if entry]
-            if len(found) >= _GLANCE:
-                break
-    return [
-        path
-        for path, info in found
-        if stat.S_ISREG(info.st_mode) and not _is_private(info, root) and "/." not in path
-        if info.st_dev == os.fstat(root).st_dev  # A granted file may be mounted here.
-    ]
+def _is_tidy(root: int) -> bool:
+    """Whether all that is outside the folder is hidden. It is so after most runs, and is quick to see."""
+    try:
+        if any(name != WORK and name[0] != "." for name in os.listdir(root)):
+            return False
+        home = tree.open_folder(root, HOME)
+        try:
+            return all(name[0] == "." for name in os.listdir(home))
+        finally:
+            os.close(home)
+    except OSError:
+        return False
 
 
-def _is_private(info: os.stat_result, root: int) -> bool:
-    """The working folder's own mode shows what the umask lets others do."""
-    with suppress(OSError):
-        return bool(os.stat(WORK, dir_fd=root, follow_symlinks=False).st_mode & ~info.st_mode & 0o044)
-    return True
+def _find_strays(root: int) -> Generator[None, None, dict[str, tuple[int, int, int]]]:
+    """The stamps of the files outside the folder, but not of hidden ones, or private temporary ones."""
+    try:  # The working folder's own mode shows what the umask lets others do.
+        folder = os.stat(WORK, dir_fd=root, follow_symlinks=False)
+    except OSError:
+        return {}
+
+    def is_no_stray(path: str, info: os.stat_result) -> bool:
+        is_hidden = path.rpartition("/")[2].startswith(".")
+        is_private = bool(folder.st_mode & ~info.st_mode & 0o044)
+        is_granted = info.st_dev != folder.st_dev
+        return path != HOME and (path == WORK or is_hidden or is_private or is_granted)
+
+    found = {}
+    for count, entry in enumerate(tree.walk(root, ".", skips_caches=True, skips=is_no_stray), 1):
+        if entry and stat.S_ISREG(entry.info.st_mode) and len(found) < _MAX_NAMED:
+            top, _, rest = entry.path.partition("/")
+            found[f"~/{rest}" if top == HOME else f"../{entry.path}"] = _stamp(entry.info)
+        if not count % _ENTRIES_A_STEP:
+            yield
+    return found
 
 
 def no_such_file(name: str) -> FileNotFoundError:

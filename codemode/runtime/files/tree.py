@@ -6,7 +6,7 @@ What a policy grants under /tmp is mounted inside scratch space, so no other fil
 import errno
 import os
 import stat
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from sandbox.init.cleanup import MAX_FILES
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NONBLOCK
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+Skips = Callable[[str, os.stat_result], bool]
 
 
 class Entry(NamedTuple):
@@ -36,7 +37,7 @@ def folder_at(root: int, parts: Sequence[str], create: bool = False) -> Iterator
             if create:
                 with suppress(FileExistsError):
                     os.mkdir(part, dir_fd=fd)
-            outer, fd = fd, _open_inside(fd, part, _FOLDER)[0]
+            outer, fd = fd, open_folder(fd, part)
             os.close(outer)
         yield fd
     finally:
@@ -58,6 +59,10 @@ def draft(parent: int) -> Iterator[tuple[int, str]]:
         os.close(fd)
 
 
+def open_folder(parent: int, name: str) -> int:
+    return _open_inside(parent, name, _FOLDER)[0]
+
+
 def open_regular(parent: int, name: str) -> tuple[int, os.stat_result]:
     fd, info = _open_inside(parent, name, _FILE)
     if not stat.S_ISREG(info.st_mode):
@@ -74,22 +79,25 @@ def _open_inside(parent: int, name: str, flags: int) -> tuple[int, os.stat_resul
     return fd, info
 
 
-def walk(parent: int, name: str, skips_caches: bool = False) -> Iterator[Entry | None]:
+def walk(
+    parent: int, name: str, skips_caches: bool = False, skips: Skips | None = None
+) -> Iterator[Entry | None]:
     """All that is under `name`, a folder's own files first. None marks a step that found nothing.
 
-    A folder is an entry only if it could not be searched to its end.
+    A folder is an entry only if it could not be searched to its end. What `skips` is true of, given its path
+    and its status, is passed over with all that it holds.
     """
-    return _Walk(skips_caches).search(parent, name, "", 0)
+    return _Walk(skips_caches, skips).search(parent, name, "", 0)
 
 
 class _Walk:
-    def __init__(self, skips_caches: bool) -> None:
-        self._skips_caches = skips_caches
+    def __init__(self, skips_caches: bool, skips: Skips | None) -> None:
+        self._skips_caches, self._skips = skips_caches, skips
         self._left = MAX_FILES  # A process could make new ones for as long as we look.
 
     def search(self, parent: int, name: str, path: str, depth: int) -> Iterator[Entry | None]:
         try:
-            fd = _open_inside(parent, name, _FOLDER)[0]
+            fd = open_folder(parent, name)
         except FileNotFoundError:
             return
         except OSError as error:
@@ -119,7 +127,9 @@ class _Walk:
                 continue
             except PermissionError:
                 return False
-            if not stat.S_ISDIR(info.st_mode):
+            if self._skips and self._skips(path + name, info):
+                yield None
+            elif not stat.S_ISDIR(info.st_mode):
                 yield Entry(path + name, fd, name, info)
             elif not (self._skips_caches and name == "__pycache__"):
                 folders.append(name)
