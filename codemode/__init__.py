@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from codemode.facade import CodeMode
     from codemode.model_tool import ModelTool
-    from codemode.runtime.calls.calls import resumed_call
+    from codemode.runtime.calls.calls import call_key, resumed_call
     from codemode.runtime.calls.checkpoints import CheckpointFailed
     from codemode.runtime.limits import Limits
     from codemode.runtime.result import Call, CallEnded, CallProgress, CallStarted, Event, Output, Result
@@ -33,7 +33,7 @@ _HOMES = {
     "SessionPaused": "runtime.session_state",
     "BadLedger": "runtime.result.ledger",
     "CheckpointFailed": "runtime.calls.checkpoints",
-    "resumed_call": "runtime.calls.calls",
+    **dict.fromkeys(("call_key", "resumed_call"), "runtime.calls.calls"),
     "Pause": "tools.gate",
     "Refused": "tools.gate",
     "Image": "tools.images",
@@ -59,6 +59,7 @@ __all__ = [
     "SessionLost",
     "SessionPaused",
     "Tool",
+    "call_key",
     "resumed_call",
 ]
 

@@ -519,10 +519,11 @@ class Run:
             result.set_output(stream, data.copy() if self._is_paused else data)
         if self._calls:
             result.calls, result.pending = self._calls.outcome(status == "paused")
+            result.run_id = self._calls.run_id
         if self._calls and self._calls.replay:
             result.unused_calls = self._calls.replay.unused
         elif request.resume:
-            result.unused_calls = request.resume.entries
+            result.unused_calls, result.run_id = request.resume.entries, request.resume.run
         if done and done.error:
             result.notes += endings.lessons_of(done.error, request, result.calls, self._pool.language)
         if self._replies:

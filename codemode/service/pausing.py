@@ -5,8 +5,8 @@ import logging
 import os
 import secrets
 import tempfile
+import threading
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,10 +21,12 @@ from mcp.server.request_state import AESGCMRequestStateCodec, InvalidRequestStat
 from codemode import BadLedger, Call, Pause, Refused, SessionLost, SessionPaused
 from codemode.runtime.files.content import BadInput
 from codemode.tools.gate import Gate
+from sandbox.paths import state_folder
 
 KEY_VARIABLE = "CODEMODE_LEDGER_KEY"
-_REMEMBERED = 100_000
 _LEAST_KEY = 32
+_NOT_LASTING = "paused scripts will not outlast this process"
+_log = logging.getLogger("codemode")
 T = TypeVar("T", bound=msgspec.Struct)
 Key = str | Callable[[], str]
 """A secret, or a function that gives it when it is first needed."""
@@ -58,8 +60,43 @@ def stored_key(folder: Path) -> str:
             os.link(file.name, path)  # The file appears whole, and only for the first of two processes.
         return checked_key(path.read_text("utf-8-sig"), str(path))
     except (OSError, ValueError) as error:  # The script is half done, and this process can still finish it.
-        logging.getLogger("codemode").warning("paused scripts will not outlast this process: %s", error)
+        _log.warning("%s: %s", _NOT_LASTING, error)
         return key
+
+
+class Spent:
+    """The sealed ledgers that have been resumed.
+
+    Each is an empty file in the state folder, so that it is known after a restart, and to other servers.
+    """
+
+    def __init__(self) -> None:
+        self._folder, self._here = Path(state_folder(), "resumed"), set[str]()
+        try:
+            self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
+            tempfile.TemporaryFile(dir=self._folder).close()
+            self.is_lasting = True
+        except OSError as error:
+            _log.warning("%s: %s. Set XDG_STATE_HOME to a folder that can be written", _NOT_LASTING, error)
+            self.is_lasting = False
+
+    def add(self, mark: str) -> bool:
+        """False if it was there already. Of several processes that add one at once, only one gets True."""
+        if not self.is_lasting:
+            is_new = mark not in self._here
+            self._here.add(mark)
+            return is_new
+        try:
+            (self._folder / mark).touch(0o600, exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def remove(self, mark: str) -> None:
+        self._here.discard(mark)
+        if self.is_lasting:
+            (self._folder / mark).unlink(missing_ok=True)
 
 
 class Seal(Generic[T]):
@@ -67,10 +104,20 @@ class Seal(Generic[T]):
 
     def __init__(self, key: Key, kind: type[T], purpose: str) -> None:
         self._key, self._kind, self._purpose = key, kind, purpose
-        self._spent: OrderedDict[bytes, None] = OrderedDict()
+        self._lock = threading.Lock()  # Two threads must not each make a key.
 
     @cached_property
+    def _spent(self) -> Spent:
+        return Spent()
+
     def _codec(self) -> AESGCMRequestStateCodec:
+        with self._lock:
+            return self._only_codec
+
+    @cached_property
+    def _only_codec(self) -> AESGCMRequestStateCodec:
+        if not self._spent.is_lasting:  # No other process could tell that a ledger had been resumed here.
+            return AESGCMRequestStateCodec([secrets.token_bytes(32)])
         # The secret may be a token that a person chose, so each guess at it must be costly.
         secret = (self._key if isinstance(self._key, str) else self._key()).encode(errors="surrogatepass")
         salt = f"codemode ledger 1 {self._purpose}".encode()
@@ -78,13 +125,13 @@ class Seal(Generic[T]):
 
     async def close(self, make: Callable[[], T]) -> str:
         def close() -> str:
-            return self._codec.seal(zlib.compress(msgspec.json.encode(make()), 1))
+            return self._codec().seal(zlib.compress(msgspec.json.encode(make()), 1))
 
         return await anyio.to_thread.run_sync(close)
 
     async def open(self, sealed: str) -> T:
         def open() -> T:
-            return msgspec.json.decode(zlib.decompress(self._codec.unseal(sealed)), type=self._kind)
+            return msgspec.json.decode(zlib.decompress(self._codec().unseal(sealed)), type=self._kind)
 
         try:
             return await anyio.to_thread.run_sync(open)
@@ -97,19 +144,16 @@ class Seal(Generic[T]):
     @contextmanager
     def spending(self, sealed: str) -> Iterator[None]:
         """Around the run that resumes `sealed`. To resume it again would repeat that run's calls."""
-        mark = hashlib.sha256(sealed.encode()).digest()  # Only one spelling of it opens.
-        if mark in self._spent:
+        mark = hashlib.sha256(sealed.encode()).hexdigest()  # Only one spelling of it opens.
+        if not self._spent.add(mark):
             raise AlreadyResumed(
                 "this ledger has already been resumed, and the calls of that run stand. Go on from the "
                 "ledger of its result. Nothing more was run"
             )
-        self._spent[mark] = None
-        if len(self._spent) > _REMEMBERED:
-            self._spent.popitem(last=False)
         try:
             yield
         except (BadLedger, BadInput, SessionLost, SessionPaused):  # These come before anything runs.
-            self._spent.pop(mark, None)
+            self._spent.remove(mark)
             raise
 
 

@@ -399,3 +399,31 @@ def test_a_new_process_finishes_what_a_killed_one_paused(tmp_path):
     assert host("later") == (-9, "paused", ["first"])
     assert host("no") == (0, "error", ["first"])
     assert host("yes") == (0, "ok", ["first", "second"])
+
+
+@pytest.mark.parametrize("kind", ["plain", "async", "gives a coroutine"])
+def test_a_ledger_that_is_resumed_twice_gives_each_call_one_key(cm, kind):
+    async def key_later():
+        await anyio.sleep(0)
+        return codemode.call_key()
+
+    def key_now():
+        if kind == "plain":
+            return codemode.call_key()
+        return key_later()
+
+    def approve(call):
+        return call.tool == "mail" or bool(call.pause_id) or later(call)
+
+    tools = [Tool.from_function(key_later if kind == "async" else key_now, name=n) for n in ("pay", "mail")]
+
+    def run(**options):
+        script = "[tools.mail(), tools.pay(), tools.mail(), tools.mail()]"
+        return cm.run_sync(script, tools=tools, approve=approve, **options)
+
+    one, other = run(), run()
+    keys = run(resume=one.ledger).value
+    assert run(resume=one.ledger).value == run(resume=one).value == keys
+    assert len({*keys, *run(resume=other.ledger).value}) == 8
+    with pytest.raises(RuntimeError, match="only in a tool"):
+        codemode.call_key()

@@ -40,14 +40,31 @@ _ENTRY_BYTES = 32
 _BRIEF_BYTES = 2000
 _MOST_EVENTS = 1000
 _ERROR_CHARACTERS = 1000
-_resumed: ContextVar[Call | None] = ContextVar("resumed", default=None)
+_current: ContextVar[tuple[str, Call] | None] = ContextVar("call", default=None)
+"""Inside a tool: the id of its run, and its call."""
 Steps = Generator[Step, Outcome, Any]
 """It yields each piece of the user's code for the scheduler to run, and is sent the outcome."""
 
 
 def resumed_call() -> Call | None:
     """For a tool that raises `Pause`: its call, if that is the very one it paused before, and else None."""
-    return _resumed.get()
+    current = _current.get()
+    return current[1] if current and current[1].paused_by == "tool" else None
+
+
+def call_key() -> str:
+    """For a tool: an idempotency key for the call that it is serving.
+
+    Runs that resume the same ledger and make the same call get the same key, and no other call has it. So a
+    tool can refuse to act twice, even if a ledger is resumed twice. Raises RuntimeError outside a tool.
+    """
+    if not (current := _current.get()):
+        raise RuntimeError(
+            "call_key() works only in a tool that a script has called, on its own thread or task"
+        )
+    run_id, call = current
+    arguments = encoding.canonical(call.encoded_arguments)
+    return digest(call.pause_id or f"{run_id} {call.id} {call.tool} {arguments}")[:32]
 
 
 class _Paused(Exception):
@@ -81,7 +98,10 @@ class Calls:
         self._under_way: dict[Call, None] = {}
         self._rewritten: dict[Call, Call] = {}
         self._clock, self.replay = count(1), None
-        if earlier := request.resume:
+        earlier = request.resume
+        self.run_id = digest(earlier.run)[:32] if earlier and earlier.run else os.urandom(16).hex()
+        """It follows from the ledger that is resumed, so that all who resume that get the same one."""
+        if earlier:
             self._clock = count(1 + max((max(c.began, c.ended, c.turn) for c in earlier.entries), default=0))
             self.replay = Replay(earlier, request.script, request.catalogue, self._clock, wake)
         self.serve(request, events)
@@ -99,7 +119,7 @@ class Calls:
 
     def _so_far(self) -> Ledger:
         carried = self.replay.unused if self.replay else ()
-        return Ledger(self._language, digest(self._script), True, self.ledger, carried)
+        return Ledger(self._language, digest(self._script), True, self.ledger, carried, self.run_id)
 
     def admit(self, message: ToolCall) -> Job | Literal["tool_calls", "ledger"]:
         """Enters a call in the ledger, or names the limit that this would pass."""
@@ -171,17 +191,16 @@ class Calls:
         handler = tool.handler
         if tool.reports_progress and self._events is not None:
             handler = progress.reporting(handler, partial(self._report_progress, call, self._replies.waker()))
-        if call.paused_by == "tool" or _resumed.get():  # A run that such a tool starts must not inherit it.
-            handler = partial(_as_resumed, call if call.paused_by == "tool" else None, handler)
         for observer in self._observers:
             handler = observer.call_allowed(call, handler, gate.asks(tool) or call.paused_by == "approver")
         if must_save := checkpoints and not tool.read_only:
             assert checkpoints
             yield reserve(tool.place)  # Else a crash would leave in doubt all the calls that only queued.
             yield from checkpoints.save(call, is_starting=True)
-        result, failure = yield Step("tool", tool.place, handler, (checked,), tool.function)
+        current = self.run_id, call
+        result, failure = yield Step("tool", tool.place, _serving, (current, handler, checked), tool.function)
         if isinstance(result, Awaitable):  # A plain function may hand back a coroutine.
-            result, failure = yield Step("tool", Place.LOOP, same, (result,), tool.function)
+            result, failure = yield Step("tool", Place.LOOP, _serving, (current, same, result), tool.function)
         if failure is not None:
             if pause := _pause_in(failure):
                 raise _Paused("tool", pause)
@@ -386,18 +405,9 @@ def _with_arguments(call: Call, encoded: bytes) -> Call:
     return changed
 
 
-def _as_resumed(call: Call | None, handler: Callable[[Arguments], Any], arguments: Arguments) -> Any:
-    token = _resumed.set(call)
-    try:
-        result = handler(arguments)
-    finally:
-        _resumed.reset(token)
-    return _await_as_resumed(call, result) if isinstance(result, Awaitable) else result
-
-
-async def _await_as_resumed(call: Call | None, awaitable: Awaitable[Any]) -> Any:
-    _resumed.set(call)  # The task has a context of its own, so there is nothing to undo.
-    return await awaitable
+def _serving(current: tuple[str, Call], function: Callable[[Any], Any], argument: Any) -> Any:
+    _current.set(current)  # Each step has a context of its own, so there is nothing to undo.
+    return function(argument)
 
 
 def _count_values(message: ToolCall) -> int:

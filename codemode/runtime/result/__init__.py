@@ -221,6 +221,8 @@ class Result:
     language: str = field(default="", repr=False)
     errors_seen: int = field(default=0, repr=False)
     """How many of its calls' errors are known to have reached the script."""
+    run_id: str = field(default="", repr=False)
+    """What its ledger knows it by."""
 
     def __post_init__(self) -> None:
         if type(self.value) is Encoded:
@@ -274,7 +276,9 @@ class Result:
         from codemode.runtime.result.ledger import Ledger, digest
 
         is_paused = self.status == "paused"
-        return Ledger(self.language, digest(self.script), is_paused, self.calls, self.unused_calls)
+        return Ledger(
+            self.language, digest(self.script), is_paused, self.calls, self.unused_calls, self.run_id
+        )
 
     @cached_property
     def ledger(self) -> str:

@@ -50,6 +50,7 @@ class _Head(msgspec.Struct, forbid_unknown_fields=True):
     language: str
     script: str
     unfinished: bool
+    run: str = ""
 
 
 class _Body(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, kw_only=True):
@@ -73,6 +74,8 @@ class Ledger:
     calls: Sequence[Call]
     carried: Sequence[Call] = ()
     """The calls of earlier runs that it did not reach."""
+    run: str = ""
+    """The id of the run that wrote it, from which the keys of later calls are derived."""
 
     @property
     def entries(self) -> list[Call]:
@@ -98,7 +101,7 @@ class Writer:
 
     def whole(self, ledger: Ledger, entries: list[Entry]) -> str:
         self._checksum = ""
-        head = _Head(ledger.language, ledger.script, ledger.is_unfinished)
+        head = _Head(ledger.language, ledger.script, ledger.is_unfinished, ledger.run)
         return self._line(_Body(head=head, entries=entries))
 
     def changes(self, entries: list[Entry]) -> str:
@@ -129,7 +132,7 @@ def read(text: str) -> Ledger:
         raise _damaged(f"{error!s:.200}") from None
     if not head:
         raise _damaged("it is empty, or its first line is missing")
-    return Ledger(head.language, head.script, head.unfinished, calls)
+    return Ledger(head.language, head.script, head.unfinished, calls, run=head.run)
 
 
 def _bodies(text: str) -> Iterable[_Body]:

@@ -8,7 +8,7 @@ import sys
 import pytest
 from starlette.testclient import TestClient
 
-from codemode import CodeMode, Pause
+from codemode import CodeMode, Pause, Tool
 from codemode.service.http import create_app
 from tests.codemode.service.serving import AUTH, TOKEN, first, serving
 
@@ -27,6 +27,11 @@ def pay(amount: int):
     _did("pay")
     return amount
 """
+
+
+@pytest.fixture(autouse=True)
+def state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
 
 @pytest.fixture
@@ -59,6 +64,20 @@ def test_over_http_a_new_process_finishes_what_a_killed_one_paused(flags, effect
         assert (done["value"], "ledger" in done) == (5, True)
         assert server.run(SCRIPT, **answering(unanswered, True)).status_code == 409
     assert effects() == ["note", "note", "pay"]
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_a_ledger_is_resumed_by_only_one_server(tmp_path, monkeypatch, is_writable):
+    if not is_writable:
+        (tmp_path / "state").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    paid = []
+    with CodeMode([Tool("pay", handler=paid.append)]) as cm:
+        one, other = (TestClient(create_app(cm, token=TOKEN), headers=AUTH) for _ in range(2))
+        order = {"script": "tools.pay()", "pause": True}
+        order |= answering(one.post("/v1/run", json=order).json(), True)
+        statuses = [server.post("/v1/run", json=order).status_code for server in (one, one, other)]
+    assert (statuses, len(paid)) == ([200, 409, 409 if is_writable else 400], 1)
 
 
 def test_over_http_bad_ledgers_are_refused_and_a_session_pauses_in_place():
@@ -103,8 +122,7 @@ def test_over_http_bad_ledgers_are_refused_and_a_session_pauses_in_place():
     assert paid == [1, 11]
 
 
-def test_over_mcp_a_new_process_finishes_what_a_killed_one_paused(flags, effects, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+def test_over_mcp_a_new_process_finishes_what_a_killed_one_paused(flags, effects, tmp_path):
     meta = {
         "io.modelcontextprotocol/protocolVersion": "2026-07-28",
         "io.modelcontextprotocol/clientCapabilities": {"elicitation": {"form": {}}},
