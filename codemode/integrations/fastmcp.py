@@ -9,6 +9,7 @@ from typing import Any
 from codemode.facade import CodeMode
 from codemode.integrations.errors import built_in_kind
 from codemode.model_tool.content import content_of
+from codemode.runtime.rendering import list_calls
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
@@ -73,7 +74,10 @@ class CodeModeSandbox:
         if result.images:
             text, shown = content_of(result)
             return [text, *(Image(data=one.data, format=one.mime_type.partition("/")[2]) for one in shown)]
-        return result.text if result.value is None and result.stdout else encoding.plain(result.value)
+        # The value alone would hide a call that was dropped or refused, or whose outcome is unknown.
+        if result.notes or list_calls(result) or (result.value is None and result.stdout):
+            return result.text
+        return encoding.plain(result.value)
 
 
 def _tool(name: str, function: Callable[..., Any]) -> Tool:

@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -152,12 +152,22 @@ class CodeModeToolset(WrapperToolset[Any]):
             args_validator_func=self._note_arrival,
             inner=inner,
         )
-        # A direct call can be approved, edited or denied by itself. But it skips our gate.
-        also = {
-            name for name, tool in inner.items() if tool.tool_def.defer and not self.mode.gate.names(name)
-        }
-        direct = {name: tool for name, tool in tools.items() if name not in inner or name in also}
-        return {**direct, ModelTool.name: script_tool}
+        return {**self._direct(tools, inner), ModelTool.name: script_tool}
+
+    def _direct(
+        self, tools: dict[str, ToolsetTool[Any]], inner: Container[str]
+    ) -> dict[str, ToolsetTool[Any]]:
+        """The tools that the model may call without a script, and so without passing our gate."""
+        gate, direct = self.mode.gate, {}
+        gate_sees_all = gate.before or gate.after or (gate.approvers and not gate.ask)
+        for name, tool in tools.items():
+            if name not in inner:
+                if gate.names(name) and tool.tool_def.kind != "output":
+                    raise UserError(f"{name} stays a direct tool, so no deny or ask pattern can guard it")
+                direct[name] = tool
+            elif tool.tool_def.defer and not (gate_sees_all or gate.names(name)):
+                direct[name] = tool  # A person can then approve, edit or deny its call by itself.
+        return direct
 
     def _note_arrival(self, ctx: RunContext[Any], **_: object) -> None:
         """Tells a script that is approved as a whole, before it starts, from one whose ledger is lost."""

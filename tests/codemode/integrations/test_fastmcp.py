@@ -79,3 +79,9 @@ def test_the_servers_own_guards_hold(mode):
 def test_patterns_that_could_not_see_the_servers_tools_are_refused(option):
     with pytest.raises(ValueError, match="server's own visibility rules"):
         CodeModeSandbox(codemode.CodeMode(shop_tools.TOOLS, **{option: ["*"]}))
+
+
+def test_a_value_does_not_hide_work_that_was_dropped(mode):
+    script = "import asyncio\ntask = asyncio.create_task(asyncio.sleep(30))\nawait asyncio.sleep(0)\n'done'"
+    shown = text(server_with(mode, []), script)
+    assert shown.startswith("done") and "was cancelled" in shown

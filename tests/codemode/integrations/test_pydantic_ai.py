@@ -11,10 +11,12 @@ from pydantic_ai import (
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
+    ExternalToolset,
     FunctionToolset,
     ModelRetry,
     RunContext,
     Tool,
+    ToolDefinition,
     ToolReturn,
     UsageLimitExceeded,
     UsageLimits,
@@ -388,3 +390,19 @@ def test_a_denied_tool_is_open_neither_to_a_script_nor_directly(bank, made):
         agent = Agent(FunctionModel(look), tools=bank, capabilities=[CodeModeCapability(cm)])
         assert "does not allow" in run(agent, "tools.pay(1); tools.close()").output
     assert made == [1]
+
+
+def test_no_tool_gets_past_the_gate_by_being_called_directly(bank):
+    def offered(messages, info):
+        return ModelResponse([TextPart(" ".join(tool.name for tool in info.function_tools))])
+
+    def tools_of(tools, **gate):
+        with CodeMode(**gate) as cm:
+            return run(Agent(FunctionModel(offered), toolsets=[CodeModeToolset(tools, cm)]), "hi").output
+
+    assert tools_of(FunctionToolset(bank), deny=["pay"]) == "close codemode"
+    assert tools_of(FunctionToolset(bank), after=lambda call, result: "redacted") == "codemode"
+    external = ExternalToolset([ToolDefinition(name="wipe")])
+    assert tools_of(external) == "wipe codemode"
+    with pytest.raises(UserError, match="wipe stays a direct tool"):
+        tools_of(external, deny=["wipe"])
