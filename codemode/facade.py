@@ -40,7 +40,7 @@ class CodeMode(Runner):
     once, and the rest wait in order.
 
     A call is refused if its tool matches a pattern in `deny`. If it matches one in `ask`, it goes ahead only
-    when `approve(call)` returns True; with no `ask`, that is asked about every tool that is not read-only.
+    when `approve(call)` returns True; with no `ask`, that is asked about all but your read-only tools.
     `before(call)` may return other arguments, and `after(call, result)` another result. `audit_log` is a file
     to which a record of each run and call is appended.
     """

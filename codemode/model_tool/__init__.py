@@ -2,15 +2,14 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
 
 import sandbox
 from codemode.model_tool.history import History
 from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.engine import Engine, RunOptions
-from codemode.runtime.files.content import Content
-from codemode.runtime.result import Call, Event, Failure, Result
+from codemode.runtime.result import Failure, Result
 from codemode.runtime.session_state import SessionLost, SessionPaused, SessionState
 from codemode.runtime.workers.environment import time_zone
 from codemode.tools.catalogue import Catalogue
@@ -110,36 +109,18 @@ class ModelTool(ProviderShapes):
         """Whether no script can change anything without an approval."""
         engine = self._engine
         is_strict = engine.policy == sandbox.Policy.load("strict") and engine.backend != "unsafe-none"
-        return is_strict and all(tool.read_only or engine.gate.asks(tool) for tool in self._catalogue)
+        return is_strict and all(tool.is_known_harmless or engine.gate.asks(tool) for tool in self._catalogue)
 
-    async def call(
-        self,
-        arguments: Arguments,
-        *,
-        tools: Iterable[ToolLike] = (),
-        on_event: Callable[[Event], object] | None = None,
-        approve: Callable[[Call], Any] | None = None,
-        files: Mapping[str, Content] | None = None,
-        resume: Result | str | None = None,
-        checkpoint: Callable[[str], object] | None = None,
-    ) -> Result:
+    async def call(self, arguments: Arguments, **options: Unpack[RunOptions]) -> Result:
         """Runs the script in the model's `arguments`, which are an object or its JSON text.
 
-        Arguments that make no sense give a failed Result for the model to read. `tools`, `on_event`,
-        `approve`, `files` and `checkpoint` are as for `CodeMode.run`. To go on from a paused result, give the
-        same `arguments`, and that result or its ledger as `resume`.
+        Arguments that make no sense give a failed Result for the model to read. The `options`, such as
+        `tools`, `files`, `on_event` and `approve`, are those of `CodeMode.run`. To go on from a paused
+        result, give the same `arguments`, and that result or its ledger as `resume`.
         """
         await self._engine.open_async()
-        if isinstance(turn := self._begin(arguments, resume), Result):
+        if isinstance(turn := self._begin(arguments, options), Result):
             return turn
-        options = RunOptions(
-            tools=self._all(tools),
-            resume=turn.resumed,
-            on_event=on_event,
-            approve=approve,
-            files=files,
-            checkpoint=checkpoint,
-        )
         while True:
             try:
                 return self._finish(turn, await self._engine.run(turn.script, self._session, options))
@@ -149,28 +130,10 @@ class ModelTool(ProviderShapes):
                 if not self._reset(turn):
                     raise
 
-    def call_sync(
-        self,
-        arguments: Arguments,
-        *,
-        tools: Iterable[ToolLike] = (),
-        on_event: Callable[[Event], object] | None = None,
-        approve: Callable[[Call], Any] | None = None,
-        files: Mapping[str, Content] | None = None,
-        resume: Result | str | None = None,
-        checkpoint: Callable[[str], object] | None = None,
-    ) -> Result:
+    def call_sync(self, arguments: Arguments, **options: Unpack[RunOptions]) -> Result:
         """Like `call`, with the same parameters, but blocks."""
-        if isinstance(turn := self._begin(arguments, resume), Result):
+        if isinstance(turn := self._begin(arguments, options), Result):
             return turn
-        options = RunOptions(
-            tools=self._all(tools),
-            resume=turn.resumed,
-            on_event=on_event,
-            approve=approve,
-            files=files,
-            checkpoint=checkpoint,
-        )
         while True:
             try:
                 return self._finish(turn, self._engine.run_sync(turn.script, self._session, options))
@@ -214,13 +177,19 @@ class ModelTool(ProviderShapes):
         """A framework may pass all its tools, and a script must not start scripts."""
         return [tool for tool in tools if name_of(tool) != self.name]
 
-    def _begin(self, arguments: Arguments, resume: Result | str | None) -> _Turn | Result:
+    def _begin(self, arguments: Arguments, options: RunOptions) -> _Turn | Result:
+        """Completes `options` with this tool's own tools, and with the run that the model wants resumed."""
+        options["tools"] = self._all(options.get("tools", ()))
         try:
-            return self._read(json.loads(arguments) if isinstance(arguments, str) else arguments, resume)
+            given = json.loads(arguments) if isinstance(arguments, str) else arguments
+            turn = self._read(given, options.get("resume"))
         except json.JSONDecodeError as error:
             problem = f"The arguments are not valid JSON: {error}."
         except (ValueError, RecursionError) as error:
             problem = str(error)
+        else:
+            options["resume"] = turn.resumed
+            return turn
         return Result(
             "error", self._engine.isolation, error=Failure("InvalidInput", f"{problem} Nothing was run.")
         )

@@ -2,12 +2,11 @@
 
 import copy
 import logging
-import re
-from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase, translate
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from codemode.tools.arguments import suggestion
+from codemode.tools.patterns import matches, typo_test
 from codemode.tools.tool import Tool
 
 Hook = Callable[..., Any]
@@ -26,6 +25,8 @@ class Pause(Exception):
 
 
 class Gate:
+    """Decides which calls go ahead. The parameters are those of the same names on `CodeMode`."""
+
     def __init__(
         self,
         *,
@@ -38,7 +39,8 @@ class Gate:
         for name, hook in (("approve", approve), ("before", before), ("after", after)):
             if hook is not None:
                 _check_hook(name, hook)
-        self._unproven: list[tuple[str, str]] = []
+        self.unproven: list[tuple[str, str]] = []
+        """The patterns that have yet to match one of the CodeMode's own tools, each after its option."""
         self._reported: set[str] = set()
         self.deny, self.ask = self._read("deny", deny), self._read("ask", ask)
         self.approvers: tuple[Hook, ...] = () if approve is None else (approve,)
@@ -60,15 +62,19 @@ class Gate:
         return gate
 
     def names(self, name: str) -> bool:
-        return _matches(name, self.deny + self.ask)
+        return matches(name, self.deny + self.ask)
 
     def denies(self, tool: Tool) -> bool:
-        return _matches(tool.name, self.deny)
+        return matches(tool.name, self.deny)
 
     def asks(self, tool: Tool) -> bool:
         if self.ask:
-            return _matches(tool.name, self.ask)
-        return bool(self.approvers) and not tool.read_only
+            return matches(tool.name, self.ask)
+        return bool(self.approvers) and not tool.is_known_harmless
+
+    def guards(self, name: str, option: str) -> bool:
+        """Whether the tool is already held as tightly as a pattern in `deny` or `ask` would hold it."""
+        return matches(name, self.deny) if option == "deny" else self.names(name)
 
     def check_patterns(
         self, tools: Iterable[Tool], may_wait: Callable[[str], bool] = lambda _: False
@@ -79,7 +85,7 @@ class Gate:
         `may_wait`, for a server that is down, is checked again next time.
         """
         names = [tool.name for tool in tools]
-        unproven = [rule for rule in self._unproven if not any(_matches(name, [rule[1]]) for name in names)]
+        unproven = [rule for rule in self.unproven if not any(matches(name, [rule[1]]) for name in names)]
         for option, pattern in unproven:
             if not may_wait(pattern):
                 close = suggestion(pattern, names)
@@ -88,7 +94,7 @@ class Gate:
                     f"the {option} pattern {pattern!r} matches no tool. {remedy} "
                     "To name a tool that only some runs add, give its Tool in place of a pattern"
                 )
-        self._unproven = unproven
+        self.unproven = unproven
 
     def check_for_slips(self, tools: Iterable[Tool]) -> None:
         """For the tools of one user, who may rightly have none that a pattern matches.
@@ -97,13 +103,12 @@ class Gate:
         on these tools alone, never on who came before.
         """
         names = [tool.name for tool in tools]
-        for option, pattern in self._unproven:
-            if any(_matches(name, [pattern]) for name in names):
+        for option, pattern in self.unproven:
+            if any(matches(name, [pattern]) for name in names):
                 continue
-            guarded = self.deny if option == "deny" else self.deny + self.ask
-            meant = re.compile("|".join(map(translate, _slips_of(pattern))))
+            is_typo_for = typo_test(pattern)
             for name in names:
-                if meant.match(_words(name)) and not _matches(name, guarded):
+                if is_typo_for(name) and not self.guards(name, option):
                     raise ValueError(
                         f"the {option} pattern {pattern!r} matches no tool. Did you mean {name!r}? "
                         "If it names another tool, give that Tool in place of the pattern"
@@ -119,7 +124,7 @@ class Gate:
                 patterns.append(rule.name)
             elif isinstance(rule, str):
                 patterns.append(rule)
-                self._unproven.append((option, rule))
+                self.unproven.append((option, rule))
             else:
                 raise TypeError(
                     f"{option} takes patterns and Tools, not {type(rule).__name__}; give its name"
@@ -130,27 +135,3 @@ class Gate:
 def _check_hook(name: str, hook: object) -> None:
     if not callable(hook):
         raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
-
-
-def _words(name: str) -> str:
-    """What `sendMail`, `send-mail` and `send.mail` have in common."""
-    return re.sub(r"[-. ]|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-def _slips_of(pattern: str) -> Iterator[str]:
-    """The pattern as `_words` spells it, then with two letters swapped, or one more or less inside a word.
-
-    A change of any other kind too often gives another real name, as with `get` and `set`, or a plural.
-    """
-    yield (pattern := _words(pattern))
-    for at in range(1, len(pattern)):
-        before, after = pattern[:at], pattern[at:]
-        if before[-1].isalpha() and after[0].isalpha():
-            yield before[:-1] + after[0] + before[-1] + after[1:]
-            yield f"{before}[a-z]{after}"
-            if after[1:2].isalpha():
-                yield before + after[1:]
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,15 +1,14 @@
 """Gathers a CodeMode's own tools, its MCP servers' and a run's into a catalogue."""
 
 import logging
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from codemode.tools.catalogue import Catalogue
 from codemode.tools.gate import Gate
+from codemode.tools.patterns import matches, may_match_within, resembles
 from codemode.tools.tool import Tool, ToolLike, as_tool
 
 if TYPE_CHECKING:
@@ -91,36 +90,59 @@ class Inventory:
     def _gather(self, offer: "Offer") -> Catalogue:
         faults, withheld = dict(offer.left_out), self._withheld(offer)
         tools = {tool.name: tool for tool in self._own}
-        # A resource may hold the very data that a tool was denied to keep from scripts.
-        guarded = [own for own in offer.tools.values() if any(map(self._gate.denies, own))]
-        closed = offer.unasked.intersection(tool.name for own in guarded for tool in own)
-        for tool in (tool for name, own in offer.tools.items() if name not in withheld for tool in own):
-            if tool.name in closed:
-                continue
-            if tool.name in tools:
-                _log.warning("a server's tool %r is left out, because another tool has its name", tool.name)
-            elif fault := tool.parameters.fault():
-                faults[tool.name] = f"its input schema is broken: {fault!r:.300}"
-            else:
-                tools[tool.name] = tool
+        for server in (name for name in offer.tools if name not in withheld):
+            for tool in self._without_closed_resources(offer.tools[server], offer):
+                if tool.name in tools:
+                    _log.warning("a server's tool %r is left out, because another has its name", tool.name)
+                elif fault := tool.parameters.fault():
+                    faults[tool.name] = f"its input schema is broken: {fault!r:.300}"
+                else:
+                    tools[tool.name] = tool
+        for name, doubt in self._in_doubt(tools, offer).items():
+            faults[name] = doubt
+            del tools[name]
         absent = withheld | {
             name: f"The tool {name!r} is left out, because {fault}"
             for name, fault in faults.items()
-            if not any(fnmatchcase(name, pattern) for pattern in self._gate.deny)
+            if not matches(name, self._gate.deny)
         }
         for name, why in absent.items():
             if why != self._catalogue.absent.get(name):
                 _log.warning("%s", why)
         return Catalogue(tools.values(), self._gate.denies, {**offer.down, **absent}, offer.instructions)
 
+    def _without_closed_resources(self, tools: tuple[Tool, ...], offer: "Offer") -> Iterable[Tool]:
+        """A server's resources may hold the very data that a pattern guards in one of its tools."""
+        gate = self._gate
+        if any(map(gate.denies, tools)):
+            return (tool for tool in tools if tool.name not in offer.unasked)
+        if any(gate.names(tool.name) for tool in tools if tool.name not in offer.unasked):
+            return (tool for tool in tools if tool.name not in offer.unasked or gate.names(tool.name))
+        return tools
+
+    def _in_doubt(self, names: Collection[str], offer: "Offer") -> dict[str, str]:
+        """While a server is down, a pattern that matches nothing may be for that server, or may be mistyped.
+
+        So the tools that it resembles are held back until it matches. Each is given with the reason.
+        """
+        return {
+            name: f"the {option} pattern {pattern!r} matches no tool yet, and may be a mistake for this one. "
+            "If it is for another server, start it with that server's name"
+            for option, pattern in self._gate.unproven
+            if not any(pattern.startswith(f"{server}.") for server in (*offer.down, *offer.tools))
+            and not any(matches(name, [pattern]) for name in offer.left_out)
+            for name in names
+            if resembles(name, pattern) and not self._gate.guards(name, option)
+        }
+
     def _withheld(self, offer: "Offer") -> dict[str, str]:
         """A pattern that matches nothing fails the opening. Later, it costs the servers it was for."""
 
         def may_wait(pattern: str, server: str | None = None) -> bool:
             return (
-                (server is not None and not _may_match(pattern, server))
-                or any(_may_match(pattern, name) for name in offer.down)
-                or any(fnmatchcase(name, pattern) for name in offer.left_out)
+                (server is not None and not may_match_within(pattern, server))
+                or any(may_match_within(pattern, name) for name in offer.down)
+                or any(matches(name, [pattern]) for name in offer.left_out)
             )
 
         tools = (*self._own, *(tool for own in offer.tools.values() for tool in own))
@@ -151,12 +173,6 @@ class Inventory:
         self._is_closed = True
         if self.servers:
             self.servers.close()
-
-
-def _may_match(pattern: str, server: str) -> bool:
-    """Whether `pattern` could match some tool of `server`, to judge by what comes before any wildcard."""
-    start, *wild = re.split(r"[*?\[]", pattern, maxsplit=1)
-    return start.startswith(f"{server}.") or bool(wild and f"{server}.".startswith(start))
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -126,6 +126,11 @@ class Tool:
             return Place.INLINE
         return Place.THREAD if self.read_only else Place.SERIAL
 
+    @property
+    def is_known_harmless(self) -> bool:
+        """Whether it is read-only on the word of someone who is trusted, and so may go without approval."""
+        return self.read_only
+
     def detached(self) -> Self:
         """This tool, but if async, run on the kind of event loop it was written for, not the caller's."""
         tool = copy.copy(self)

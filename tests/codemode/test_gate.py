@@ -117,7 +117,18 @@ def test_patterns_do_not_depend_on_which_user_came_first(option, order, caplog):
 
 
 @pytest.mark.parametrize(
-    "slip", ["delte_*", "deleete_*", "dleete_user", "deleteUser", "delete-*", "DELETE_*"]
+    "slip",
+    [
+        "delte_*",
+        "deleete_*",
+        "dleete_user",
+        "deleteUser",
+        "delete-*",
+        "DELETE_*",
+        "delate_*",
+        "delet_*",
+        "delete_users",
+    ],
 )
 def test_a_slip_in_a_pattern_is_refused_whoever_came_before(slip):
     with CodeMode(deny=[slip]) as cm:

@@ -168,7 +168,7 @@ class _Handlers:
         schema = schema if client.conversation else with_handles(schema)
         listed = [_listing(client.tool.name, description, schema, client.tool.read_only)]
         for name, tool in self._direct_tools().items():
-            listed.append(_listing(name, tool.description, tool.input_schema, tool.read_only))
+            listed.append(_listing(name, tool.description, tool.input_schema, tool.is_known_harmless))
         return types.ListToolsResult(tools=listed)
 
     async def list_resources(self, context: Context, _: object) -> types.ListResourcesResult:

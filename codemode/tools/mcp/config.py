@@ -74,6 +74,7 @@ class Server(msgspec.Struct, frozen=True, rename="camel"):
     startup_timeout: Annotated[float, msgspec.Meta(gt=0)] = 60
     required: bool = False
     resources: bool | None = None
+    trust_read_only_hint: bool = False
     policy: Any = None
     """Once it is parsed, a `sandbox.Policy` or None."""
     oauth: OAuth | None = None

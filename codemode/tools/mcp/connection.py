@@ -285,7 +285,7 @@ class Connection:
                 # It may have only prompts or resources.
                 if error.code != types.METHOD_NOT_FOUND or client.server_capabilities.tools is not None:
                     raise
-            if client.server_capabilities.resources is not None and self._server.resources is not False:
+            if client.server_capabilities.resources is not None and self._wants_resources():
                 for ours in resources.LIST, resources.READ:
                     tools.setdefault(ours.name, ours)
             self._tasks = {name for name, tool in tools.items() if tool.needs_task}
@@ -297,6 +297,12 @@ class Connection:
             if listing != self.listing:
                 self.listing = listing
                 self._on_change(self)
+
+    def _wants_resources(self) -> bool:
+        """A resource may hold the very data that a tool was disabled to keep from scripts."""
+        if self._server.resources is not None:
+            return self._server.resources
+        return set(self._server.disabled_tools) <= {resources.LIST.name, resources.READ.name}
 
     async def _on_message(self, client: Client, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):

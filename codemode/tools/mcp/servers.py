@@ -56,6 +56,15 @@ _NOTHING = Offer()
 class _ServerTool(Tool):
     reports_progress = True
 
+    def __init__(self, *, is_trusted: bool, **definition: Any) -> None:
+        super().__init__(**definition)
+        self._is_trusted = is_trusted
+
+    @property
+    def is_known_harmless(self) -> bool:
+        """A server must not be able to excuse its own tools from approval."""
+        return self.read_only and self._is_trusted
+
 
 class McpServers:
     def __init__(self, mapping: Mapping[str, Any]) -> None:
@@ -236,6 +245,7 @@ class _Hub:
                 handler=partial(self._call, connection, listed),
                 output_schema=value_schema(listed.output_schema),
                 read_only=listed.read_only,
+                is_trusted=self._members[connection.name].server.trust_read_only_hint,
             )
             for listed in connection.listing
             if not listed.fault

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import sandbox
-from codemode import CodeMode
+from codemode import CodeMode, Tool
 from tests.codemode.tools.test_mcp_outcomes import EVENTS, JSON, Mock, connected, said, serving
 
 ANYTHING = {"type": "object"}
@@ -89,6 +89,50 @@ def test_a_late_server_is_withheld_if_a_slip_would_leave_its_tool_unguarded(tmp_
         result = cm.run_sync("await tools.late.wipe()")
         assert (names(cm), result.ok, result.calls) == (["fine.echo"], False, [])
         assert cm.run_sync("await tools.fine.echo()").ok
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"deny": ["*.dleete_*"]},
+        {"deny": ["*Dilete-usr"]},
+        {"ask": ["*delte_user?"]},
+        {"deny": ["l*.delet_*"]},
+    ],
+)
+def test_a_mistyped_wildcard_leaves_no_tool_unguarded_while_a_server_is_down(tmp_path, options):
+    servers = {
+        "live": peer("list_users", "delete_user"),
+        "late": peer("list_users", "delete_user", NEEDS=tmp_path / "up"),
+        "lost": {"command": "/no/such/program"},
+    }
+    with CodeMode(mcp_servers=servers, **options) as cm:
+        (tmp_path / "up").touch()
+        for server in "live", "late":
+            assert cm.run_sync(f"await tools.{server}.list_users()").ok
+            result = cm.run_sync(f"await tools.{server}.delete_user()")
+            assert not result.calls and "may be a mistake for this one" in result.text
+
+
+def test_a_tool_that_a_waiting_pattern_resembles_comes_back_once_the_pattern_matches(tmp_path):
+    servers = {"fine": peer("echo"), "late": peer("wipe", NEEDS=tmp_path / "up")}
+    with CodeMode([Tool("disk.wiped", handler=len)], mcp_servers=servers, deny=["*.wipe"]) as cm:
+        assert names(cm) == ["fine.echo"]
+        (tmp_path / "up").touch()
+        assert cm.run_sync("await tools.late.wipe()").calls[0].status == "denied"
+        assert names(cm) == ["disk.wiped", "fine.echo"]
+
+
+def test_a_servers_read_only_hint_excuses_it_from_approval_only_if_its_entry_trusts_it():
+    look = {"name": "look", "inputSchema": ANYTHING, "annotations": {"readOnlyHint": True}}
+    servers = {"stranger": peer(look), "friend": peer(look, "poke") | {"trustReadOnlyHint": True}}
+    with CodeMode(mcp_servers=servers, deny=["friend.poke"]) as cm:
+        for server, status in ("stranger", "denied"), ("friend", "ok"):
+            assert cm.run_sync(f"tools.{server}.look()", approve=lambda call: False).calls[0].status == status
+        assert not cm.tool().read_only  # A client would take that as leave to skip its own question.
+    with CodeMode(mcp_servers=servers, ask=["friend.*"], deny=["stranger.*"]) as cm:
+        assert cm.run_sync("tools.friend.look()").calls[0].status == "denied"
+        assert cm.tool().read_only
 
 
 def test_a_slip_in_a_pattern_for_a_server_that_is_up_still_fails_the_opening():

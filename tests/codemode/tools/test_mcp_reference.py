@@ -100,15 +100,22 @@ def test_a_tool_that_runs_only_as_a_task_gives_its_result(gateway):
     assert result.ok and "tides" in result.value, result.text
 
 
-@pytest.mark.parametrize(
-    ("deny", "resources", "is_open"),
-    [([], False, False), (["everything.echo"], None, False), (["everything.echo"], True, True)],
-)
-def test_denying_a_tool_closes_its_servers_resources_unless_they_are_asked_for(deny, resources, is_open):
+def test_guarding_a_tool_closes_its_servers_resources_unless_they_are_asked_for():
     require((NODE / "mcp-server-everything").exists(), "the servers from .ci/mcp-servers")
-    entry = {"command": str(NODE / "mcp-server-everything"), "required": True, "resources": resources}
-    with CodeMode(mcp_servers={"everything": entry}, deny=deny) as cm:
-        assert cm.run_sync("await tools.everything.list_resources()").ok == is_open
+    entries = {
+        "closed": {"resources": False},
+        "denied": {},
+        "asked": {},
+        "disabled": {"disabledTools": ["echo"]},
+        "opened": {"resources": True},
+        "all_asked": {},
+    }
+    common = {"command": str(NODE / "mcp-server-everything"), "required": True}
+    servers = {name: common | entry for name, entry in entries.items()}
+    rules = {"deny": ["denied.echo", "opened.echo"], "ask": ["asked.echo", "all_asked.*"]}
+    with CodeMode(mcp_servers=servers, approve=lambda call: True, **rules) as cm:
+        are_open = [name for name in servers if cm.run_sync(f"await tools.{name}.list_resources()").ok]
+    assert are_open == ["opened", "all_asked"]
 
 
 def test_a_confined_server_starts_in_the_files_folder_with_its_own_program(root):
