@@ -12,8 +12,9 @@ from subprocess import PIPE, STDOUT
 from typing import IO, TypedDict, Unpack
 
 from sandbox.backends.base import Backend, Job
-from sandbox.capture import Feed, HeadAndTail, Stdin, Stream, pump, source_of, stdin_for
+from sandbox.capture import HeadAndTail, Stream, pump
 from sandbox.errors import SandboxUnavailable, StartError
+from sandbox.feed import Feed, Stdin, source_of, stdin_for
 from sandbox.futures import resolved
 from sandbox.launcher import checked_arguments, launch, prepare
 from sandbox.limits import Limits

@@ -167,10 +167,10 @@ class _Servers:
     def launch(self, backend: Backend, job: Job, execute: Callable[[ForkedCommand], None]) -> Process | str:
         """The command, or why it has not been forked."""
         now = time.monotonic()
-        since, refusal = self._refusals.get((backend, job.plan), (0.0, ""))
-        if refusal and now < since + _REFUSAL_SECONDS:
-            return refusal
         key = backend, job.plan, backend.contents(job)
+        until, refusal = self._refusals.get(key, (0.0, ""))
+        if now < until:
+            return refusal
         (latest, at), self._latest = self._latest, (key, now)
         is_repeated = key in self._current or (key == latest and now < at + _LINGER_SECONDS)
         if not (is_repeated or backend.needs_fork(job.plan)):
@@ -185,7 +185,8 @@ class _Servers:
                 if self._current.get(key) is server:  # Its other commands, if it has any, run on.
                     del self._current[key]
             if not server.has_served:  # Another would fail as it did.
-                self._refusals[backend, job.plan] = now, complaint
+                recent = {other: kept for other, kept in self._refusals.items() if now < kept[0]}
+                self._refusals = recent | {key: (now + _REFUSAL_SECONDS, complaint)}
                 return complaint
 
     def _start(self, backend: Backend, job: Job) -> _CommandServer:

@@ -55,6 +55,7 @@ class ForkServer(Server):
         self._granted = [*policy.read, *policy.write]
         self._granted += [] if policy.working_directory == "none" else [os.path.abspath(cwd or ".")]
         self._granted += [path for path in self.job.layout.paths if within(path, self._granted)]
+        self._granted += self.job.layout.stand_ins
         self._may_change = bool(self.job.layout.having("write") or policy.hide)
         self._files = identify(self._granted, self.job.layout)
 

@@ -69,7 +69,7 @@ def denials(
     """
     command, layout = " ".join(job.command), job.layout
     found = [(f"does not allow reaching {host}", f"--allow {host} grants that") for host in hosts]
-    found += [*_paths(backend, layout, command, output)] or [*_operands(layout, command, output)]
+    found += [*_paths(backend, job, command, output)] or [*_operands(layout, command, output)]
     found += [*_git(layout, command), *_elsewhere(layout, folder, output)]
     found += [*_openings(policy, backend, job, output), *_features(backend, job, output)]
     lines = {remedy: f"policy {policy.name!r} {refused}; {remedy}" for refused, remedy in found}
@@ -102,8 +102,8 @@ def _flag(name: str, path: str) -> str:
     return f"--{name} {shlex.quote(path) if path.isprintable() else ascii(path)}"
 
 
-def _paths(backend: Backend, layout: Layout, command: str, output: str) -> Iterator[tuple[str, str]]:
-    signs = (_READ_ONLY, _DENIED, _MISSING)
+def _paths(backend: Backend, job: Job, command: str, output: str) -> Iterator[tuple[str, str]]:
+    layout, signs = job.layout, (_READ_ONLY, _DENIED, _MISSING)
     lines = [line for line in output.splitlines() if any(re.search(sign, line) for sign in signs)]
     told = _entered_by_make(output)
     folder = told or _folder(layout, command)
@@ -112,8 +112,9 @@ def _paths(backend: Backend, layout: Layout, command: str, output: str) -> Itera
             if not (os.path.isabs(name) or folder):
                 continue
             path = os.path.realpath(os.path.join(folder or "/", name))
-            # Mounts refuse with "read-only" or "no such file". They deny only a hidden file.
-            if "mounts" in backend.layers and re.search(_DENIED, line) and layout.access(path) != "hide":
+            # Mounts refuse with "read-only" or "no such file". They deny only what is hidden or closed.
+            is_closed = layout.access(path) == "hide" or path == layout.closed_cwd
+            if "mounts" in backend.layers and re.search(_DENIED, line) and not is_closed:
                 continue
             wrote = re.search(_WRITING, line.replace(name, "")) or re.search(
                 rf">\s*['\"]?{re.escape(name)}", command
@@ -121,6 +122,10 @@ def _paths(backend: Backend, layout: Layout, command: str, output: str) -> Itera
             is_path = wrote or os.path.lexists(path) or "/" in name or f"'{name}'" in line
             if within(path, ("/dev", "/proc", "/sys")) or not (is_path or re.search(_READ_ONLY, line)):
                 continue
+            is_temporary = os.path.dirname(name) == "/tmp" and job.plan.scratch and not os.path.lexists(path)
+            if is_temporary and not layout.shows(path) and not re.search(_MISSING, line):
+                yield f"does not allow writing {path!r}", "temporary files go in $TMPDIR"
+                break
             if hint := _path(layout, path, line, bool(wrote)):
                 # A script may have changed its folder unseen, so its own name for the file is the true one.
                 is_sure = name in command or os.path.lexists(path) or (told and not re.search(_MOVE, output))
@@ -139,7 +144,7 @@ def _folder(layout: Layout, command: str) -> str | None:
     """Where the command's relative paths start, or None if its changes of folder cannot be followed."""
     moves = len(re.findall(_MOVE, command))
     if not (layout.cwd and moves):
-        return layout.cwd
+        return None if moves else layout.cwd or layout.closed_cwd
     first = re.match(_FIRST_MOVE, command) if moves == 1 else None
     folder = first and os.path.realpath(os.path.join(layout.cwd, first[1].strip("'\"")))
     if not folder:
@@ -164,7 +169,7 @@ def _operands(layout: Layout, command: str, output: str) -> Iterator[tuple[str, 
 
 
 def _elsewhere(layout: Layout, folder: str | None, output: str) -> Iterator[tuple[str, str]]:
-    """The command has missed a file that lies in the folder where it did not start."""
+    """The command has missed a file that lies in the caller's folder, which the policy does not grant."""
     if layout.cwd or not folder:
         return
     names = [name for sign, files in _PROJECT_FILES.items() if re.search(sign, output) for name in files]
@@ -172,8 +177,9 @@ def _elsewhere(layout: Layout, folder: str | None, output: str) -> Iterator[tupl
         # Python puts the folder that it started in before the name of its script.
         names += [re.sub(r"^/(.*/sandbox_\w+/(\w{16}/)?|tmp/|/)", "", name) for name in _names(line)]
     if any(not os.path.isabs(name) and os.path.exists(os.path.join(folder, name)) for name in names):
+        effect = "cannot read" if layout.closed_cwd else "did not start in"
         yield (
-            f"has no working directory, so the command did not start in {folder!r}",
+            f"has no working directory, so the command {effect} {folder!r}",
             '--policy read-only, or `working_directory = "read"` in a profile, grants that',
         )
 

@@ -9,13 +9,11 @@ from subprocess import DEVNULL, PIPE
 
 from sandbox import command_server
 from sandbox.backends.base import Backend, Job
-from sandbox.layout import Layout, granted
 from sandbox.limits import Limits
 from sandbox.needs import Needs
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 from sandbox.process import TERMINAL, Process
-from sandbox.seen import Seen
 from sandbox.selection import choose, require_platform, selecting
 from sandbox.supervisor import client
 
@@ -39,7 +37,6 @@ def spawn(
     limits: Limits | None = _DEFAULT_LIMITS,
     inherit_env: bool = True,
     terminal_size: tuple[int, int] = (24, 80),
-    keep_cwd: bool = False,
 ) -> Process:
     """Starts `command`, a list of a program and its arguments, in a sandbox, and returns at once.
 
@@ -49,11 +46,8 @@ def spawn(
 
     `stdin`, `stdout`, `stderr` and `pass_fds` are given as to `subprocess.Popen`. A stream may also be
     `TERMINAL`, which starts with `terminal_size` rows and columns.
-    With `keep_cwd` it starts in `cwd` even if the policy cannot read that, and has only its grants there.
     """
     chosen, job = prepare(command, policy, backend, cwd, env or {}, needs, pass_fds, inherit_env=inherit_env)
-    if keep_cwd and not job.layout.cwd:
-        job = replace(job, layout=replace(job.layout, closed_cwd=os.path.realpath(cwd or ".")))
     return launch(chosen, job, (stdin, stdout, stderr), limits, terminal_size)
 
 
@@ -100,33 +94,11 @@ def prepare(
         env = {**{name: value for name in _INHERITED if (value := os.environ.get(name)) is not None}, **env}
     # A first use makes a trial run, which hides the time that the search takes.
     with selecting(backend, policy) if isinstance(backend, str) else nullcontext():
-        arguments[0], layout, variables = _view(arguments[0], policy, cwd, env, needs, inherit_env)
+        from sandbox.view import view
+
+        arguments[0], layout, variables = view(arguments[0], policy, cwd, env, needs, inherit_env)
     job = Job(arguments, Plan.of(policy, fork_server), layout, {**variables, **env}, tuple(pass_fds))
     return choose(backend, policy, layout), job
-
-
-def _view(
-    name: str, policy: Policy, cwd: str | None, env: Mapping[str, str], needs: Needs, inherit_env: bool
-) -> tuple[str, Layout, dict[str, str]]:
-    """The path of the program called `name`, the files that it is to see, and the variables that it needs."""
-    from sandbox import installs, protections, toolchains  # only here, while the trial run is under way
-
-    seen, search_path = Seen(), env.get("PATH") or os.environ.get("PATH") or os.defpath
-    layout = granted(seen, policy, needs, cwd)
-    is_relative = "/" in name and not os.path.isabs(name)
-    here = cwd or (os.getcwd() if is_relative else "/")
-    path = installs.locate(name, search_path, here if is_relative else layout.cwd)
-    if needs == _NO_NEEDS:
-        if policy.system:
-            settings = toolchains.settings(os.environ if inherit_env else {}, env)
-            needs = toolchains.find(seen, policy, layout, search_path, settings)
-        own = installs.discover(seen, path, search_path, policy, layout, layout.cwd or here)
-        needs = needs if own == _NO_NEEDS else needs | own
-        layout = granted(seen, policy, needs, cwd)
-    variables = dict(needs.env)
-    if layout.repository and policy.processes:
-        variables["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"  # The working directory is a mount of its own.
-    return path, protections.restricted(seen, policy, layout), variables
 
 
 def checked_arguments(command: Sequence[StrPath]) -> list[str]:

@@ -47,7 +47,9 @@ class Layout:
     unmatched: tuple[tuple[str, str], ...] = ()
     """The entries that matched nothing, each after `hide` or `protect`."""
     closed_cwd: str | None = None
-    """Where it starts for want of a `cwd`: a folder in which it has only what is granted by name."""
+    """The caller's choice of working directory, if the policy cannot read it. Only grants show there."""
+    stand_ins: Mapping[str, bytes] = field(default_factory=dict)
+    """Read-only files that a backend with mounts shows with this content in place of their own."""
 
     def access(self, path: str) -> Access | None:
         return nearest(path, self.paths)
@@ -129,8 +131,9 @@ def _layout(seen: Seen, policy: Policy, needs: Needs, cwd: str | None, home: str
         inherited = nearest(path, paths) or "hide"
         if inherited != wanted[path] and (inherited != "write" or path in named):
             paths[path] = wanted[path]
-    if start is None and cwd and (real := seen.real(cwd)) and nearest(real, paths) in ("read", "write"):
-        start = real
+    closed = None
+    if start is None and cwd and (real := seen.real(cwd)):
+        start, closed = (real, None) if nearest(real, paths) in ("read", "write") else (None, real)
     return Layout(
         paths,
         links,
@@ -141,6 +144,7 @@ def _layout(seen: Seen, policy: Policy, needs: Needs, cwd: str | None, home: str
         writable=tuple(write),
         hidden_files=frozenset(path for path in hidden if not seen.is_folder(path)),
         repository=top,
+        closed_cwd=closed,
     )
 
 

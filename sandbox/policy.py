@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from dataclasses import field as dataclass_field
 from functools import cache
 from typing import Any, Literal, get_args
 
@@ -27,7 +28,7 @@ class Policy:
 
     `network` is "deny", "allow" or the hosts to allow. `processes` lets new ones start, and such a sandbox
     may then have its own `loopback`, `unix_sockets`, `ptys` and `shared_memory`. `locks` allows all file
-    locks. `name` is for messages.
+    locks. `name` is for messages, and `files` are the profiles that it was read from, which stay read-only.
 
     Every way to make one, `dataclasses.replace` included, raises `PolicyError` for a malformed field.
     """
@@ -56,10 +57,11 @@ class Policy:
     unix_sockets: bool = True
     ptys: bool = True
     shared_memory: bool = True
+    files: tuple[str, ...] = dataclass_field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         checks.text("name", self.name)
-        for field in ("read", "write", "system"):
+        for field in ("read", "write", "system", "files"):
             object.__setattr__(self, field, checks.absolute_paths(field, getattr(self, field)))
         for field in ("hide", "protect"):
             object.__setattr__(self, field, checks.patterns(field, _expanded(field, getattr(self, field))))
@@ -201,7 +203,7 @@ def _extended(granted: tuple[str, ...], paths: object, field: str, base: str = "
 @cache
 def _built_in(name: str) -> Policy:
     path = os.path.join(os.path.dirname(__file__), "profiles", f"{name}.toml")
-    return replace(_from_file(path), name=name)
+    return replace(_from_file(path), name=name, files=())
 
 
 def _from_file(path: str, extended_by: tuple[str, ...] = ()) -> Policy:
@@ -228,7 +230,7 @@ def _parent(name: object, path: str, extended_by: tuple[str, ...]) -> Policy:
 
 def _applied(table: dict[str, Any], base: Policy, path: str) -> Policy:
     """`base` with the keys of the file at `path`. Lists are added to, and other values are replaced."""
-    keys = ["extends", *(field.name for field in fields(Policy) if field.name != "name")]
+    keys = ["extends", *(field.name for field in fields(Policy) if field.name not in ("name", "files"))]
     for key in table:
         if key not in keys:
             raise PolicyError(f"unknown key {key!r}; the keys are {', '.join(keys)}")
@@ -243,4 +245,4 @@ def _applied(table: dict[str, Any], base: Policy, path: str) -> Policy:
             table["scratch"] = parse_size(table["scratch"])
         except ValueError as error:
             raise PolicyError(f"scratch: {error}") from None
-    return replace(base, name=path, **table)
+    return replace(base, name=path, files=(*base.files, path), **table)

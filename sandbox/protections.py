@@ -64,6 +64,7 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
     paths, guarded = dict(layout.paths), _guarded(seen, layout)
     protected = [real for path in guarded if (real := _default(seen, layout, path))]
     protected += _survey(seen, layout.writable).unlisted
+    protected += [real for file in policy.files if (real := seen.real(file)) and not seen.is_folder(real)]
     protected += [venv for venv in environments(seen, layout) if _is_stranded(seen, layout, venv)]
     protected = [path for path in protected if path not in layout.writable]
     to_protect, idle_protect = _matches(seen, layout, "protect", policy.protect, layout.writable)
@@ -94,8 +95,6 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
         )
     if layout.cwd and nearest(layout.cwd, paths) not in ("read", "write"):
         raise PolicyError(f"hide: that covers the working directory {layout.cwd!r}; hide only parts of it")
-    if to_hide and layout.writable:
-        _refuse_tracked(seen, paths, to_hide)
     return replace(
         layout,
         paths=dict(sorted(paths.items())),
@@ -104,23 +103,6 @@ def restricted(seen: Seen, policy: Policy, layout: Layout) -> Layout:
         guarded=guarded,
         unmatched=(*idle_hide, *idle_protect),
     )
-
-
-def _refuse_tracked(seen: Seen, paths: dict[str, Access], hidden: list[str]) -> None:
-    """Git takes a hidden file for deleted, and would commit that."""
-    for top in sorted({up for path in hidden for up in ancestors(path)}):
-        store = git.own_store(seen, top) if nearest(top, paths) else None
-        if not store or nearest(store, paths) != "write":
-            continue
-        from sandbox.git_index import tracked
-
-        names = tuple(os.path.relpath(path, top) for path in hidden if within(os.path.dirname(path), [top]))
-        for name in seen.recall(tracked, store, names):
-            if nearest(path := os.path.join(top, name), paths) == "hide":
-                raise PolicyError(
-                    f"hide: git tracks {path!r} and {store!r} is writable, so a commit could record it as "
-                    "deleted, and the history shows it anyway; use `protect`, untrack it, or drop that grant"
-                )
 
 
 def appeared(layout: Layout) -> list[str]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from sandbox import backends, trial
 from sandbox.backends.base import Backend
-from sandbox.errors import SandboxUnavailable
+from sandbox.errors import PolicyError, SandboxUnavailable
 from sandbox.layout import Layout
+from sandbox.needs import Needs
 from sandbox.plan import Plan
 from sandbox.policy import Policy, StrPath
 
@@ -28,11 +29,19 @@ class Detection:
 
 
 def detect(policy: StrPath | Policy = "read-only") -> list[Detection]:
-    """Each backend, in the order that `auto` tries them, and whether it can enforce `policy` here."""
-    policy, found = Policy.load(policy), []
+    """Each backend, in the order that `auto` tries them, and whether it can enforce `policy` here.
+
+    That includes the paths which the policy hides or protects, in the working directory too.
+    """
+    from sandbox.view import view
+
+    policy, layout, found = Policy.load(policy), None, []
+    # A policy that does not fit this folder is no backend's fault, and may fit another.
+    with suppress(PolicyError, OSError):
+        layout = view("/bin/sh", policy, None, {}, Needs(), True).layout if backends.NATIVE else None
     for name in backends.CONFINING:
         try:
-            _check_plan(backend := _tested(name, policy), Plan.of(policy))
+            backend = _fitting(name, policy, layout)
             found.append(Detection(name, True, None, backend.layers, backend.caveats))
         except SandboxUnavailable as error:
             found.append(Detection(name, False, str(error), (), ()))
@@ -66,22 +75,23 @@ def choose(backend: str | Backend, policy: Policy, layout: Layout | None) -> Bac
     failures = []
     for each in backends.NATIVE if backend == "auto" else (backend,):
         try:
-            chosen = each if isinstance(each, Backend) else _tested(each, policy)
-            _check_plan(chosen, Plan.of(policy))
-            if layout:
-                chosen.check(layout)
-            return chosen
+            return _fitting(each, policy, layout)
         except SandboxUnavailable as error:
             failures.append(f"\n  {getattr(each, 'name', each)}: {error}")
     raise SandboxUnavailable(f"no sandbox can enforce policy {policy.name!r} here:{''.join(failures)}")
 
 
-def _check_plan(backend: Backend, plan: Plan) -> None:
+def _fitting(wanted: str | Backend, policy: Policy, layout: Layout | None) -> Backend:
+    """Raises SandboxUnavailable unless that backend works here, and can enforce `policy` and `layout`."""
+    backend, plan = wanted if isinstance(wanted, Backend) else _tested(wanted, policy), Plan.of(policy)
     if plan.hosts and backend.layers and "loopback" not in backend.openings(plan):
         raise SandboxUnavailable(
             "an allow list of hosts needs a network namespace, so that the proxy is the only way out: "
             "use the bwrap or unshare backend"
         )
+    if layout:
+        backend.check(layout)
+    return backend
 
 
 def require_platform() -> None:

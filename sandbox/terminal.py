@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from sandbox.capture import Feed
+from sandbox.feed import Feed
 
 
 class Keyboard(Feed):

@@ -60,10 +60,15 @@ def _split(wrapper: str) -> list[str]:
 
 
 def _verify_ours(backend: str | None, policy: sandbox.Policy) -> Report:
-    detected = [] if backend else sandbox.detect(policy)
-    names = [each.name for each in detected if each.usable] or [backend or "auto"]
-    report = verify([sandbox.select(name, policy) for name in names], policy)
-    report.skipped |= {each.name: each.reason for each in detected if each.reason}
+    """The probes run in a folder of their own, so a backend that would refuse this one is left out."""
+    detected = [each for each in sandbox.detect(policy) if backend in (None, "auto", each.name)]
+    refusals = {each.name: each.reason for each in detected if each.reason}
+    names = [each.name for each in detected if each.usable] if detected else [backend or "auto"]
+    if not names:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in refusals.items())
+        raise sandbox.SandboxUnavailable(f"no sandbox can enforce policy {policy.name!r} here:{reasons}")
+    report = verify([sandbox.select(name, policy) for name in (names[:1] if backend else names)], policy)
+    report.skipped |= {} if backend else refusals
     return report
 
 

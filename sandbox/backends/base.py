@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 from sandbox import seccomp
 from sandbox.errors import SandboxUnavailable
 from sandbox.layout import Layout
+from sandbox.paths import within
 from sandbox.plan import Plan
 
 if TYPE_CHECKING:
@@ -44,7 +45,12 @@ class Job:
         return self.layout.cwd or self.layout.closed_cwd or (scratch.path if scratch else "/")
 
     def tmpfs(self) -> Scratch | None:
-        path = "/dev/shm" if self.layout.shows("/tmp") else "/tmp"
+        """It is /tmp, unless that is granted, or is the project's `..`, where a write must not vanish."""
+        layout = self.layout
+        is_next_door = any(
+            os.path.dirname(path) == "/tmp" and within(layout.cwd or "", [path]) for path in layout.paths
+        )
+        path = "/dev/shm" if is_next_door or layout.shows("/tmp") else "/tmp"
         return Scratch("tmpfs", path, self.plan.scratch) if self.plan.scratch else None
 
     def new_folder(self) -> Scratch | None:
@@ -106,9 +112,10 @@ class Backend(ABC):
             paths,
             links,
             layout.listed,
-            layout.cwd or layout.closed_cwd,
+            layout.cwd,
+            layout.closed_cwd,
             program,
-            identify(layout.paths, layout),
+            identify([*layout.paths, *layout.stand_ins], layout),
         )
 
     def can_fork(self, plan: Plan) -> bool:
@@ -134,7 +141,7 @@ def identify(paths: Iterable[str], layout: Layout) -> tuple[tuple[int, int, int]
 
     A hidden or protected file loses its mount when replaced, so its inode number can come round again.
     """
-    covered = {*layout.having("hide"), *layout.protected}
+    covered = {*layout.having("hide"), *layout.protected, *layout.stand_ins}
     found = ((path, os.stat(path)) for path in paths)
     return tuple(
         (info.st_dev, info.st_ino, info.st_ctime_ns if path in covered else 0) for path, info in found

@@ -46,7 +46,12 @@ class Bubblewrap(NamespaceBackend):
 
     def check(self, layout: Layout) -> None:
         super().check(layout)
-        if len(layout.nested) > _MAX_OPENED and _binds_fds():
+        if layout.nested and not _binds_fds():
+            raise SandboxUnavailable(
+                f"this bubblewrap would follow a link that another sandbox put at {layout.nested[0]!r}: "
+                "install version 0.10 or your system's security update, or use the unshare backend"
+            )
+        if len(layout.nested) > _MAX_OPENED:
             raise SandboxUnavailable(
                 f"over {_MAX_OPENED} paths are protected or lead to one: use the unshare backend, or name "
                 "whole folders"
@@ -67,8 +72,7 @@ class Bubblewrap(NamespaceBackend):
             files.append(fd)
             return fd
 
-        nested = job.layout.nested
-        opened = {path: _open_real(path, descriptors) for path in nested} if nested and _binds_fds() else {}
+        opened = {path: _open_real(path, descriptors) for path in job.layout.nested}
         reports, reporting = os.pipe()
         descriptors.callback(os.close, reports)
         descriptors.callback(os.close, reporting)
@@ -92,7 +96,7 @@ class Bubblewrap(NamespaceBackend):
 
 @cache
 def _binds_fds() -> bool:
-    """It does from version 0.10."""
+    """It does from version 0.10, and in the older ones that distributions have patched."""
     usage = subprocess.run([helper("bwrap", "bubblewrap"), "--help"], capture_output=True, env={})
     return b"--ro-bind-fd" in usage.stdout
 
@@ -107,7 +111,9 @@ def _open_real(path: str, descriptors: ExitStack) -> int:
 
 def _mount_options(step: Step, carrying: Callable[[bytes], int]) -> list[str]:
     if step.kind == "file":
-        return ["--perms", "0644", "--file", str(carrying(step.detail.encode())), step.path]
+        return ["--perms", "0644", "--ro-bind-data", str(carrying(step.detail.encode("latin-1"))), step.path]
+    if step.kind == "closed":
+        return ["--perms", "0111", "--tmpfs", step.path]
     if step.kind in _BINDS:
         return [_BINDS[step.kind], step.detail, step.path]
     return [*(["--size", step.detail] if step.detail else []), _OTHERS[step.kind], step.path]

@@ -22,10 +22,11 @@ _PROC_LINKS = {"fd": "fd", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 
 
 class Step(NamedTuple):
-    kind: Literal["read", "write", "device", "tmpfs", "proc", "folder", "file", "link", "remount"]
+    kind: Literal["read", "write", "device", "tmpfs", "closed", "proc", "folder", "file", "link", "remount"]
+    """A `closed` folder is an empty tmpfs that cannot be listed. A `file` is a read-only mount."""
     path: str
     detail: str = ""
-    """A bind's source, a file's or link's text, or a tmpfs's size."""
+    """A bind's source, a file's bytes as Latin-1, a link's text, or a tmpfs's size."""
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,14 @@ class NamespaceBackend(Backend):
             steps.append(Step("device", "/dev/tty", "/dev/tty"))
         if "loopback" in openings and not layout.shows("/etc/hosts") and "/etc/hosts" not in layout.links:
             steps.append(Step("file", "/etc/hosts", _HOSTS))
-        if layout.closed_cwd and not layout.shows(layout.closed_cwd):
-            steps.insert(0, Step("folder", layout.closed_cwd))
+        steps += [Step("file", path, data.decode("latin-1")) for path, data in layout.stand_ins.items()]
+        if (cwd := layout.closed_cwd) and not layout.shows(cwd):
+            # A listing that came back empty would pass for the truth.
+            if not any(within(path, [cwd]) for path in ("/tmp", "/dev/shm", *(step.path for step in steps))):
+                steps.append(Step("closed", cwd))
+                covers.append(cwd)
+            else:
+                steps.insert(0, Step("folder", cwd))
         if scratch:
             ways = _ways(steps, scratch.path)
             covers += ways

@@ -15,7 +15,7 @@ def enter(steps: list[tuple[str, str, str]]) -> None:
     """Makes a root from `steps` (see `backends.mounts`), and leaves no way back to the host's."""
     null = os.stat("/dev/null").st_rdev
     # A first pivot moves the host to /old, where even what the staging tmpfs covered is reachable.
-    _tmpfs("/dev", "")
+    _tmpfs("/dev", "1g")  # It holds the content of each `file`.
     os.mkdir("/dev/old")
     os.mkdir("/dev/new")
     call("pivot_root", "/dev", "/dev/old")
@@ -70,28 +70,31 @@ def _apply(kind: str, target: str, detail: str) -> None:
     if kind == "link":
         os.symlink(detail, target)
     elif kind == "file":
-        with open(target, "xb") as file:
-            file.write(detail.encode())
+        with open(source := f"/{os.urandom(8).hex()}", "xb") as file:
+            file.write(detail.encode("latin-1"))
+        _bind(source, target, _BIND_FLAGS["read"])
     elif kind in _BIND_FLAGS:
-        source = "/old" + detail
-        _make_mount_point(source, target)
-        _bind(source, target)
-        _restrict(target, _BIND_FLAGS[kind] | MS_NOSUID, _AT_RECURSIVE)
+        _bind("/old" + detail, target, _BIND_FLAGS[kind])
     else:
         os.makedirs(target, exist_ok=True)
         if kind == "tmpfs":
             _tmpfs(target, detail)
+        elif kind == "closed":
+            _tmpfs(target, "")
+            os.chmod(target, 0o111)
         elif kind == "proc":
             mount_proc(target)
 
 
-def _bind(source: str, target: str) -> None:
+def _bind(source: str, target: str, attributes: int) -> None:
     """`source` was a real path, so a link on the way is one that another sandbox has just put there."""
+    _make_mount_point(source, target)
     fd = call("syscall", _OPENAT2, _AT_FDCWD, source, pack(os.O_PATH, 0, _RESOLVE_NO_SYMLINKS), 24)
     tree = call("syscall", _OPEN_TREE, fd, b"", _OPEN_TREE_CLONE | _AT_EMPTY_PATH | _AT_RECURSIVE)
     call("syscall", _MOVE_MOUNT, tree, b"", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
     os.close(tree)
     os.close(fd)
+    _restrict(target, attributes | MS_NOSUID, _AT_RECURSIVE)
 
 
 def _make_mount_point(source: str, target: str) -> None:

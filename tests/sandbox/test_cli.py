@@ -136,3 +136,12 @@ def test_a_whole_command_line_as_one_argument_points_to_a_shell(codemode):
     assert "`sh -c`" in codemode("exec", "--", "make -C a/b test").stderr
     assert "`sh -c`" in codemode("exec", "--", "make test").stderr
     assert "`sh -c`" not in codemode("exec", "--", "/no such/program").stderr
+
+
+def test_a_backend_that_would_refuse_the_folder_is_not_reported_to_work(landlock, codemode, project):
+    assert "landlock      works" in codemode("doctor", "--policy", "workspace").stdout
+    (project / ".git").mkdir()
+    assert "landlock      unusable" in codemode("doctor", "--policy", "workspace").stdout
+    done = codemode("verify", "--policy", "workspace", "--backend", "landlock")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert f"Landlock cannot keep '{project}/.git'" in done.stderr

@@ -1,6 +1,9 @@
 import os
 import signal
+import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -36,6 +39,33 @@ def test_full_pipes_in_every_direction_do_not_deadlock(backend, py):
 
 def test_unread_input_is_no_error(backend, sh):
     assert sh(backend, "exec <&-; sleep 0.02", stdin=bytes(1 << 20)).exit_code == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can look into a pipe")
+@pytest.mark.parametrize("kind", ["socket", "named pipe"])
+def test_input_that_is_not_read_stays_in_its_source(sh, tmp_path, kind):
+    data = b"one\ntwo\n" + os.urandom(400_000)
+    with ExitStack() as stack:
+        if kind == "socket":
+            source, sink = (end.detach() for end in socket.socketpair())
+        else:
+            os.mkfifo(path := tmp_path / "pipe")
+            sink, source = os.open(path, os.O_RDWR), os.open(path, os.O_RDONLY)
+
+        def write():
+            with open(sink, "wb") as file:
+                file.write(data)
+
+        stack.enter_context(ThreadPoolExecutor(1)).submit(write)
+        stack.callback(lambda: open(source, "rb").close())
+        parts = [
+            sh("auto", "sleep 0.05", stdin=source).stdout,
+            sh("auto", "read line; echo $line", stdin=source).stdout,
+            sh("auto", "head -c 4", stdin=source).stdout,
+            sh("auto", "dd bs=1000 count=150 iflag=fullblock", stdin=source).stdout,
+            sh("auto", "cat", stdin=source).stdout,
+        ]
+    assert parts == [b"", b"one\n", b"two\n", data[8:150_008], data[150_008:]]
 
 
 def test_long_output_keeps_its_head_and_tail(sh):

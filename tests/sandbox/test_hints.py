@@ -90,22 +90,25 @@ def test_a_hint_names_the_file_that_the_message_leaves_out(namespaced, sh, proje
     assert hint == f"policy 'workspace' hides '{project}/.env'; drop it from `hide` to open it"
 
 
-def test_a_hint_says_that_git_misreads_a_hidden_file(namespaced, sh, project):
-    made = "git init; mkdir sub; echo a > sub/a; echo a > uv.lock; git add ."
+def test_a_hint_says_that_git_misreads_a_split_index(namespaced, sh, project):
+    made = "git init; mkdir sub; echo a > sub/a; echo a > uv.lock; git add .; git update-index --split-index"
     subprocess.run(made, shell=True, cwd=project, check=True, capture_output=True)
-    for hide, script, path in ("uv.lock", "git diff", "uv.lock"), ("sub", "git status", "sub/a"):
-        assert (
-            f"git tracks '{project}/{path}'" in sh(namespaced, script, policy=WORKSPACE.grant(hide=hide)).hint
-        )
-        assert sh(namespaced, script, policy=WORKSPACE.grant(protect=hide)).hint is None
+    assert (
+        f"git tracks '{project}/sub/a'"
+        in sh(namespaced, "git status", policy=WORKSPACE.grant(hide="sub")).hint
+    )
+    assert f"--read {project}" in sh(namespaced, "git status", cwd=project / "sub").hint
+    assert sh(namespaced, "git status", policy=WORKSPACE.grant(protect="sub")).hint is None
 
 
-def test_a_hint_says_that_there_is_no_working_directory(backend, sh, project):
+def test_a_hint_says_that_there_is_no_working_directory(backend, sh, project, monkeypatch):
     assert sh(backend, "make test", policy="data").hint is None
     (project / "Makefile").write_text("test:\n\ttrue\n")
+    monkeypatch.chdir(project)
     for script in "make test", "cat Makefile":
-        assert f"did not start in '{project}'" in sh(backend, script, policy="data").hint
-    done = run_sync([sys.executable, "-IS", "Makefile"], policy="data", backend=backend, cwd=project)
+        assert f"did not start in '{project}'" in sh(backend, script, policy="data", cwd=None).hint
+        assert f"'{project}" in sh(backend, script, policy="data").hint
+    done = run_sync([sys.executable, "-IS", "Makefile"], policy="data", backend=backend)
     assert f"did not start in '{project}'" in done.hint
     assert sh(backend, "cat typo", policy="data").hint is None
     assert sh(backend, "make test").exit_code == 0

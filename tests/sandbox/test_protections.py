@@ -4,6 +4,7 @@ import os
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -165,8 +166,6 @@ def test_git_finds_its_history_from_a_subfolder(backend, sh, project, tmp_path, 
     script = "git log --format=%s; cat ../../.env; touch ../../.git/x && echo wrote"
     for top in (project, tmp_path / "linked"):
         assert said(sh(backend, script, cwd=top / "sub/deep", policy=WORKSPACE)) == ["first"]
-    if backend.name != "landlock":
-        assert f"--read {project}" in sh(backend, "git status", cwd=project / "sub").hint
     monkeypatch.setenv("HOME", str(project))
     assert said(sh(backend, script, cwd=project / "sub/deep")) == []
 
@@ -187,6 +186,11 @@ def test_a_folder_that_becomes_a_link_as_a_sandbox_starts_opens_nothing(
     with suppress(sandbox.StartError), launcher.launch(backend, job, streams, None) as process:
         output = process.stdout.read()
     assert output == (b"" if is_swapped else b"ran\n")
+    # One folder's failure must cost no other folder its warm sandbox, which alone has terminals.
+    opened = sandbox.run_sync(
+        ["ls", "/dev/ptmx"], policy=WORKSPACE, backend=namespaced, cwd=tmp_path / "private"
+    )
+    assert opened.exit_code == 0
 
 
 def test_our_own_logins_are_hidden_unless_granted_by_name(backend, sh, project, monkeypatch):
@@ -229,3 +233,49 @@ def test_a_tracked_path_cannot_be_hidden_from_a_git_that_can_commit(sh, project,
             sh("auto", "true", policy=policy.grant(hide=entry))
         assert sh("auto", "true", policy=WORKSPACE.grant(hide=entry)).exit_code == 0
     assert sh("auto", "true", policy=policy.grant(hide=[project / ".env", "su"])).exit_code == 0
+
+
+@pytest.fixture
+def repository(project):
+    make(project, "top", "other/file", "sub/file", "sub/gone", "sub/uv.lock")
+    git(project, "init")
+    git(project, "add", ".")
+    git(project, "commit", "-m", "first")
+    (project / "sub/file").write_text("# new\n")  # The size is the same, and most likely the second too.
+    (project / "sub/gone").unlink()
+    return project
+
+
+def test_a_commit_from_a_subfolder_needs_the_whole_work_tree(namespaced, sh, repository):
+    commit = "git -c user.name=a -c user.email=a@example.invalid commit -qam b"
+    commit += " && git show --format= --name-status"
+    policy, sub = WORKSPACE.grant(write=repository / ".git"), repository / "sub"
+    by_name = Policy.load("data").grant(write=[repository / ".git", sub])
+    for each, cwd in (policy, sub), (by_name, None):
+        with pytest.raises(PolicyError, match=rf"record it as deleted.*read=\['{repository}'\]"):
+            sh(namespaced, commit, policy=each, cwd=cwd)
+    done = sh(namespaced, commit, policy=policy.grant(read=repository), cwd=sub)
+    assert said(done) == ["M", "sub/file", "D", "sub/gone"]
+
+
+@pytest.mark.parametrize("version", ["2", "4"])
+def test_git_takes_no_unseen_file_for_deleted(namespaced, sh, repository, version):
+    git(repository, "update-index", "--index-version", version)
+    script, changes = "git diff --name-status && git fsck", ["M", "sub/file", "D", "sub/gone"]
+    assert said(sh(namespaced, script, cwd=repository / "sub")) == changes
+    whole = replace(WORKSPACE, unix_sockets=False, ptys=False, shared_memory=False)
+    done = sh(namespaced, script, policy=whole.grant(hide=["*.lock", "other"]))
+    assert (said(done), done.stderr, done.hint) == (changes, b"", None)
+    git(repository, "add", "sub/file")
+    assert said(sh(namespaced, script, cwd=repository / "sub")) == changes[2:]
+
+
+def test_a_profile_cannot_be_changed_by_its_own_sandbox(namespaced, sh, project):
+    (project / "base.toml").write_text('extends = "workspace"')
+    (project / "mine.toml").write_text('extends = "base.toml"')
+    policy, names = Policy.load(project / "mine.toml"), ("base.toml", "mine.toml", "free")
+    assert said(sh(namespaced, WRITABLE, *names, policy=policy)) == ["free"]
+    assert said(sh(namespaced, WRITABLE, *names, policy=policy.grant(write=project / "base.toml"))) == [
+        "base.toml",
+        "free",
+    ]

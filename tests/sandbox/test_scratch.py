@@ -36,12 +36,26 @@ def test_the_folders_on_the_way_to_a_grant_in_scratch_space_are_read_only(namesp
         assert done.hint.endswith(f"writing '{top}/a/lost'; --write {top}/a grants that")
 
 
-def test_a_command_can_start_in_a_folder_that_it_cannot_read(backend, project):
+@pytest.mark.parametrize("below", ["", "/sub"])
+def test_a_write_beside_a_project_in_tmp_is_refused(backend, sh, below):
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        os.makedirs(top + below, exist_ok=True)
+        policy, name = sandbox.Policy.load("workspace").grant(read=top), f"{os.path.basename(top)}.txt"
+        script = f'touch "$TMPDIR/own" ~/own kept && echo x > ..{below and "/.."}/{name}'
+        done = sh(backend, script, policy=policy, cwd=top + below)
+        assert done.exit_code and os.listdir(top + below) == ["kept"]
+        assert f"writing '/tmp/{name}'" in done.hint
+        assert sh(backend, f"touch /tmp/{name}", cwd=top).hint.endswith("temporary files go in $TMPDIR")
+
+
+def test_a_command_starts_in_its_cwd_even_if_it_cannot_read_that(backend, sh, project):
     for name in "open", "closed":
         (project / name).write_text(f"{name}\n")
     script = "pwd; cat open closed; touch new && echo wrote"
     data = sandbox.Policy.load("data")
     for policy, seen in (data, []), (data.grant(read=project / "open"), ["open"]):
-        options = {"policy": policy, "backend": backend, "cwd": project, "keep_cwd": True}
-        with sandbox.spawn(["sh", "-c", script], **options) as process:
-            assert process.stdout.read().decode().split() == [str(project), *seen]
+        assert sh(backend, script, policy=policy).stdout.decode().split() == [str(project), *seen]
+    listing = sh(backend, "ls", policy=data)
+    assert listing.exit_code and f"--read {project} grants that" in listing.hint
+    whole = sandbox.run_sync(["ls"], policy="strict", backend=backend, cwd=project)
+    assert b"Permission denied" in whole.stderr

@@ -112,7 +112,7 @@ LAYERS = {
     ),
     "hide-and-protect": Layer(
         "restricted.hidden restricted.protected restricted.settings repository.hook",
-        [("sandbox/launcher.py", "protections.restricted(seen, policy, layout)", "layout")],
+        [("sandbox/view.py", "protections.restricted(seen, policy, layout)", "layout")],
         runtime="command",
     ),
     "outputs": Layer(

@@ -97,7 +97,7 @@ class Program:
         if server.policy:
             cwd = pipes["cwd"] = os.path.abspath(server.cwd or ".")
             policy = _with_installation(server.policy, command, cwd, env)
-            return sandbox.spawn(command, policy=policy, env=env, keep_cwd=True, **pipes)
+            return sandbox.spawn(command, policy=policy, env=env, **pipes)
         return subprocess.Popen(command, env=get_default_environment() | env, start_new_session=True, **pipes)
 
     async def _read(self, stdout: trio.lowlevel.FdStream, received: MemoryObjectSendStream[Any]) -> None:
