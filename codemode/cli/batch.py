@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def add_batch_options(parser: argparse.ArgumentParser, output: str) -> None:
     add = parser.add_argument
     add("-o", "--output", required=True, metavar=output, help="continued if it exists; - prints them")
+    add("--mix-settings", action="store_true", help="continue an output that has results of other settings")
     add("--processes", type=int, metavar="N", help="host processes on each machine")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
 
@@ -45,6 +46,7 @@ def main(args: argparse.Namespace) -> int:
             args.output,
             processes=args.processes,
             ray=args.ray,
+            mix_settings=args.mix_settings,
             on_progress=show,
             on_bad_line=reporter(args.source),
             **settings,
@@ -65,7 +67,7 @@ def describe(summary: Summary) -> str:
     if ran := summary.statuses.total() - summary.resumed:
         text += f" Ran {ran:,} in {summary.seconds:.1f} s."
     if summary.hosts_lost:
-        text += f" Lost {summary.hosts_lost:,} host(s), whose unfinished lines ran again."
+        text += f" Lost {summary.hosts_lost:,} host(s), whose unfinished lines went to others."
     return text
 
 

@@ -66,17 +66,16 @@ def main(args: argparse.Namespace) -> int:
     scores = Scores()
     with progress_bar() as show:
         summary = run_work(
-            Grading(options, defaults, problems),
+            Grading(options, defaults, problems, fingerprint),
             args.source,
             args.output,
             workers=args.workers,
             processes=args.processes,
             ray=args.ray,
+            mix_settings=args.mix_settings,
             on_progress=show,
             on_bad_line=reporter(args.source),
             on_record=scores.add,
-            # Grades made under other rules must not be mixed with these.
-            context=f"judge {fingerprint} {sorted(defaults.items())} {sorted(options['limits'].items())}",
         )
     print(describe(summary), file=sys.stderr)
     _print_scores(scores, [*map(int, args.k.split(","))], len(problems or ()), summary.bad_lines)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +22,10 @@ class ToolFiles:
 
     def __iter__(self) -> Iterator[Tool]:
         return (tool for path in self._paths for tool in _load(path))
+
+    def sources(self) -> list[str]:
+        """Their text, by which a batch knows that its tools have changed."""
+        return [Path(path).read_text("utf-8-sig", errors="replace") for path in self._paths]
 
 
 def _load(path: str) -> list[Tool]:

@@ -1,7 +1,7 @@
 """Runs a JSON-lines file of scripts or tasks, here or on a Ray cluster, and goes on where it stopped."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ def run_batch(
     workers: int | None = None,
     processes: int | None = None,
     ray: str | None = None,
+    mix_settings: bool = False,
     on_progress: Callable[[Summary], object] | None = None,
     on_bad_line: Callable[[BadLine], object] | None = None,
     **options: Any,
@@ -30,15 +31,19 @@ def run_batch(
     """Appends to `output` the result of each line of `source` that it lacks. `options` are `CodeMode`'s.
 
     On each machine, `workers` runs at once are shared among `processes` hosts. `ray` is a cluster's
-    address. The callbacks are called one at a time, on any thread.
+    address. An output that was begun under other options is refused, unless `mix_settings` is set.
+    `on_progress` gets the summary so far, and `on_bad_line` each line that cannot be run. They are called one
+    at a time, on any thread.
     """
     from codemode.service.batch.scripts import Scripts
 
+    # An iterator can be read only once, and the options are read for the settings too.
+    options = {name: [*value] if isinstance(value, Iterator) else value for name, value in options.items()}
     if "policy" in options:  # here, since other machines may not have its file
         options["policy"] = sandbox.Policy.load(options["policy"])
     return run_work(
         Scripts(options), source, output, workers=workers, processes=processes, ray=ray,
-        on_progress=on_progress, on_bad_line=on_bad_line,
+        mix_settings=mix_settings, on_progress=on_progress, on_bad_line=on_bad_line,
     )  # fmt: skip
 
 
@@ -50,20 +55,17 @@ def run_work(
     workers: int | None,
     processes: int | None,
     ray: str | None,
+    mix_settings: bool,
     on_progress: Callable[[Summary], object] | None,
     on_bad_line: Callable[[BadLine], object] | None,
     on_record: Callable[[bytes], object] | None = None,
-    context: str = "",
 ) -> Summary:
-    """As `run_batch`, for lines of any kind.
-
-    `on_record` gets the JSON of each result, earlier ones included. An output is continued only under the
-    same `context`.
-    """
+    """As `run_batch`, for lines of any kind. `on_record` gets the JSON of each result, earlier ones too."""
     for name, count in (("workers", workers), ("processes", processes)):
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"{name} must be a whole number from 1 up, not {count!r}")
-    with Input(source, context) as lines, Output(output, lines, on_record) as results:
+    settings = work.settings()
+    with Input(source) as lines, Output(output, lines, settings, mix_settings, on_record) as results:
         dispatcher = Dispatcher(lines, results, on_progress, on_bad_line)
         if dispatcher.summary.finished < lines.total:
             with _hosts(work, workers, processes, ray) as hosts:

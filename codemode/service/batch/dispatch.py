@@ -11,7 +11,7 @@ from itertools import islice
 
 from codemode.service.batch.files import Input, Output
 from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost
-from codemode.service.batch.lines import BadLine, Finished, Line, Outcome
+from codemode.service.batch.lines import BadLine, Checkpoint, Finished, Line, Outcome
 
 _MAX_LOSSES = 4
 
@@ -91,7 +91,13 @@ class Dispatcher:
             if not held:
                 self._over.wait(PATIENCE_SECONDS)
                 continue
-            outcomes = host.exchange(lines)
+            outcomes = []
+            for report in host.exchange(lines):
+                if not isinstance(report, Checkpoint):
+                    outcomes.append(report)
+                elif report.number in held:  # Otherwise its run ended without waiting for this.
+                    with self._lock:
+                        self._output.save(report)
             self._record(outcomes)
             for outcome in outcomes:
                 del held[outcome.number]
@@ -101,14 +107,15 @@ class Dispatcher:
             lines = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
             unanswered = (line for line in self._unread if not self._output.had(line.number))
             try:
-                return [*lines, *islice(unanswered, max(0, room - len(lines)))]
+                lines += islice(unanswered, max(0, room - len(lines)))
             finally:
                 self._source.check_unchanged()
+            return [Line(number, data, self._output.ledgers.text_of(number)) for number, data, _ in lines]
 
     def _record(self, outcomes: list[Outcome]) -> None:
         summary = self.summary
         with self._lock:
-            self._output.write(outcome for outcome in outcomes if isinstance(outcome, Finished))
+            self._output.write([outcome for outcome in outcomes if isinstance(outcome, Finished)])
             for outcome in outcomes:
                 if isinstance(outcome, Finished):
                     summary.statuses[outcome.status] += 1

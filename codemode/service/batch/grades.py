@@ -11,6 +11,7 @@ from typing import Any
 from codemode.judge import Judge, LanguageUnavailable
 from codemode.judge.problems import Problem
 from codemode.judge.task import BadChecker, checked_task
+from codemode.service.batch import settings
 from codemode.service.batch.files import Input
 from codemode.service.batch.lines import BadLine, Finished, Line, Outcome, parse_line
 
@@ -42,9 +43,15 @@ class Grading:
     options: Mapping[str, Any]
     defaults: Mapping[str, Any]
     problems: Mapping[str, Problem] | None
+    fingerprint: str
+    """That of the file of problems."""
 
     runs_per_core = 2  # The two sides of a grade take turns, and each waits for the other.
     shares_state = False
+
+    def settings(self) -> settings.Settings:
+        own = {"problems": self.fingerprint, "limits": self.options["limits"], **self.defaults}
+        return {name: value for name, value in (settings.of_sandbox(self.options) | own).items() if value}
 
     def open(self, workers: int) -> "_Grader":
         return _Grader(self, Judge(**self.options, workers=workers))
@@ -77,7 +84,7 @@ class _Grader:
     def close(self) -> None:
         self._judge.close()
 
-    def run(self, line: Line) -> Outcome:
+    def run(self, line: Line, checkpoint: object) -> Outcome:
         try:
             record = parse_line(line.data, _TASK if self._work.problems is None else _SAMPLE)
             labels, options = self._work.task_of(record)

@@ -2,10 +2,14 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
-from codemode.service.batch.lines import Line, Outcome
+from codemode.service.batch.lines import Checkpoint, Line, Outcome, Report
+from codemode.service.batch.settings import Settings
 
 PATIENCE_SECONDS = 0.05
 # The host's share of a short run is about a fifth, and one GIL bounds it.
@@ -22,8 +26,11 @@ class Host(Protocol):
     def is_ready(self) -> bool:
         """Waits a moment for it to start."""
 
-    def exchange(self, lines: list[Line]) -> list[Outcome]:
-        """Adds `lines` to its queue, and after a moment gives the outcomes that it has by then."""
+    def exchange(self, lines: list[Line]) -> list[Report]:
+        """Adds `lines` to its queue, and after a moment gives what it has to report by then.
+
+        The caller stores each checkpoint before it calls this again. Only then does that line go on.
+        """
 
     def close(self) -> None: ...
 
@@ -34,7 +41,8 @@ class Runner(Protocol):
     def is_ready(self) -> bool:
         """Starts what every line will need. A fault of the machine is raised here, before any line runs."""
 
-    def run(self, line: Line) -> Outcome: ...
+    def run(self, line: Line, checkpoint: Callable[[str], None]) -> Outcome:
+        """`checkpoint` returns once it has stored a piece of the line's ledger."""
 
     def close(self) -> None: ...
 
@@ -48,6 +56,9 @@ class Work(Protocol):
     @property
     def shares_state(self) -> bool:
         """Whether lines may share state through the caller's code, so that one host is the default."""
+
+    def settings(self) -> Settings:
+        """All that its results depend on, besides the lines."""
 
     def open(self, workers: int) -> Runner: ...
 
@@ -72,6 +83,9 @@ class LocalHost:
         self._runner = work.open(workers)
         self._waiting: SimpleQueue[Line | None] = SimpleQueue()
         self._ended: deque[Outcome] = deque()
+        self._checkpoints: deque[tuple[Checkpoint, Future[None]]] = deque()
+        self._being_stored: list[Future[None]] = []
+        self._is_closed = False
         self._failure: BaseException | None = None
         self._wants_caller = threading.Event()
         self._threads = 0
@@ -79,18 +93,32 @@ class LocalHost:
     def is_ready(self) -> bool:
         return self._runner.is_ready()
 
-    def exchange(self, lines: list[Line]) -> list[Outcome]:
+    def exchange(self, lines: list[Line]) -> list[Report]:
+        while self._being_stored:
+            self._being_stored.pop().set_result(None)
         for line in lines:
             self._waiting.put(line)
             if self._threads < self.workers:
                 self._threads += 1
                 threading.Thread(target=self._work, name="codemode-batch", daemon=True).start()
         self._wants_caller.clear()
-        if not (self._ended and self._is_short()):
+        if not (self._checkpoints or (self._ended and self._is_short())):
             self._wants_caller.wait(PATIENCE_SECONDS)
         if self._failure and not self._ended:
             raise self._failure
-        return [self._ended.popleft() for _ in range(len(self._ended))]
+        reports: list[Report] = []
+        for _ in range(len(self._checkpoints)):
+            checkpoint, stored = self._checkpoints.popleft()
+            reports.append(checkpoint)
+            self._being_stored.append(stored)
+        return reports + [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def _checkpoint(self, number: int, text: str) -> None:
+        self._checkpoints.append((Checkpoint(number, text), stored := Future[None]()))
+        self._wants_caller.set()
+        if self._is_closed:
+            stored.cancel()
+        stored.result()
 
     def _is_short(self) -> bool:
         return self._waiting.qsize() < self.workers
@@ -98,13 +126,16 @@ class LocalHost:
     def _work(self) -> None:
         try:
             while (line := self._waiting.get()) and not self._failure:
-                self._ended.append(self._runner.run(line))
+                self._ended.append(self._runner.run(line, partial(self._checkpoint, line.number)))
                 if self._is_short():
                     self._wants_caller.set()
         except BaseException as error:  # such as the one for a run that starts after `close`
             self._failure = self._failure or error
 
     def close(self) -> None:
+        self._is_closed = True
+        for stored in (*self._being_stored, *(stored for _, stored in self._checkpoints.copy())):
+            stored.cancel()
         self._runner.close()
         for _ in range(self._threads):
             self._waiting.put(None)

@@ -19,6 +19,8 @@ class Line(NamedTuple):
     number: int
     data: bytes | None
     """None if it is too long to read."""
+    ledger: str = ""
+    """What it did before it was cut off, if it has been."""
 
 
 class Finished(NamedTuple):
@@ -45,7 +47,15 @@ class BadLine(NamedTuple):
     problem: str
 
 
+class Checkpoint(NamedTuple):
+    """The next piece of a line's ledger."""
+
+    number: int
+    text: str
+
+
 Outcome = Finished | BadLine
+Report = Outcome | Checkpoint
 
 
 def parse_line(data: bytes | None, shape: str) -> Any:

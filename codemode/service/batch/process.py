@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from codemode.service.batch.host import PATIENCE_SECONDS, HostLost, LocalHost, Work
-from codemode.service.batch.lines import Line, Outcome
+from codemode.service.batch.lines import Line, Report
 
 _CLOSING_SECONDS = 5
 _REMEDY = "With more than one process, tools must be functions of a module that can be imported"
@@ -46,7 +46,7 @@ class ProcessHost:
             reply = self._pipe.recv()
         return _unwrap(reply) is True
 
-    def exchange(self, lines: list[Line]) -> list[Outcome]:
+    def exchange(self, lines: list[Line]) -> list[Report]:
         with self._watching():
             self._pipe.send(lines)
             reply = self._pipe.recv()

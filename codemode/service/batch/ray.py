@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, Work, shares
-from codemode.service.batch.lines import Line, Outcome
+from codemode.service.batch.lines import Line, Report
 from codemode.tools.extras import require
 
 ray = require("ray", extra="ray")
@@ -37,7 +37,7 @@ class _Actor:
         self._host = LocalHost(work, workers)
         return self._host.is_ready()
 
-    def exchange(self, lines: list[Line]) -> list[Outcome]:
+    def exchange(self, lines: list[Line]) -> list[Report]:
         return self._host.exchange(lines)
 
 
@@ -51,7 +51,7 @@ class _ActorHost:
         """It may wait for ever for CPUs that are taken or gone, while the others do the work."""
         return bool(ray.wait([self._started], timeout=PATIENCE_SECONDS)[0] and _get(self._started))
 
-    def exchange(self, lines: list[Line]) -> list[Outcome]:
+    def exchange(self, lines: list[Line]) -> list[Report]:
         return _get(self._actor.exchange.remote(lines))  # type: ignore[no-any-return]
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """A batch whose lines are scripts."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import msgspec
 from codemode.facade import CodeMode
 from codemode.runtime.files.content import BadInput
 from codemode.runtime.json_options import JsonOptions
+from codemode.runtime.result.ledger import BadLedger
+from codemode.service.batch import settings
 from codemode.service.batch.lines import BadLine, Finished, Line, Outcome, parse_line
 from codemode.tools import encoding
 
@@ -33,22 +36,11 @@ class Scripts:
         """Scripts that only compute get a core each, or they would time out. Others wait for tools."""
         return 2 if self.shares_state else 1
 
+    def settings(self) -> settings.Settings:
+        return settings.of_scripts(self.options)
+
     def open(self, workers: int) -> "_Pool":
-        return _Pool(CodeMode(**self.options, workers=workers))
-
-
-class _Pool:
-    def __init__(self, mode: CodeMode) -> None:
-        self._mode = mode
-
-    def is_ready(self) -> bool:
-        return self._mode.isolation is not None  # this opens the pool, but starts only its smallest server
-
-    def run(self, line: Line) -> Outcome:
-        return run_line(self._mode, line)
-
-    def close(self) -> None:
-        self._mode.close()
+        return _Pool(CodeMode(**self.options, workers=workers), has_tools=self.shares_state)
 
 
 class _Task(JsonOptions):
@@ -58,26 +50,41 @@ class _Task(JsonOptions):
     metadata: Any = None
 
 
-def run_line(mode: CodeMode, line: Line) -> Outcome:
-    try:
-        task = _parse(line.data)
-        labels = {"id": task.id} if task.metadata is None else {"id": task.id, "metadata": task.metadata}
-        labels = encoding.plain(labels)
-        if task.inputs:
-            encoding.encode_inputs(task.inputs)
-        options = task.run_options(mode.limits, only_named=True)
-    except RecursionError:
-        return BadLine(line.number, "it is nested too deeply")
-    except ValueError as error:
-        return BadLine(line.number, f"{error!s:.500}")
-    options["inputs"] = task.inputs
-    try:
-        result = mode.run_sync(task.script, **options)
-    except BadInput as error:  # Whatever else it raises is no fault of the line.
-        return BadLine(line.number, f"{error!s:.500}")
-    if result.is_large:
-        return Finished(line.number, result.status, (labels, result))
-    return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())
+class _Pool:
+    def __init__(self, mode: CodeMode, has_tools: bool) -> None:
+        self._mode, self._has_tools = mode, has_tools
+
+    def is_ready(self) -> bool:
+        return self._mode.isolation is not None  # This opens the pool, but starts only its smallest server.
+
+    def close(self) -> None:
+        self._mode.close()
+
+    def run(self, line: Line, checkpoint: Callable[[str], None]) -> Outcome:
+        try:
+            task = _parse(line.data)
+            labels = {"id": task.id} if task.metadata is None else {"id": task.id, "metadata": task.metadata}
+            labels = encoding.plain(labels)
+            if task.inputs:
+                encoding.encode_inputs(task.inputs)
+            options = task.run_options(self._mode.limits, only_named=True)
+        except RecursionError:
+            return BadLine(line.number, "it is nested too deeply")
+        except ValueError as error:
+            return BadLine(line.number, f"{error!s:.500}")
+        options["inputs"] = task.inputs
+        if self._has_tools and not task.plain:
+            options["resume"], options["checkpoint"] = line.ledger or None, checkpoint
+        try:
+            result = self._mode.run_sync(task.script, **options)
+        except BadLedger as error:
+            remedy = "To run it from its start, remove its file from the folder of ledgers beside the output"
+            return BadLine(line.number, f"it was cut off, and cannot go on: {error!s:.300}. {remedy}")
+        except BadInput as error:  # Whatever else it raises is no fault of the line.
+            return BadLine(line.number, f"{error!s:.500}")
+        if result.is_large:
+            return Finished(line.number, result.status, (labels, result))
+        return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())
 
 
 def _parse(data: bytes | None) -> _Task:

@@ -55,7 +55,8 @@ def test_bad_lines_are_named_and_a_killed_run_goes_on(tmp_path):
     done = judge_command(tasks, "-o", output, "--processes", 2)
     assert "1 done earlier" in done.stderr and "pass@1 0.5000" in done.stderr
     assert [each["verdict"] for each in grades(output)] == ["passed", "wrong"]
-    assert "other problems or options" in judge_command(tasks, "-o", output, "--together").stderr
+    refusal = judge_command(tasks, "-o", output, "--together", "--policy=data", "--memory=1G").stderr
+    assert all(f"{name} was the default" in refusal for name in ("together", "policy", "limits"))
 
 
 def test_human_evals_files_are_read_as_they_are(tmp_path):

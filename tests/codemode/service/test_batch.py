@@ -4,22 +4,23 @@ import pty
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 from resource import RLIMIT_FSIZE, setrlimit
 
 import psutil
 import pytest
 
 import sandbox
-from codemode import CodeMode, Limits
-from codemode.service.batch import files, lines, run_batch, scripts
+from codemode import Limits, Tool
+from codemode.runtime.concurrency.cores import cores
+from codemode.service.batch import files, run_batch
 from codemode.service.batch.host import shares
-from codemode.service.batch.scripts import Scripts
 from codemode.verify.scene import soon
 
 BATCH = [sys.executable, "-m", "codemode", "batch"]
 TOOLS = """
-import os, pathlib
+import os, pathlib, time
+from codemode import Tool
 
 def host_pid() -> int:
     print("noise")
@@ -33,7 +34,23 @@ def die(once: bool) -> None:
     if not (once and mark.exists()):
         mark.touch()
         os._exit(9)
+
+def pay(n: int, hangs: bool = False) -> int:
+    with pathlib.Path(__file__).with_name("paid").open("a") as file:
+        print(n, file=file)
+    while hangs and not is_open():
+        time.sleep(0.05)
+    return n
+
+TOOLS = [pay, *(Tool.from_function(each, read_only=True) for each in (host_pid, is_open, die))]
 """
+# A line that 0.1.0 wrote, for the first of the scripts "1" and "2".
+FIRST_RELEASE = (
+    '{"format": 1, "batch": "5a91df42497cfba7", "line": 1, "id": 0, "ok": true, "status": "ok", "value": 1, '
+    '"stdout": "", "stderr": "", "error": null, "limit": null, "calls": [], "images": [], "usage": '
+    '{"wall_time": 0.0016, "cpu_time": 0.0002, "peak_memory": 8105984}, "isolation": {"backend": "bwrap", '
+    '"layers": ["namespaces", "mounts", "seccomp", "python -I -S"]}, "text": "1"}\n'
+)
 
 
 @pytest.fixture
@@ -149,6 +166,80 @@ def test_after_a_kill_the_same_command_loses_and_doubles_nothing(source, output,
     assert [(result["id"], result["value"]) for result in results(output)] == [(n, 2 * n) for n in range(60)]
 
 
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_after_a_kill_no_call_is_made_twice(source, output, tools, processes):
+    wait = "import time\nwhile not tools.is_open(): time.sleep(0.05)"
+    write(source, [f"a = tools.pay(1)\ntools.pay(2)\n{wait}\na + tools.pay(3)", "tools.pay(4, hangs=True)"])
+    args = [source, "-o", output, *tools, "--processes", processes, "--workers", "4"]
+    paid, ledgers = source.with_name("paid"), output.with_name("out.jsonl.ledgers")
+    with subprocess.Popen([*BATCH, *args]) as first:
+        try:  # A ledger has a heading, and two lines for each call.
+            assert soon(lambda: paid.exists() and len(paid.read_text().split()) == 3, 30)
+            assert soon(lambda: (ledgers / "1.ledger").read_text().count("\n") == 5, 30)
+        finally:
+            first.kill()
+    source.with_name("open").touch()
+    with (ledgers / "1.ledger").open("a") as file:
+        file.write('{"codemode_ledger":1,"sha')
+    with pytest.raises(ValueError, match=r"\.ledger was made under other settings: tools"):
+        run_batch(source, output)
+    assert batch(*args).returncode == 0
+    resumed, in_doubt = results(output)
+    assert sorted(paid.read_text().split()) == ["1", "2", "3", "4"] and not ledgers.exists()
+    assert (resumed["value"], resumed["calls"][0]["status"]) == (4, "replayed")
+    assert not in_doubt["ok"] and "may have taken effect" in in_doubt["text"]
+
+
+def test_removing_the_output_starts_every_script_again(source, output):
+    paid = []
+
+    def interrupt(summary):
+        if paid:
+            raise KeyboardInterrupt
+
+    write(source, ["import time\nif tools.pay() == 1: time.sleep(30)"])
+    tools = [Tool("pay", handler=lambda _: paid.append(1) or len(paid))]
+    with pytest.raises(KeyboardInterrupt):
+        run_batch(source, output, tools=tools, on_progress=interrupt)
+    output.unlink()
+    assert (run_batch(source, output, tools=iter(tools)).statuses, paid) == ({"ok": 1}, [1, 1])
+
+
+def test_an_output_goes_on_only_under_the_same_settings(source, output, tmp_path):
+    def one():
+        return 1
+
+    same = {"limits": Limits(timeout=9), "tools": [one]}
+    write(source, ["1", "2"])
+    run_batch(source, output, **same)
+    output.write_bytes(first := output.read_bytes().splitlines(keepends=True)[0])
+    changes = {
+        "limits": Limits(timeout=8),
+        "tools": [Tool.from_function(lambda: 2, name="one")],
+        "policy": sandbox.Policy.load("strict").grant(read=tmp_path),
+        "language": "javascript",
+        "packages": ["numpy"],
+        "interpreter": "/usr/bin/python3",
+        "mcp_servers": {"a": {"command": "false"}},
+        "deny": "one",
+    }
+    for name, value in changes.items():
+        with pytest.raises(ValueError, match=f"other settings: {name.replace('deny', 'rules')} was"):
+            run_batch(source, output, **same | {name: value})
+    assert output.read_bytes() == first
+    assert run_batch(source, output, **same, policy="strict", language="python", workers=1).resumed == 1
+    output.write_bytes(first)
+    run_batch(source, output, mix_settings=True)
+    assert sorted(len(result["settings"]) for result in results(output)) == [0, 2]
+
+
+def test_an_output_of_the_first_release_goes_on(source, output):
+    write(source, ["1", "2"])
+    output.write_text(FIRST_RELEASE)
+    assert run_batch(source, output, limits=Limits(timeout=9)).resumed == 1
+    assert [(result["format"], result["value"]) for result in results(output)] == [(1, 1), (1, 2)]
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -228,10 +319,11 @@ def test_pipes_carry_only_results_and_each_process_has_its_own_tools(source, too
 
 
 def test_a_lost_host_is_replaced_but_a_line_that_keeps_killing_hosts_is_named(source, output, tools):
-    write(source, ["1", "tools.die(once=True)", "3"])
+    write(source, ["1", "tools.pay(1); tools.die(once=True)", "3"])
     done = batch(source, "-o", output, *tools, "--processes", "2")
     assert "3 ok" in done.stderr and "Lost 1 host" in done.stderr
     assert [result["id"] for result in results(output)] == [0, 1, 2]
+    assert source.with_name("paid").read_text() == "1\n"
 
     write(source, ["tools.die(once=False)"])
     done = batch(source, "-o", "-", *tools, "--processes", "2")
@@ -246,18 +338,20 @@ def test_a_fault_in_another_process_is_raised_here(source, output):
         run_batch(source, output, processes=2, tools=[lambda: 1])
 
 
-def test_a_fault_of_the_machines_stops_the_batch_and_keeps_the_results_before_it(source, output, monkeypatch):
-    def run_line(mode, line, real=scripts.run_line):
-        if line.number == 3:
-            raise OSError("out of descriptors")
-        return real(mode, line)
+def test_a_fault_of_the_machine_stops_the_batch_and_keeps_the_results_before_it(source, output, tmp_path):
+    (folder := tmp_path / "logs").mkdir()
 
-    write(source, ["1"] * 5)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="out of descriptors"):
-        patch.setattr("codemode.service.batch.scripts.run_line", run_line)
-        run_batch(source, output, workers=1)
+    def move_the_log():
+        if not (tmp_path / "moved").exists():
+            folder.rename(tmp_path / "moved")
+
+    write(source, ["1", "2", "tools.move_the_log()", "4"])
+    options = {"tools": [Tool.from_function(move_the_log, read_only=True)], "audit_log": folder / "log"}
+    with pytest.raises(OSError, match="audit log"):
+        run_batch(source, output, workers=1, **options)
     assert [result["line"] for result in results(output)] == [1, 2]
-    assert run_batch(source, output).statuses == {"ok": 5}
+    folder.mkdir()
+    assert run_batch(source, output, **options).statuses == {"ok": 4}
 
 
 def test_a_terminal_shows_a_progress_bar(source, output):
@@ -292,16 +386,15 @@ def test_a_large_result_is_one_line_of_ascii(source, output, processes):
     assert large["value"] == {str(n): "é" for n in range(20_000)}
 
 
-def test_a_fault_of_the_machine_is_blamed_on_no_line(tmp_path):
+def test_a_granted_folder_that_is_gone_is_blamed_on_no_line(source, output, tmp_path):
     (folder := tmp_path / "granted").mkdir()
-    line = lines.Line(1, b'{"id": 1, "script": "1"}')
-    policy = sandbox.Policy.load("strict").grant(read=[str(folder)])
-    with CodeMode(policy=policy) as cm:
-        assert scripts.run_line(cm, line).status == "ok"
-    with closing(CodeMode(policy=policy)) as cm:
-        folder.rmdir()
-        with pytest.raises(sandbox.PolicyError):
-            scripts.run_line(cm, line)
+    policy = sandbox.Policy.load("strict").grant(read=folder)
+    write(source, ["1"])
+    folder.rmdir()
+    with pytest.raises(sandbox.PolicyError):
+        run_batch(source, output, policy=policy)
+    folder.mkdir()
+    assert run_batch(source, output, policy=policy).statuses == {"ok": 1}
 
 
 def test_lines_take_files_stdin_plain_and_limits(source, output):
@@ -325,11 +418,8 @@ def test_lines_take_files_stdin_plain_and_limits(source, output):
     assert all(f"line {number}:" in done.stderr for number in (5, 6, 7, 8))
 
 
-def test_only_scripts_that_wait_for_tools_share_a_core():
-    assert (
-        shares(2, None, None)[0].workers,
-        shares(2, None, None, runs_per_core=Scripts({"tools": [print]}).runs_per_core)[0].workers,
-    ) == (
-        2,
-        4,
-    )
+def test_scripts_that_wait_for_tools_share_a_core(source, output):
+    together = threading.Barrier(2 * cores())
+    write(source, ["tools.meet()"] * together.parties)
+    summary = run_batch(source, output, tools=[Tool("meet", handler=lambda _: together.wait(30))])
+    assert summary.statuses == {"ok": together.parties}

@@ -15,15 +15,23 @@ from pathlib import Path
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 TOOLS = """
 import os, pathlib
+from codemode import Tool
 
 def host_pid() -> int:
     return os.getpid()
 
 def is_open() -> bool:
     return pathlib.Path(__file__).with_name("open").exists()
+
+def pay(n: int) -> None:
+    with pathlib.Path(__file__).with_name("paid").open("a") as file:
+        print(n, file=file)
+
+TOOLS = [pay, *(Tool.from_function(each, read_only=True) for each in (host_pid, is_open))]
 """
 SCRIPT = """
 import os, time
+tools.pay(n)
 while n >= 20 and not tools.is_open():
     time.sleep(0.05)
 n * 2, tools.host_pid(), os.path.exists("/etc/passwd")
@@ -53,6 +61,7 @@ def test_a_batch_on_ray_is_confined_and_survives_losing_an_actor(tmp_path):
     assert "pass@1 0.5000, over 2 problems" in done.stderr
     results = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert sorted((r["id"], r["value"][0]) for r in results) == [(n, 2 * n) for n in range(LINES)]
+    assert sorted(map(int, (tmp_path / "paid").read_text().split())) == list(range(LINES))
     assert len({result["value"][1] for result in results}) >= 2
     assert not any(result["value"][2] for result in results) and os.path.exists("/etc/passwd")
 
@@ -64,6 +73,16 @@ def bring_loopback_up():
         fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
 
 
+def is_held_up(output):
+    """Whether the first scripts have ended, and each of the four workers has one that has paid and waits."""
+    try:
+        ledgers = [path.read_text() for path in Path(f"{output}.ledgers").iterdir()]
+    except FileNotFoundError:
+        return False
+    waiting = sum(ledger.count("\n") == 3 for ledger in ledgers)
+    return output.read_text().count("\n") == 20 and waiting == 4
+
+
 def run_a_cluster_and_kill_an_actor():
     import ray
 
@@ -73,7 +92,7 @@ def run_a_cluster_and_kill_an_actor():
     output = Path("out.jsonl")
     output.touch()
     with subprocess.Popen([*command, "-o", output, "--processes", "2"]) as batch:
-        while output.read_text().count("\n") < 20:
+        while not is_held_up(output):
             assert batch.poll() is None
             time.sleep(0.05)
         os.kill(json.loads(output.read_text().splitlines()[0])["value"][1], signal.SIGKILL)
