@@ -34,6 +34,7 @@ WORKLOADS = {
     "10 calls": Workload(CALLS.format(10), 40),
     "1,000 calls": Workload(CALLS.format(1000), 11),
     "50,000 rows": Workload("len(await tools.rows())", 9),
+    "Node, back to back": Workload("1+1", 5, runs=15, language="javascript"),
     "Node, 10 calls": Workload(NODE_CALLS.format(10), 9, language="javascript"),
     "Node, 2,000 calls": Workload(NODE_CALLS.format(2000), 9, language="javascript"),
     "Node, 50,000 rows": Workload("(await tools.rows()).length", 9, language="javascript"),
@@ -54,6 +55,8 @@ SHORT_CUTS = {
     "parts": ("50,000 rows", NO_PARTS),
     "node-parts": ("Node, 50,000 rows", NO_PARTS),
     "node-rehearsal": ("Node, 10 calls", {"guest/node/rehearsal.js": "module.exports.rehearse = () => {};"}),
+    "node-bundle": ("Node, back to back", {"runtime/workers/node.py": "def _bundle(*_): return b''"}),
+    "node-hurry": ("Node, back to back", {"runtime/workers/sources.py": "del NodeSandboxes.hurry"}),
     "node-tuning": ("Node, 2,000 calls", {"runtime/workers/node.py": "_TUNING = ()"}),
 }
 

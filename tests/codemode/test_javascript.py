@@ -415,3 +415,16 @@ def test_the_command_line_picks_the_language_from_the_file_name(tmp_path):
     script.write_bytes(b"\xef\xbb\xbfconst n: number = 2;\r\nconsole.log(n + 1);\r\n")
     done = subprocess.run([sys.executable, "-m", "codemode", "run", script], env=env, capture_output=True)
     assert (done.returncode, done.stdout) == (0, b"3\n")
+
+
+def test_a_worker_that_starts_from_bytecode_is_like_one_that_compiles(js, node, monkeypatch):
+    """The first needs no zlib to unpack its parser, which is how this test tells the two apart."""
+    script = """const unpacked = process.moduleLoadList.includes("NativeModule zlib");
+        const frame = new Error().stack.split("\\n")[1];
+        [unpacked, Math.random(), Object.keys(globalThis), Object.keys(process.env), process.argv, frame]"""
+    first, second = (js.run_sync(script).value for _ in range(2))
+    assert first[0] == (sys.platform != "linux") and first[1] != second[1]
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as on macOS
+    with CodeMode(language="javascript", interpreter=node.path) as compiling:
+        unpacked, _, *seen = compiling.run_sync(script).value
+    assert unpacked and seen == first[2:]

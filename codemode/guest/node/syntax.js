@@ -1,16 +1,8 @@
 // Parses scripts with acorn, the parser inside Node, and finds the way around its trees.
 "use strict";
 
-const { compileFunction } = require("node:vm");
-const { inflateSync } = require("node:zlib");
+const { Parser, getLineInfo, tokTypes, tokenizer } = require("./acorn");
 const { ScriptError } = require("./failures");
-
-// The host hands its source over. `--expose-internals` would reach it too, but weakens the permission model.
-const acorn = {};
-const acornSource = inflateSync(Buffer.from(process.env.CODEMODE_PARSER, "base64"), { chunkSize: 2 ** 18 });
-delete process.env.CODEMODE_PARSER;
-compileFunction(acornSource.toString(), ["exports", "module"])(acorn, {});
-const { Parser, getLineInfo, tokTypes, tokenizer } = acorn;
 
 const { Function, Map, Object, Set } = globalThis;
 const { isArray } = Array;

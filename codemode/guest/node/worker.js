@@ -3,6 +3,7 @@
 
 const process = require("node:process");
 const { setImmediate } = require("node:timers");
+const { Bridge } = require("./bridge");
 const { Caller } = require("./calls");
 const { compile } = require("./compiler");
 const { ScriptError, describe, lineOf } = require("./failures");
@@ -57,7 +58,8 @@ class Worker {
     exit: () => {},
   };
 
-  constructor(bridge) {
+  constructor(socket) {
+    const bridge = new Bridge(socket);
     this.bridge = bridge;
     this.pending = new Pending(bridge);
     this.caller = new Caller(bridge, this.pending);

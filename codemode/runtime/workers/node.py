@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 
 import msgspec
@@ -54,6 +55,10 @@ class Node(msgspec.Struct, frozen=True):
     tuning: tuple[str, ...] = ()
 
     @property
+    def v8_options(self) -> tuple[str, ...]:
+        return (*_HEAP, *self.tuning, *(() if self.has_raw_json else ("--harmony-json-parse-with-source",)))
+
+    @property
     def blocks(self) -> str:
         return (
             "files, child processes and the network" if self.guards_network else "files and child processes"
@@ -89,6 +94,15 @@ def _probe(path: str, backend: str | sandbox.Backend, _changed: int) -> Node:
     return msgspec.structs.replace(node, path=path, tuning=tuple(tuning))
 
 
+@cache
+def _bundle(node: Node, backend: str | sandbox.Backend) -> bytes:
+    """The guest's modules and their bytecode. Without those, each worker compiles the modules for itself."""
+    command = [node.path, *node.v8_options, f"{_FOLDER}/bundle.js"]
+    policy = sandbox.Policy.load("strict").grant(read=[_FOLDER])
+    done = sandbox.run_sync(command, policy=policy, backend=backend, env=_ENV, timeout=60)
+    return done.stdout if done.exit_code == 0 and not done.truncated else b""
+
+
 class NodeGuest:
     language = "javascript"
 
@@ -103,29 +117,37 @@ class NodeGuest:
             raise ValueError("`packages` are Python's, and JavaScript cannot import any: leave them out")
         node = find_node(interpreter, backend)
         self.needs = sandbox.program(node.path) | sandbox.Needs(read=(_FOLDER,))
-        self.env = environment(policy, node.path) | _ENV | {"CODEMODE_PARSER": node.parser}
+        self._bundle = _bundle(node, backend) if hasattr(os, "memfd_create") else b""
+        self.env = environment(policy, node.path) | _ENV
+        self.env |= {} if self._bundle else {"CODEMODE_PARSER": node.parser}
         self.env |= {} if policy.network == "deny" else {"CODEMODE_NETWORK": "1"}
         self.layers: tuple[str, ...] = (f"node {node.flag}",)
         self._command = [
             node.path,
             node.flag,
             *_permissions(node, policy),
-            *_HEAP,
-            *node.tuning,
-            *(() if node.has_raw_json else ("--harmony-json-parse-with-source",)),
+            *node.v8_options,
             "--v8-pool-size=2",
             "--no-warnings",
-            f"{_FOLDER}/boot.js",
         ]
 
-    def command(self, socket: int) -> list[str]:
-        return [*self._command, str(socket)]
+    def command(self, socket: int, *bundle: int) -> list[str]:
+        return [*self._command, f"{_FOLDER}/boot.js", *map(str, (socket, *bundle))]
 
+    def plain_command(self, socket: int) -> list[str]:
+        """A plain program has another guest, and none of the tuning for short runs."""
+        return [*(word for word in self._command if word not in _TUNING), f"{_FOLDER}/plain.js", str(socket)]
 
-def for_plain_program(command: list[str]) -> list[str]:
-    """A worker's `command`, with the other guest and none of the tuning for short runs."""
-    *node, _, socket = command
-    return [*(word for word in node if word not in _TUNING), f"{_FOLDER}/plain.js", socket]
+    @contextmanager
+    def open_bundle(self) -> Generator[tuple[int, ...]]:
+        """The descriptor for `command`, if there is a bundle. Each worker gets a copy of its own."""
+        if not self._bundle:
+            yield ()
+            return
+        with open(os.memfd_create("bundle"), "wb") as file:
+            file.write(self._bundle)
+            file.seek(0)
+            yield (file.fileno(),)
 
 
 def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:

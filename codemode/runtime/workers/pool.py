@@ -44,7 +44,9 @@ class Spares:
             self._trim(0)
         if not self._workers:
             self._stock(1, in_a_hurry=True)
-        return self._workers.popleft()
+        if (worker := self._workers.popleft()).state is State.STARTING:
+            self.source.hurry(worker)
+        return worker
 
     def top_up(self) -> None:
         """For runs that come faster than `restock` does."""

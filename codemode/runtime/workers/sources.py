@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from subprocess import DEVNULL
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 import sandbox
 from codemode.runtime.concurrency.threads import Threads
@@ -13,6 +14,9 @@ from codemode.runtime.workers.channel import Channel
 from codemode.runtime.workers.guests import Guest, PythonGuest
 from codemode.runtime.workers.preloads import PLAIN, TIERS, Modules
 from codemode.runtime.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from codemode.runtime.workers.node import NodeGuest
 
 
 class Source(Protocol):
@@ -29,6 +33,9 @@ class Source(Protocol):
         """Starts what its first order would otherwise wait for."""
 
     def order(self, count: int, in_a_hurry: bool) -> Iterable[Worker]: ...
+
+    def hurry(self, worker: Worker) -> None:
+        """Tells a worker that is still starting that a run waits for it."""
 
     def refresh(self) -> bool:
         """Catches up with the granted files. Says whether the workers ordered so far are out of date."""
@@ -71,6 +78,9 @@ class Forks:
                 worker.channel.close_far_ends()
         return workers
 
+    def hurry(self, worker: Worker) -> None:
+        pass
+
     def refresh(self) -> bool:
         return self._forker.refresh()
 
@@ -102,6 +112,9 @@ class WholeSandboxes:
     def start(self) -> None:
         pass
 
+    def hurry(self, worker: Worker) -> None:
+        pass
+
     def refresh(self) -> bool:
         return False
 
@@ -117,6 +130,13 @@ class WholeSandboxes:
         wait(self._living.copy())
 
 
+class NodeSandboxes(WholeSandboxes):
+    def hurry(self, worker: Worker) -> None:
+        """An empty line calls off its rehearsal, which takes far longer than it would save this run."""
+        with suppress(OSError):  # If it has died, the run finds out why.
+            os.write(worker.channel.fd, b"\n")
+
+
 def sources_for(
     guest: Guest, policy: sandbox.Policy, backend: sandbox.Backend, threads: Threads
 ) -> dict[Modules, Source]:
@@ -125,22 +145,32 @@ def sources_for(
         None if policy.working_directory == "none" else os.getcwd()
     )  # A later chdir must not move the grant.
 
-    def whole_sandboxes(command: Callable[[int], list[str]]) -> Source:
-        def start(socket: int, stdout: int, stderr: int, stdin: int = DEVNULL) -> sandbox.Process:
-            return sandbox.spawn(
-                command(socket), policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs,
-                limits=None, inherit_env=False, pass_fds=[socket], stdin=stdin, stdout=stdout, stderr=stderr,
-            )  # fmt: skip
-
-        return WholeSandboxes(start, threads, not isinstance(guest, PythonGuest))
+    def start(
+        command: Callable[..., list[str]],
+        socket: int,
+        stdout: int,
+        stderr: int,
+        stdin: int = DEVNULL,
+        others: tuple[int, ...] = (),
+    ) -> sandbox.Process:
+        return sandbox.spawn(
+            command(socket, *others), policy=policy, backend=backend, cwd=cwd, env=guest.env,
+            needs=guest.needs, limits=None, inherit_env=False, pass_fds=[socket, *others], stdin=stdin,
+            stdout=stdout, stderr=stderr,
+        )  # fmt: skip
 
     if not isinstance(guest, PythonGuest):
-        from codemode.runtime.workers.node import for_plain_program
+        node = cast("NodeGuest", guest)
 
-        plain = whole_sandboxes(lambda socket: for_plain_program(guest.command(socket)))
-        return dict.fromkeys(TIERS, whole_sandboxes(guest.command)) | {PLAIN: plain}
+        def start_node(socket: int, stdout: int, stderr: int, stdin: int) -> sandbox.Process:
+            with node.open_bundle() as bundle:
+                return start(node.command, socket, stdout, stderr, stdin, bundle)
+
+        plain = WholeSandboxes(partial(start, node.plain_command), threads, has_stdin=True)
+        return dict.fromkeys(TIERS, NodeSandboxes(start_node, threads, has_stdin=True)) | {PLAIN: plain}
     if not sandbox.can_fork(backend, policy, guest.needs, cwd):
-        return {tier: whole_sandboxes(partial(guest.command, modules=tier)) for tier in TIERS}
+        starts = {tier: partial(start, partial(guest.command, modules=tier)) for tier in TIERS}
+        return {tier: WholeSandboxes(starts[tier], threads, has_stdin=False) for tier in TIERS}
     server = partial(
         sandbox.ForkServer, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs
     )
