@@ -13,7 +13,7 @@ from codemode.judge.jobs import Jobs, breach, ending, graded
 from codemode.judge.outputs import difference
 from codemode.judge.programs import COMPILER_LIMITS, Program, succeeded
 from codemode.judge.sandboxes import Kind, tier_for
-from codemode.judge.task import MIB, BadChecker, Case, Task
+from codemode.judge.task import MIB, BadTask, Case, Task
 from codemode.judge.worker import Worker
 
 _ARRAY = b'["ndarray",'  # Only a worker with the packages can read one.
@@ -45,6 +45,12 @@ def _reported(worker: Worker, *expected: Verdict) -> tuple[Verdict, bytes]:
     return (report[0], report[1]) if report[0] in expected else ("error", report[1])
 
 
+def _check_task(worker: Worker) -> None:
+    """Raises if the worker that runs the task's own code has found that to be at fault."""
+    if (report := worker.report()) and report[0] == "bad_task":
+        raise BadTask(_words(report[1]))
+
+
 def _words(body: bytes) -> str:
     return body[:8192].decode(errors="replace")
 
@@ -70,6 +76,7 @@ def _run_apart(jobs: Jobs, task: Task) -> CaseGrade:
             job = {"role": "serve", "solution": task.solution}
             solution = workers.enter_context(jobs.started(untrusted, job, theirs.fileno(), task.limits))
         jobs.watch(solution, tests)
+        _check_task(tests)
         if passed := breach(tests):
             return graded(solution, passed[0], f"the tests' process passed a limit: {passed[1]}")
         if not (report := tests.report()):
@@ -86,6 +93,7 @@ def _run_together(jobs: Jobs, task: Task) -> CaseGrade:
     kind = Kind(tier_for(f"{task.setup}\n{task.solution}\n{task.tests}", is_tests=True))
     job = _tests_job("run_together", task) | {"solution": task.solution}
     with jobs.finished(kind, job, b"", task.limits) as worker:
+        _check_task(worker)
         verdict, body = _reported(worker, "passed", "wrong", "compile_error")
         return graded(worker, verdict, _words(body))
 
@@ -172,9 +180,8 @@ def _compare(jobs: Jobs, task: Task, given: bytes, expected: bytes, got: bytes) 
     with jobs.finished(kind, job, b"", _trusted_limits(task.limits)) as worker:
         if passed := breach(worker):
             return passed[0], f"comparing its result passed a limit: {passed[1]}"
-        if not (report := worker.report()):
+        if not worker.report():
             return "error", f"its result could not be compared: {ending(worker)}"
-        if report[0] == "bad_checker":
-            raise BadChecker(f"the checker must define check(stdin, expected, got): {_words(report[1])}")
+        _check_task(worker)
         verdict, body = _reported(worker, "passed", "wrong")
         return verdict, _words(body)

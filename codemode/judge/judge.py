@@ -70,8 +70,9 @@ class Judge:
         that fails, unless `all_cases` is set. `tolerance`, `ignore_case` and `exact_spacing` adjust the
         comparison, and `checker`, which is Python that defines `check(stdin, expected, got)`, replaces it.
 
-        A task that makes no sense raises TypeError or ValueError. A fault of the machine, such as a compiler
-        that is not installed, raises SandboxUnavailable or OSError.
+        A task that makes no sense raises TypeError or ValueError, and one whose own code fails by itself
+        raises BadTask. A fault of the machine, such as a compiler that is not installed, raises
+        SandboxUnavailable or OSError.
         """
         return self.grade_task(checked_task(task, self.limits))
 

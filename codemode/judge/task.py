@@ -20,8 +20,8 @@ _LIMIT_NAMES = tuple(field.name for field in fields(sandbox.Limits))
 _CASE_SHAPE = 'a case has "stdin" and "stdout", or "args" and "expected"'
 
 
-class BadChecker(ValueError):
-    """A task's checker cannot be loaded or called, which shows only once a sandbox has tried it."""
+class BadTask(ValueError):
+    """A task's tests, setup or checker fail by themselves, whatever the solution is. There is no grade."""
 
 
 class TaskOptions(TypedDict, total=False):

@@ -15,6 +15,10 @@ _SHARED = frozenset({
 })  # fmt: skip
 
 
+class TaskFault(Exception):
+    """Code of the task's own has failed in a way that no solution can have caused."""
+
+
 def is_shared(kind: type) -> bool:
     return kind.__module__ in _SHARED and shared(kind.__module__, kind.__name__) is kind
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import errors
 from .matching import values_match
 
 _FLOAT_ERROR, _RELATIVE_ERROR = 1e-6, 1e-7
@@ -28,7 +29,7 @@ def first_difference(
     `compares` is "values", "sets" or "presence".
     """
     names: dict[str, Any] = {"__name__": "reference"}  # Its own, or recursion would reach the solution.
-    exec(reference, names)
+    _of_reference(exec, reference, names)
     shapes = _shapes(examples, entry_point) if examples else {}
     # Each side has its own copy, so that the solution cannot change what the reference is asked.
     for number, copies in enumerate(zip(json.loads(inputs), json.loads(inputs), strict=True), 1):
@@ -43,12 +44,21 @@ def first_difference(
                 type(got) in (int, float) and abs(names["poly"](*ours, got)) <= atol,
             )
         else:
-            expected = names[entry_point](*ours)
+            expected = _of_reference(lambda given: names[entry_point](*given), ours)
             is_right = _agrees(expected, got, atol, compares)
         if not is_right:
             given = json.loads(inputs)[number - 1]
             return f"for input {number}, {given!r:.200}, expected {_shown(expected)} but got {_shown(got)}"
     return None
+
+
+def _of_reference(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise errors.TaskFault(f"the reference solution raised {errors.describe(error)}") from None
 
 
 def _shown(value: object) -> str:

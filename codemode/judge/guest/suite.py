@@ -12,6 +12,8 @@ from . import errors
 
 SETUP, TESTS = "<setup>", "<tests>"
 NO_TEST = "no test ran: the tests must assert something, or define unittest classes or test functions"
+_INDIRECT = frozenset({"globals", "locals", "vars", "dir", "eval", "exec", "__main__", "sys"})
+"""Ways to a global that do not spell its name."""
 _RAISE = opmap["RAISE_VARARGS"]
 
 
@@ -25,20 +27,30 @@ class Suite:
 
     def compile(self) -> str | None:
         """Gives the reason if that fails."""
-        try:
-            for file, source in self.sources.items():
+        for file, source in self.sources.items():
+            try:
                 self._code[file] = compile(source, file, "exec", dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError) as error:
-            return f"the tests do not compile: {errors.describe(error)}"
+            except (SyntaxError, ValueError, RecursionError) as error:
+                return f"the {file[1:-1]} cannot be compiled: {errors.describe(error)}"
         return None
 
-    def run(self, entry_point: str | None, bring_solution: Callable[[], object]) -> tuple[str, str]:
-        """The verdict and its message. `bring_solution` is called between the setup and the tests."""
+    def run(
+        self,
+        entry_point: str | None,
+        bring_solution: Callable[[], object],
+        may_blame_solution: Callable[[BaseException], bool],
+    ) -> tuple[str, str]:
+        """The verdict and its message. `bring_solution` is called between the setup and the tests.
+
+        An error for which it may not blame the solution gives `bad_task`.
+        """
+        is_set_up = False
         try:
             if any("unittest" in source for source in self.sources.values()):
                 # It would end the process. The classes are run below in any case.
                 vars(__import__("unittest"))["main"] = lambda *args, **kwargs: None
             exec(self._code[SETUP], self._names)
+            is_set_up = True
             bring_solution()
             sys.setprofile(self._notice_checks)
             self._run_statements()
@@ -48,7 +60,11 @@ class Suite:
             self._run_unittest_classes()
         except BaseException as error:
             sys.setprofile(None)
-            return self._blame(error)
+            verdict, message = self._blame(error)
+            is_fault = (verdict == "error" or not is_set_up) and not isinstance(error, MemoryError)
+            if type(error) is errors.TaskFault or (is_fault and not may_blame_solution(error)):
+                return "bad_task", f"the task's own code fails, whatever the solution: {message}"
+            return verdict, message
         return ("passed", "") if self._has_checked or self._asserts_a_constant() else ("error", NO_TEST)
 
     def _notice_checks(self, frame: FrameType, event: str, _: object) -> None:
@@ -96,6 +112,21 @@ class Suite:
     def reads(self, name: str) -> bool:
         """Whether the tests' code looks up this global name."""
         return self._stores_and_uses(name)[1]
+
+    def may_have_read(self, name: str, error: BaseException) -> bool:
+        """False only if the tests raised `error` before any code that could look up this global name."""
+        top = error.__traceback__
+        while top and top.tb_frame.f_code is not self._code[TESTS]:
+            top = top.tb_next
+        if not top:
+            return True
+        ast = __import__("ast")
+        begun = [
+            ast.parse(self.sources[SETUP]),
+            *(s for s in self._statements() if s.lineno <= top.tb_lineno),
+        ]
+        names = {node.id for tree in begun for node in ast.walk(tree) if type(node) is ast.Name}
+        return name in names or not names.isdisjoint(_INDIRECT)
 
     def _is_only_defined(self, name: str) -> bool:
         return self._stores_and_uses(name) == (True, False)

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from . import errors, values
 from .claims import WaryLink
@@ -19,6 +19,7 @@ from .reports import Job
 from .solution import compile_source, find, new_module
 from .suite import SETUP, TESTS, Suite
 
+_CHECKER = "<checker>"
 _ALIASES = {"np": "numpy", "pd": "pandas"}
 _OPEN_KINDS = (SimpleNamespace, io.StringIO, io.BytesIO, re.Pattern, re.Match)
 _UNTOUCHED = (
@@ -116,7 +117,7 @@ def _new_suite(job: Job, ask_solution: Callable[[str], Any]) -> tuple[Suite, dic
     new_module("solution").update(__getattr__=exported, __all__=[])
     suite = Suite(job["setup"], job["tests"], names)
     if problem := suite.compile():
-        job.conclude("error", problem)
+        job.conclude("bad_task", problem)
     return suite, names
 
 
@@ -127,10 +128,12 @@ def run_apart(job: Job) -> NoReturn:
         job.conclude("lost" if not reason else "error", f"the solution broke off the tests: {reason}")
 
     def look_up(name: str) -> Any:
+        sought.add(name)
         value = link.ask("find", name, False)
         looked_up.add(name)
         return value
 
+    sought: set[str] = set()
     looked_up: set[str] = set()
     link = WaryLink(job.attachment, _OPERATIONS, lose, {SETUP: job["setup"], TESTS: job["tests"]})
     entry_point = job["entry_point"]
@@ -148,10 +151,19 @@ def run_apart(job: Job) -> NoReturn:
             link.ask("forward_warnings")
             link.calls -= 1  # That was not the tests' doing.
         if entry_point:
+            sought.add(entry_point)
             names[entry_point] = found[entry_point] = link.ask("find", entry_point, True)
 
+    def may_blame_solution(error: BaseException) -> bool:
+        """It must be true if the solution can have had a part, or a wrong one could escape its grade."""
+        if link.calls or sought - found.keys():
+            return True
+        return bool(found) and not isinstance(error, ImportError) and suite.may_have_read(entry_point, error)
+
     found: dict[str, Any] = {}
-    verdict, message = suite.run(entry_point, bring_solution)
+    verdict, message = suite.run(entry_point, bring_solution, may_blame_solution)
+    if verdict == "bad_task":
+        job.conclude(verdict, message)
     if verdict == "passed" and not link.calls:
         if names.get(entry_point) is not found.get(entry_point):
             job.conclude("error", f"the tests define {entry_point} themselves, and never call the solution's")
@@ -171,13 +183,20 @@ def run_together(job: Job) -> NoReturn:
     def undefined(name: str) -> NoReturn:
         raise NameError(f"name {name!r} is not defined")
 
-    code, entry_point = compile_source(job["solution"], job.conclude), job["entry_point"]
     suite, names = _new_suite(job, undefined)
+    code, entry_point = compile_source(job["solution"], job.conclude), job["entry_point"]
     sys.modules["solution"] = sys.modules["__main__"]
     fallback = names["__builtins__"]
     defined: set[str] = set()
+    has_begun = False
+
+    def may_blame_solution(error: BaseException) -> bool:
+        lacks_module = isinstance(error, ModuleNotFoundError) and not errors.last_line(error, errors.SOLUTION)
+        return has_begun and not lacks_module
 
     def bring_solution() -> None:
+        nonlocal has_begun
+        has_begun = True
         names.pop(entry_point, None)
         # The real built-ins let the tests patch them, as in `patch("builtins.open")`.
         names.update(__name__="solution", __builtins__=vars(builtins))
@@ -193,7 +212,7 @@ def run_together(job: Job) -> NoReturn:
         if entry_point:
             names[entry_point] = find(names, entry_point, True)
 
-    verdict, message = suite.run(entry_point, bring_solution)
+    verdict, message = suite.run(entry_point, bring_solution, may_blame_solution)
     # The tests may also reach what it defined through its module, or as the argument of `check`.
     ways = {*defined, "solution", "globals", *([entry_point, "check"] if entry_point else [])}
     is_used = defined and not ways.isdisjoint(re.findall(r"\w+", f"{job['setup']} {job['tests']}"))
@@ -204,7 +223,7 @@ def _load_checker(job: Job) -> Callable[..., Any]:
     """It is loaded before the result is read, so that no solution can make it look broken."""
     names = new_module("checker")
     try:
-        exec(compile(job["checker"], "<checker>", "exec", dont_inherit=True), names)
+        exec(compile(job["checker"], _CHECKER, "exec", dont_inherit=True), names)
         check: Callable[..., Any] = find(names, "check", False)
         if not (
             type(check) is FunctionType
@@ -216,7 +235,9 @@ def _load_checker(job: Job) -> Callable[..., Any]:
     except MemoryError:
         raise
     except BaseException as error:
-        job.conclude("bad_checker", errors.describe(error))
+        job.conclude(
+            "bad_task", f"the checker must define check(stdin, expected, got): {errors.describe(error)}"
+        )
     return check
 
 
@@ -233,11 +254,35 @@ def compare(job: Job) -> NoReturn:
         job.conclude(
             *("passed", "") if is_right else ("wrong", f"expected {expected!r:.200}, got {got!r:.200}")
         )
+    answer = _ask_checker(check, given, expected, got)
+    if not isinstance(answer, _Fault):
+        job.conclude(*("passed", "") if answer == 1 else ("wrong", f"the checker returned {answer}"))
+    # Malformed output makes most checkers raise. One that does just the same on the right output is broken.
+    # A blank may stand in for an output that only the checker knows, and then it shows nothing.
+    given, expected, right = (values.loads(job[name]) for name in ("given", "expected", "expected"))
+    is_blank = right is None or (isinstance(right, str) and not right.strip())
+    if (answer.is_slip or not is_blank) and answer == _ask_checker(
+        _load_checker(job), given, expected, right
+    ):
+        job.conclude("bad_task", f"{answer.message}, even for the expected output")
+    job.conclude(answer.verdict, answer.message)
+
+
+class _Fault(NamedTuple):
+    verdict: str
+    message: str
+    is_slip: bool = False
+    """Whether it lacks a name or a module, which no output can excuse."""
+
+
+def _ask_checker(check: Callable[..., Any], *arguments: Any) -> int | _Fault | None:
     try:
-        answer = check(given, expected, got)
-    except BaseException as error:  # Malformed output makes most checkers raise.
-        job.conclude("wrong", f"the checker raised {errors.describe(error)}")
+        answer = check(*arguments)
+    except BaseException as error:
+        place = errors.last_line(error, _CHECKER)
+        message = f"the checker raised {errors.describe(error)}{f' at its line {place[1]}' if place else ''}"
+        return _Fault("wrong", message, type(error) is NameError or isinstance(error, ImportError))
     # A message or a pair would be true whatever it said.
-    if not isinstance(answer := values.loads(values.dumps(answer)), int | None):
-        job.conclude("error", f"the checker must return True or False, not {answer!r:.200}")
-    job.conclude(*("passed", "") if answer == 1 else ("wrong", f"the checker returned {answer}"))
+    if isinstance(answer := values.loads(values.dumps(answer)), int | None):
+        return answer
+    return _Fault("error", f"the checker must return True or False, not a {type(answer).__name__}")

@@ -254,7 +254,7 @@ def _find_strays(root: int) -> Generator[None, None, dict[str, tuple[int, int, i
         is_granted = info.st_dev != folder.st_dev
         return path != HOME and (path == WORK or is_hidden or is_private or is_granted)
 
-    found = {}
+    found: dict[str, tuple[int, int, int]] = {}
     for count, entry in enumerate(tree.walk(root, ".", skips_caches=True, skips=is_no_stray), 1):
         if entry and stat.S_ISREG(entry.info.st_mode) and len(found) < _MAX_NAMED:
             top, _, rest = entry.path.partition("/")

@@ -32,6 +32,12 @@ class AuditLog:
 
     def __init__(self, path: str | os.PathLike[str], policy: sandbox.Policy) -> None:
         self.path = Path(path).expanduser().absolute()
+        self.check_hidden_under(policy)
+        self._sessions: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+        self.append(b"")
+
+    def check_hidden_under(self, policy: sandbox.Policy) -> None:
+        """Raises ValueError if a sandbox with this policy could read or change the log."""
         for folder in (*policy.write, *(["."] if policy.working_directory == "write" else [])):
             granted = Path(folder).resolve()
             if any(path.resolve().is_relative_to(granted) for path in (self.path, *self.path.parents)):
@@ -45,14 +51,16 @@ class AuditLog:
                     f"scripts may read {granted}, so they could read other runs in the audit log "
                     f"{self.path}; keep the log somewhere else"
                 )
-        self._sessions: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
-        self.append(b"")
 
     def __call__(self, subject: Subject) -> Observer:
         session = (
             self._sessions.setdefault(subject.session, secrets.token_hex(16)) if subject.session else None
         )
         return _Entries(self, subject, session)
+
+    def write(self, event: str, run: str, **fields: Any) -> None:
+        # It is all ASCII, so it is safe to show in a terminal.
+        self.append(f"{json.dumps(_record(event, run, **fields))}\n".encode())
 
     def append(self, line: pieces.Bytes) -> None:
         try:
@@ -66,6 +74,11 @@ class AuditLog:
                 f"cannot write the audit log {self.path}: {error.strerror or error}. "
                 "Nothing runs until it can be written"
             ) from error
+
+
+def _record(event: str, run: str, **fields: Any) -> dict[str, Any]:
+    time = datetime.now(UTC).isoformat(timespec="microseconds")
+    return {"version": FORMAT_VERSION, "time": time, "event": event, "run": run, **fields}
 
 
 def _append(fd: int, line: pieces.Bytes) -> None:
@@ -130,7 +143,7 @@ class _Entries(Observer):
 
     def _write_call(self, call: Call, decision: str | None) -> None:
         if len(call.encoded_arguments) > pieces.LARGE:
-            outline = self._record("call", call=call.id, tool=call.tool, decision=decision)
+            outline = _record("call", self._run, call=call.id, tool=call.tool, decision=decision)
             line = bytearray(json.dumps(outline)[:-1].encode() + b', "arguments": ')
             for text in pieces.decode(call.outline()["arguments"]):
                 line += (
@@ -142,10 +155,5 @@ class _Entries(Observer):
         arguments = call.to_dict()["arguments"]
         self._write("call", call=call.id, tool=call.tool, arguments=arguments, decision=decision)
 
-    def _record(self, event: str, **fields: Any) -> dict[str, Any]:
-        time = datetime.now(UTC).isoformat(timespec="microseconds")
-        return {"version": FORMAT_VERSION, "time": time, "event": event, "run": self._run, **fields}
-
     def _write(self, event: str, **fields: Any) -> None:
-        record = self._record(event, **fields)
-        self._log.append(f"{json.dumps(record)}\n".encode())  # all ASCII, so it is safe to show in a terminal
+        self._log.write(event, self._run, **fields)

@@ -10,7 +10,7 @@ from typing import Any
 
 from codemode.judge import Judge, LanguageUnavailable
 from codemode.judge.problems import Problem
-from codemode.judge.task import BadChecker, checked_task
+from codemode.judge.task import BadTask, checked_task
 from codemode.service.batch import settings
 from codemode.service.batch.files import Input
 from codemode.service.batch.lines import BadLine, Finished, Line, Outcome, parse_line
@@ -97,7 +97,7 @@ class _Grader:
             return BadLine(line.number, f"{error!s:.500}")
         try:
             grade = self._judge.grade_task(task)
-        except (BadChecker, LanguageUnavailable) as error:  # The line is graded when the batch is run again.
+        except (BadTask, LanguageUnavailable) as error:  # The line is graded when the batch is run again.
             return BadLine(line.number, f"{error!s:.500}")
         members = labels | grade.to_dict()
         del members["format"]  # The batch writes it.

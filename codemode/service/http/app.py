@@ -81,7 +81,7 @@ class App:
             Route("/v1/sessions/{id}", self._close_session, methods=["DELETE"]),
             Route("/v1/sessions/{id}/reset", self._reset_session, methods=["POST"]),
             *Files(self._sessions, self.admission, cm.policy).routes(),
-            *Judging(self._judge, cm.limits, self.admission).routes(),
+            *Judging(self._judge, cm, self.admission).routes(),
             Route("/mcp", self._mcp),
             Route("/healthz", self._health),
             Route("/metrics", self._report_metrics),

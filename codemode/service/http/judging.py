@@ -1,10 +1,12 @@
 """`POST /v1/judge`, and SandboxFusion's `POST /run_code`. Their requests queue, and are not refused."""
 
 import logging
+import os
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import anyio
 import msgspec
@@ -16,20 +18,24 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import sandbox
-from codemode import CodeMode, Limits
-from codemode.judge import Judge, LanguageUnavailable
+from codemode import CodeMode
+from codemode.judge import Grade, Judge, LanguageUnavailable
 from codemode.judge.fusion import RunCodeResponse, run_code
 from codemode.judge.grading import grade
+from codemode.judge.jobs import Jobs
 from codemode.judge.languages import language_named
-from codemode.judge.task import MIB, BadChecker, as_bytes, checked_task, full_limits
+from codemode.judge.task import MIB, BadTask, as_bytes, checked_task, full_limits
 from codemode.runtime.files.content import checked_files
 from codemode.runtime.json_options import Base64, decode_file
+from codemode.runtime.observers import status_of
+from codemode.runtime.observers.audit import AuditLog
 from codemode.service.http.admission import Admission
 from codemode.service.http.lifetimes import cancelled_on_departure
 from codemode.service.http.messages import Strict, blaming_the_client, read, reply
 
 HEARTBEAT_SECONDS = 3
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+T = TypeVar("T", Grade, RunCodeResponse)
 _log = logging.getLogger("codemode")
 
 
@@ -74,10 +80,13 @@ def judge_like(cm: CodeMode) -> Judge:
 
 
 class Judging:
-    """The routes of `judge`. No request gets limits above `ceiling`."""
+    """The routes of `judge`. They keep to the limits of `cm`, and write to its audit log."""
 
-    def __init__(self, judge: Judge, ceiling: Limits, admission: Admission) -> None:
-        self._judge, self._ceiling, self._admission = judge, ceiling, admission
+    def __init__(self, judge: Judge, cm: CodeMode, admission: Admission) -> None:
+        self._judge, self._ceiling, self._admission = judge, cm.limits, admission
+        self._audit_logs = [observer for observer in cm.observers if isinstance(observer, AuditLog)]
+        for log in self._audit_logs:
+            log.check_hidden_under(judge.policy)
 
     def routes(self) -> list[Route]:
         return [
@@ -90,6 +99,29 @@ class Judging:
         lowered = self._ceiling.lowered(**vars(limits))
         return replace(limits, **{name: getattr(lowered, name) for name in vars(limits)})
 
+    async def _on_record(self, work: Callable[[Jobs], T], limits: sandbox.Limits, **subject: object) -> T:
+        """Does `work` in its turn, between two records in the audit log."""
+        run, policy = secrets.token_hex(16), vars(self._judge.policy)
+        for log in self._audit_logs:
+            log.write("judge_started", run, pid=os.getpid(), **subject, policy=policy, limits=vars(limits))
+        ending: dict[str, object] = {}
+        try:
+            outcome = await self._judge.in_turn(work)
+            ending = {
+                "status": outcome.verdict if isinstance(outcome, Grade) else outcome.status,
+                "error": None,
+            }
+            return outcome
+        except BaseException as error:
+            ending = {
+                "status": status_of(error),
+                "error": {"type": type(error).__name__, "message": str(error)},
+            }
+            raise
+        finally:
+            for log in self._audit_logs:
+                log.write("judge_ended", run, **ending)
+
     async def _ping(self, request: Request) -> Response:
         self._admission.check_open()
         return reply("pong")
@@ -99,13 +131,15 @@ class Judging:
         labels = {} if (id := options.pop("id")) is None else {"id": id}
         with blaming_the_client():
             task = checked_task(options, self._judge.limits)
-        work = partial(grade, task=replace(task, limits=self._capped(task.limits)))
+        task = replace(task, limits=self._capped(task.limits))
+        subject = {"route": "/v1/judge", "language": task.language, "script": task.solution}
+        subject |= {name: options[name] for name in ("setup", "tests", "checker", "together")}
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
             with self._admission.without_bound():
                 try:
-                    outcome = await self._judge.in_turn(work)
-                except BadChecker as error:
+                    outcome = await self._on_record(partial(grade, task=task), task.limits, **subject)
+                except BadTask as error:
                     raise HTTPException(400, str(error)) from None
                 except LanguageUnavailable as error:
                     raise HTTPException(503, _unavailable(task.language, error)) from None
@@ -124,15 +158,17 @@ class Judging:
         with blaming_the_client():
             given = {path: decode_file(path, text) for path, text in order.files.items() if text is not None}
             files = {path: as_bytes(data) for path, data in checked_files(given, self._judge.policy).items()}
+        limits = self._capped(full_limits(named))
+        subject = {"route": "/run_code", "language": language, "script": order.code}
+        sizes = {path: len(data) for path, data in files.items()}
         work = partial(
             run_code, language=language, code=order.code, stdin=as_bytes(order.stdin or ""), files=files,
-            fetch_files=order.fetch_files, compile_timeout=order.compile_timeout,
-            limits=self._capped(full_limits(named)),
+            fetch_files=order.fetch_files, compile_timeout=order.compile_timeout, limits=limits,
         )  # fmt: skip
 
         async def run() -> RunCodeResponse:
             try:
-                return await self._judge.in_turn(work)
+                return await self._on_record(work, limits, **subject, files=sizes)
             except LanguageUnavailable as error:
                 return RunCodeResponse("SandboxError", _unavailable(language, error))
             except (sandbox.SandboxUnavailable, OSError) as error:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from codemode.judge import LANGUAGES, Judge, LanguageUnavailable
+from codemode.judge import LANGUAGES, BadTask, Judge, LanguageUnavailable
 from codemode.judge.languages import TABLE, find_toolchain
 from tests.conftest import require
 
@@ -110,8 +110,9 @@ def test_python_programs_end_as_python_would_end_them(judge, solution):
         ),
         ("1", "1", {"checker": "def check(i, e, g): return False"}, False),
         ("1", "x", {"checker": "def check(i, e, g): return int(g) == 1"}, False),
-        ("1", "2", {"checker": "def check(i, e, g): return False, 'differs'"}, False),
-        ("1", "2", {"checker": "def check(i, e, g): exit(0)"}, False),
+        ("1", "2", {"checker": "def check(i, e, g): return e == g or (False, 'differs')"}, False),
+        ("1", "2", {"checker": "def check(i, e, g): return e == g or exit(0)"}, False),
+        ("", "", {"checker": "def check(i, e, g): return int(g) > 0"}, False),
     ],
 )
 def test_outputs_are_compared_by_tokens(judge, expected, got, options, passes):
@@ -119,6 +120,21 @@ def test_outputs_are_compared_by_tokens(judge, expected, got, options, passes):
         judge.grade_sync(solution=ECHO, cases=[{"stdin": got, "stdout": expected}], **options).passed
         is passes
     )
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("return g == expectd", ""),
+        ("return int(g) / 0", "1"),
+        ("return True, 'same'", "1"),
+        ("return (", "1"),
+    ],
+)
+def test_a_checker_that_fails_by_itself_gives_no_grade(judge, body, expected):
+    cases = [{"stdin": "2", "stdout": expected}]
+    with pytest.raises(BadTask, match="the checker"):
+        judge.grade_sync(solution=ECHO, cases=cases, checker=f"def check(i, e, g): {body}")
 
 
 @pytest.mark.parametrize(

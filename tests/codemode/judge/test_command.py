@@ -8,6 +8,7 @@ import sys
 import human_eval.data
 import pytest
 
+from codemode.judge import BadTask
 from codemode.judge.problems import Problem
 from codemode.service.batch.grades import Scores
 
@@ -99,6 +100,12 @@ LISTED = {"task_id": 1, "code": "def sum(a, b): ...", "test_list": ["assert sum(
 )
 def test_problems_of_evalplus_and_mbpp(judge, problem, sample, verdict):
     assert judge.grade_sync(**Problem(problem).task(sample)).verdict == verdict
+
+
+def test_a_reference_that_fails_is_no_fault_of_the_sample(judge):
+    task = Problem(PLUS | {"canonical_solution": "    return 1 / 0"}).task({"completion": "    return 1"})
+    with pytest.raises(BadTask, match="reference solution raised ZeroDivisionError"):
+        judge.grade_sync(**task)
 
 
 def test_pass_at_k_is_the_unbiased_estimate():

@@ -3,12 +3,16 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx2 as httpx
 import pytest
+from starlette.testclient import TestClient
 
+from codemode import CodeMode
+from codemode.service.http import create_app
 from codemode.service.http.judging import HEARTBEAT_SECONDS
-from tests.codemode.service.serving import TOKEN, serving
+from tests.codemode.service.serving import AUTH, TOKEN, serving
 
 ADD = {"solution": "def add(a, b): return a + b", "tests": "assert add(1, 2) == 3"}
 
@@ -84,3 +88,22 @@ def test_a_long_wait_is_not_silent(server):
     order = {"code": f"import time; time.sleep({HEARTBEAT_SECONDS + 0.3})", "language": "python"}
     text = server.post("/run_code", json=order).text
     assert text.startswith(" ") and json.loads(text)["status"] == "Success"
+
+
+def test_both_routes_are_in_the_audit_log_and_stop_without_it(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    order = {"code": "print(1)", "language": "python"}
+    cm = CodeMode(audit_log=folder / "log")
+    with TestClient(create_app(cm, token=TOKEN), headers=AUTH) as client, closing(cm):
+        client.post("/v1/judge", json=ADD)
+        assert client.post("/v1/judge", json={**ADD, "tests": "("}).status_code == 400
+        client.post("/run_code", json=order)
+        records = [json.loads(line) for line in (folder / "log").read_text().splitlines()]
+        folder.rename(tmp_path / "moved")
+        assert client.post("/v1/judge", json=ADD).status_code == 503
+        assert client.post("/run_code", json=order).json()["status"] == "SandboxError"
+    started, ended = records[::2], records[1::2]
+    assert [each["script"] for each in started] == [ADD["solution"], ADD["solution"], "print(1)"]
+    assert [each["status"] for each in ended] == ["passed", "failed", "Success"]
+    assert [each["run"] for each in started] == [each["run"] for each in ended]
+    assert started[0]["tests"] == ADD["tests"]

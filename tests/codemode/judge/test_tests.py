@@ -2,6 +2,8 @@
 
 import pytest
 
+from codemode.judge import BadTask
+
 ADD = "def add(a, b): return a + b"
 SAME = "def same(x): return x"
 LIKE_PLAIN_PYTHON = {
@@ -176,8 +178,6 @@ def test_each_style_of_test_is_run(judge, tests):
         "def assertion(got): assert got == 3\nfailures = add(1, 2) != 3",
         "assert add\ndef check(candidate):\n    assert candidate(1, 2) == 4",
         "import sys\nsys.exit(0)\nassert add(1, 2) == 3",
-        "def test_add(fixture):\n    assert add(1, 2) == 3",
-        "assert add(1, 2) ==",
         UNITTEST + " pass",
         UNITTEST + " @unittest.skip('')\n def test_a(self): self.assertTrue(add)",
         UNITTEST + " def test_a(self): self.skipTest('')",
@@ -186,6 +186,36 @@ def test_each_style_of_test_is_run(judge, tests):
 def test_a_grade_with_no_test_is_not_a_pass(judge, tests):
     grade = judge.grade_sync(solution=ADD, tests=tests)
     assert not grade.passed and not grade and grade.message
+
+
+@pytest.mark.parametrize(
+    ("task", "said"),
+    [
+        ({"tests": "assert add(1, 2) =="}, "tests cannot be compiled"),
+        ({"setup": "def helper(", "together": True}, "setup cannot be compiled"),
+        ({"setup": "1 / 0", "entry_point": "add"}, "line 1 of the setup"),
+        ({"setup": "assert False", "together": True}, "line 1 of the setup"),
+        ({"tests": "import no_such\nassert add(1, 2) == 3", "together": True}, "no_such"),
+        ({"tests": "def check(f):\n import no_such\n assert f(1, 2)", "entry_point": "add"}, "no_such"),
+        (
+            {"tests": "three = int('x')\nassert add(1, 2) == three", "entry_point": "add"},
+            "line 1 of the tests",
+        ),
+        ({"tests": "def test_add(fixture):\n assert add(1, 2) == 3"}, "fixture"),
+    ],
+)
+def test_a_task_that_fails_by_itself_gets_no_grade(judge, task, said):
+    with pytest.raises(BadTask, match=said):
+        judge.grade_sync(**{"solution": ADD, "tests": "assert add(1, 2) == 3"} | task)
+
+
+@pytest.mark.parametrize("options", [{}, {"entry_point": "add"}])
+@pytest.mark.parametrize("tests", ["assert add(1, 2) == 3", "def test_it(): assert 1 / add(1, 2)"])
+@pytest.mark.parametrize(
+    "solution", ["", "add = 5", "import no_such", "def add(a, b): import no_such", "add = int"]
+)
+def test_a_solution_cannot_pass_its_fault_off_as_the_tasks(judge, solution, tests, options):
+    assert judge.grade_sync(solution=solution, tests=tests, **options).verdict == "error"
 
 
 @pytest.mark.parametrize(
@@ -234,7 +264,8 @@ def test_a_failure_on_plain_data_does_not_suggest_running_together(judge):
 def test_the_entry_point_outranks_the_setup_and_the_built_ins(judge):
     task = {"solution": "def sum(a, b): return a + b\ndef helper(): return 0", "setup": "helper = lambda: 3"}
     assert judge.grade_sync(**task, tests="assert sum(1, 2) == helper()", entry_point="sum").passed
-    assert judge.grade_sync(**task, tests="assert sum(1, 2) == helper()").verdict == "error"
+    with pytest.raises(BadTask, match="TypeError"):  # That is the built-in.
+        judge.grade_sync(**task, tests="assert sum(1, 2) == helper()")
     assert judge.grade_sync(**task, tests="assert helper() == 0", entry_point="helper").passed
     assert not judge.grade_sync(**task, tests="def sum(): return 1\nassert sum()", entry_point="sum").passed
 
