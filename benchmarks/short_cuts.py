@@ -17,6 +17,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 ROWS = [{"id": n, "region": f"r{n % 50}", "amount": n * 0.5} for n in range(50_000)]
 CALLS = "for i in range({}):\n    await tools.echo(v=i)"
+GATHER = "import asyncio\nawait asyncio.gather(*[tools.sync_echo(v=i) for i in range(1000)])"
 NODE_CALLS = "for (let i = 0; i < {}; i++) await tools.echo({{v: i}})"
 
 
@@ -33,6 +34,8 @@ WORKLOADS = {
     "back to back": Workload("1+1", 7, runs=100),
     "10 calls": Workload(CALLS.format(10), 40),
     "1,000 calls": Workload(CALLS.format(1000), 11),
+    "1,000 gathered": Workload(GATHER, 9),
+    "50,000 rows out": Workload("[{'id': n, 'region': 'north', 'amount': n / 2} for n in range(50_000)]", 7),
     "50,000 rows": Workload("len(await tools.rows())", 9),
     "Node, back to back": Workload("1+1", 5, runs=15, language="javascript"),
     "Node, 10 calls": Workload(NODE_CALLS.format(10), 9, language="javascript"),
@@ -52,6 +55,8 @@ SHORT_CUTS = {
         "1,000 calls",
         {"runtime/drivers.py": "async def _turn_in_new_tasks(run, tasks): tasks.has_started_one = False"},
     ),
+    "relay": ("1,000 gathered", {"runtime/calls/replies.py": "Replies.encode_if_small = lambda *_: None"}),
+    "plain-data": ("50,000 rows out", {"guest/values.py": "_MANY_ITEMS = 2**60"}),
     "parts": ("50,000 rows", NO_PARTS),
     "node-parts": ("Node, 50,000 rows", NO_PARTS),
     "node-rehearsal": ("Node, 10 calls", {"guest/node/rehearsal.js": "module.exports.rehearse = () => {};"}),
@@ -65,6 +70,10 @@ async def echo(v: int) -> int:
     return v
 
 
+def sync_echo(v: int) -> int:
+    return v
+
+
 async def rows() -> list[dict]:
     return ROWS
 
@@ -74,7 +83,7 @@ async def serve(folder: str, workload: Workload) -> None:
     sys.path.insert(0, folder)
     from codemode import CodeMode
 
-    async with CodeMode([echo, rows], language=workload.language) as cm:
+    async with CodeMode([echo, sync_echo, rows], language=workload.language) as cm:
         for _ in sys.stdin:
             began = time.perf_counter()
             for _ in range(workload.runs):

@@ -46,9 +46,8 @@ class Bridge:
         self.sending = allocate_lock()  # a thread that held it is not here to release it
         self.waiting.clear()
 
-    def request(self, message: Message, on_reply: Callable[[Message], object]) -> int:
-        """Sends `message` under a new id."""
-        body = encode(message)
+    def request(self, message: bytes, on_reply: Callable[[Message], object]) -> int:
+        """Sends `message`, which is a JSON object, under a new id."""
         with self.sending:
             if not self.is_open:
                 raise RuntimeError(
@@ -56,10 +55,10 @@ class Bridge:
                 )
             number = self.last_id = self.last_id + 1
             self.waiting[number] = on_reply
-            self._write_all(b'{"id":%d,%b\n' % (number, body[1:]))
+            self._write_all(b'{"id":%d,%b\n' % (number, message[1:]))
         return number
 
-    def exchange(self, message: Message) -> Any:
+    def exchange(self, message: bytes) -> Any:
         replies: list[Message] = []
         self.request(message, replies.append)
         self.wait(replies.__len__)
@@ -67,8 +66,9 @@ class Bridge:
             raise as_exception(replies[0]["error"])
         return replies[0]["value"]
 
-    def ask(self, helper: str, *args: Any) -> Any:
-        return self.exchange({"type": "helper", "name": helper, "args": [pack(arg) for arg in args]})
+    def ask(self, helper: str, *args: Any, describe: Callable[[Any], str] | None = None) -> Any:
+        packed = [pack(arg, describe) for arg in args]
+        return self.exchange(encode({"type": "helper", "name": helper, "args": packed}))
 
     def cancel(self, number: int) -> None:
         """Tells the host not to start this call. If it has started, it goes on."""

@@ -9,6 +9,7 @@ from _thread import get_ident
 from .errors import ToolError
 from .failures import Slip
 from .values import pack
+from .wire import encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
     from .bridge import Bridge
     from .loops import Link
-    from .reader import Message
 
     Origin = tuple[str, str, int, bool]
     """A call's tool, the script and line that made it, and whether that was on the main thread."""
@@ -98,13 +98,14 @@ class Caller:
         notes = [f"{note} ({count:,} times)" if count > 1 else note for note, count in counts]
         if len(notes) > _MAX_NOTES:
             left_out = sum(count for _, count in counts[_MAX_NOTES - 1 :])
-            notes[_MAX_NOTES - 1 :] = [f"{left_out:,} more calls or tasks were cancelled."]
+            notes[_MAX_NOTES - 1 :] = [f"{left_out:,} more notes of these kinds are left out."]
         return [note.encode(errors="replace").decode() for note in notes]
 
     def call(self, tool: str, args: Any, kwargs: Any) -> Any:
-        message = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}
+        fields = {"type": "tool_call", "tool": tool, "kwargs": pack(kwargs)}
         if args:
-            message["args"] = pack(list(args))
+            fields["args"] = pack(list(args))
+        message = encode(fields)
         frame: Any = sys._getframe(2)
         while frame and (filename := frame.f_code.co_filename) not in self.is_async:
             frame = frame.f_back
@@ -192,7 +193,7 @@ class Call:
 
     __slots__ = ("__weakref__", "_caller", "_message", "_origin", "_steps")
 
-    def __init__(self, caller: Caller, message: Message, origin: Origin) -> None:
+    def __init__(self, caller: Caller, message: bytes, origin: Origin) -> None:
         self._caller, self._message = caller, message
         self._steps: Generator[Any, Any, Any] | None = None
         self._origin = caller.unsent[id(self)] = origin

@@ -6,7 +6,7 @@ import builtins
 import io
 
 from .figures import render
-from .values import pack
+from .values import safe_repr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Helpers:
     def text(self, value: Any) -> None:
         """Prints a string as it is, and anything else as JSON."""
         if not isinstance(value, str):
-            value = self._bridge.exchange({"type": "helper", "name": "show", "args": [pack(value, True)]})
+            value = self._bridge.ask("show", value, describe=safe_repr)
         print(value)
 
     def image(self, source: Any) -> None:

@@ -26,7 +26,7 @@ class Link:
         self._is_look_due = False
         loop.add_reader(caller.bridge.fd, caller.bridge.receive)
 
-    def send(self, message: Message) -> Reply:
+    def send(self, message: bytes) -> Reply:
         bridge, reply = self.caller.bridge, Reply(loop=self.loop)
         reply.link = self
         number = reply.number = bridge.request(message, reply.deliver)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from _json import scanstring
 from binascii import a2b_base64, b2a_base64
+from gc import get_referents
 
 from .forms import usual_form as usual_form
 
@@ -20,12 +21,18 @@ MAX_EXACT_INTEGER = 2**53 - 1  # the largest that every JSON reader keeps whole
 MAX_COLLIDING_KEYS = 1000
 SAME_KEYS = "two keys of one dict have the same JSON form; give them distinct string keys"
 COLLIDING_KEYS = "too many keys of one dict share a hash; use string keys"
+_PLAIN_KINDS = frozenset((dict, list, tuple, str, int, float, bool, type(None)))
+_MANY_ITEMS = 32  # Fewer are packed sooner one by one.
+_MOST_CHECKED = 2**21  # A cycle has no last level, and each can be larger than the one before.
 
 
 def pack(
-    value: Any, lenient: bool = False, convert: Convert = usual_form, parents: tuple[int, ...] = ()
+    value: Any, describe: Convert | None = None, convert: Convert = usual_form, parents: tuple[int, ...] = ()
 ) -> Any:
-    """`value` as plain JSON data. What has no such form raises, or if `lenient` becomes its repr."""
+    """`value` as plain JSON data. What has no such form raises, or else becomes what `describe` gives for it.
+
+    The result may share parts with `value`, so write it out at once.
+    """
     kind = type(value)
     if kind is str:
         return value if value.isascii() else _pack_text(value)
@@ -40,8 +47,8 @@ def pack(
 
     identity = id(value)
     if identity in parents:
-        if lenient:
-            return pack(_safe_repr(value))
+        if describe:
+            return pack(describe(value))
         raise ValueError(f"a {kind.__name__} that holds itself cannot be sent; break the cycle")
     if len(parents) >= MAX_DEPTH:
         raise ValueError(f"data nested more than {MAX_DEPTH} deep cannot be sent; flatten it")
@@ -49,21 +56,56 @@ def pack(
         try:
             value = convert(value)
         except TypeError:
-            if not lenient:
+            if not describe:
                 raise
-            value = _safe_repr(value)
+            value = describe(value)
         if type(value) is not dict and type(value) is not list:
-            return pack(value, lenient, convert, (*parents, identity))
+            return pack(value, describe, convert, (*parents, identity))
 
+    if len(value) >= _MANY_ITEMS and _is_plain(value, MAX_DEPTH - len(parents)):
+        return value
     parents += (identity,)
     if type(value) is list:
-        return [pack(item, lenient, convert, parents) for item in value]
+        return [pack(item, describe, convert, parents) for item in value]
     packed = {}
     for key, item in value.items():
         if type(key) is not str or key == TAG or not (key.isascii() or _pack_text(key) is key):
-            return _pack_map(value, lenient, convert, (*parents, identity))
-        packed[key] = pack(item, lenient, convert, parents)
+            return _pack_map(value, describe, convert, (*parents, identity))
+        packed[key] = pack(item, describe, convert, parents)
     return packed
+
+
+def _is_plain(container: Any, most_depth: int) -> bool:
+    """Whether it needs no packing. It is checked a level at a time, with no call for each value."""
+    level, room = [container], _MOST_CHECKED
+    for _ in range(most_depth // 2):  # A tuple counts twice in `pack`.
+        kinds = set(map(type, level))
+        if not kinds <= _PLAIN_KINDS:
+            return False
+        dicts, lists, tuples, texts, integers, floats = (
+            _of_kind(kind, level, kinds) for kind in (dict, list, tuple, str, int, float)
+        )
+        keys = set().union(*dicts)
+        if TAG in keys or not set(map(type, keys)) <= {str}:
+            return False
+        if type(pack("".join(texts) + "".join(keys))) is not str:
+            return False
+        if integers and max(max(integers), -min(integers)) > MAX_EXACT_INTEGER:
+            return False
+        if (total := sum(floats)) - total != 0:
+            return False
+        if not (containers := dicts + lists + tuples):
+            return True
+        if (room := room - sum(map(len, containers))) < 0:
+            return False
+        level = get_referents(*containers)  # This leaves out the keys of a dict that has only strings.
+    return False
+
+
+def _of_kind(kind: type, items: list[Any], kinds: set[type]) -> list[Any]:
+    if kind not in kinds:
+        return []
+    return items if len(kinds) == 1 else [item for item in items if type(item) is kind]
 
 
 def _pack_text(text: str) -> Any:
@@ -77,15 +119,17 @@ def _pack_text(text: str) -> Any:
     return text
 
 
-def _pack_map(mapping: dict[Any, Any], lenient: bool, convert: Convert, parents: tuple[int, ...]) -> Any:
+def _pack_map(
+    mapping: dict[Any, Any], describe: Convert | None, convert: Convert, parents: tuple[int, ...]
+) -> Any:
     flat: list[Any] = []
     for key, item in mapping.items():
-        packed = pack(key, lenient, convert, parents)
+        packed = pack(key, describe, convert, parents)
         if _holds_mapping(packed):
-            if not lenient:
+            if not describe:
                 raise TypeError(f"a {type(key).__name__} cannot be sent as a key; use a string or a number")
-            packed = pack(_safe_repr(key))
-        flat += packed, pack(item, lenient, convert, parents)
+            packed = pack(describe(key))
+        flat += packed, pack(item, describe, convert, parents)
     were_converted = not set(map(type, mapping)) <= {str, int, float, bytes}
     if were_converted and len(set(map(repr, flat[::2]))) < len(mapping):
         raise ValueError(SAME_KEYS)
@@ -98,7 +142,7 @@ def _holds_mapping(packed: Any) -> bool:
     return type(packed) is dict and packed.get(TAG, "map") == "map"
 
 
-def _safe_repr(value: object) -> str:
+def safe_repr(value: object) -> str:
     try:
         return repr(value)
     except Exception:

@@ -55,7 +55,7 @@ def _count_values(packed: Any) -> int:
         level = [
             item
             for parent in level
-            if type(parent) in (list, dict)
+            if type(parent) in (list, tuple, dict)
             for item in (parent.values() if type(parent) is dict else parent)
         ]
     return count

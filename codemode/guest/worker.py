@@ -23,7 +23,7 @@ from .plain import run_plain
 from .position import current_line
 from .sketch import sketch
 from .toplevel import TopLevel
-from .values import pack, usual_form
+from .values import pack, safe_repr, usual_form
 from .wire import encode
 
 TYPE_CHECKING = False
@@ -150,10 +150,17 @@ class Worker:
             if not request["last"]:
                 modules["matplotlib.pyplot"].close("all")  # as in a notebook, each run starts a new figure
         if value is not None:
-            return b',"value":' + encode(pack(value, True, lambda item: _form_of(item, script)))
+            return b',"value":' + encode(pack(value, self._describe, lambda item: _form_of(item, script)))
         if not has_exited and (names := script.assigned()):
-            return b',"assigned":' + encode(pack(sketch(names, namespace), True))
+            return b',"assigned":' + encode(pack(sketch(names, namespace), safe_repr))
         return b""
+
+    def _describe(self, part: Any) -> str:
+        """A last line may give any object by chance, as a plot's does, and that is no reason to fail."""
+        self._caller.note(
+            f"The value shows a {type(part).__name__:.100} as its repr, since that is not data."
+        )
+        return safe_repr(part)
 
     def _compile(self, request: Message, namespace: dict[str, Any]) -> Script:
         filename = self._filename = f"<script {len(self._sources) + 1}>" if self._sources else "<script>"

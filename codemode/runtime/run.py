@@ -201,12 +201,12 @@ class Run:
                     if events != select.POLLOUT:
                         self._read_messages()
                 elif fd == channel.doorbell:
-                    os.read(fd, READ_BYTES)
+                    channel.answer_doorbell()
                 else:
                     self._read_output(fd)
             if worker.state is State.EXITING and not self._chore:
                 self._see_to_exit()
-            elif not self._done and self._has_work():
+            elif worker.state is State.RUNNING and not (self._done or worker.stop_reason):
                 self._work()
         except ProtocolError as error:
             worker.stop("protocol", str(error))

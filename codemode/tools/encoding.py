@@ -31,6 +31,14 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
     non-finite floats as null and knows nothing of keys that look like a tag.
     """
     option = _ONLY_EXACT_TYPES | orjson.OPT_STRICT_INTEGER if doubles_only else _ONLY_EXACT_TYPES
+    try:
+        encoded = orjson.dumps(value, None, option)
+    except TypeError:
+        return _convert_and_encode(value, option, convert)
+    return encoded if _is_exact(encoded, value) else orjson.dumps(pack(value))
+
+
+def _convert_and_encode(value: Any, option: int, convert: Callable[[Any], Any]) -> bytes:
     forms: dict[int, tuple[object, Any]] = {}
 
     def convert_once(item: object) -> Any:
@@ -40,14 +48,16 @@ def encode(value: Any, *, doubles_only: bool = False, convert: Callable[[Any], A
 
     try:
         encoded = orjson.dumps(value, convert_once, option)
-        if not is_tagged(encoded) and not (
-            encoded.find(b"null") >= 0
-            and _may_hold_non_finite([value, *(form for _, form in forms.values())] if forms else value)
-        ):
+        if _is_exact(encoded, [value, *(form for _, form in forms.values())]):
             return encoded
     except TypeError:
         pass
-    return orjson.dumps(pack(value, False, convert_once))
+    return orjson.dumps(pack(value, None, convert_once))
+
+
+def _is_exact(encoded: bytes, value: Any) -> bool:
+    """Whether what orjson wrote for `value` would be read back as that."""
+    return not (is_tagged(encoded) or (encoded.find(b"null") >= 0 and _may_hold_non_finite(value)))
 
 
 def encode_inputs(inputs: Mapping[str, Any], doubles_only: bool = False) -> bytes:

@@ -351,3 +351,51 @@ def test_a_call_that_follows_quick_ones_can_wait_and_be_cancelled(cm, drive):
     script = "for n in range(9): await tools.echo(n)\nawait tools.nap(0.01)\nawait tools.nap(30)"
     result = drive(cm, script, limits=Limits(timeout=0.5))
     assert (result.status, [call.status for call in result.calls]) == ("timeout", ["ok"] * 10 + ["unknown"])
+
+
+def test_sync_calls_in_a_row_are_each_made_once_and_in_order(cm, drive):
+    made = []
+
+    def save(n: int):
+        made.append(n)
+        if n % 7 == 3:
+            raise ValueError(f"no {n}")
+        return object() if n % 11 == 5 else [n] * (3000 if n % 13 == 0 else 1)
+
+    script = """
+import asyncio
+found = await asyncio.gather(*[tools.save(n) for n in range(200)], return_exceptions=True)
+[each[0] if type(each) is list else None for each in found]
+"""
+    result = drive(cm, script, tools=[save])
+    assert made == list(range(200))
+    assert result.value == [None if n % 7 == 3 or n % 11 == 5 else n for n in made]
+
+
+def test_no_sync_call_starts_once_its_run_has_reported_it_as_never_started(cm):
+    made, go_on, went_on = [], threading.Event(), threading.Event()
+
+    def save(n: int):
+        made.append(n)
+        if n == 5:
+            go_on.wait(30)
+        if n > 5:
+            went_on.set()
+
+    def end_the_run(event):
+        if event.type == "output":
+            raise ZeroDivisionError
+
+    script = """
+import asyncio
+calls = asyncio.gather(*[tools.save(n) for n in range(20)])
+while await tools.count() < 6:
+    pass
+print("stop")
+await calls
+"""
+    count = Tool("count", handler=lambda _: len(made), inline=True)
+    with pytest.raises(ZeroDivisionError):
+        cm.run_sync(script, tools=[save, count], on_event=end_the_run)
+    go_on.set()
+    assert not went_on.wait(0.2) and made == [0, 1, 2, 3, 4, 5]

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
 from codemode import CodeMode, Image
+from codemode.guest import wire
 from codemode.guest.values import pack
 from codemode.tools import encoding
 
@@ -189,7 +190,7 @@ def test_the_fast_path_agrees_with_the_slow_however_types_are_nested(value, doub
     ],
 )
 def test_what_a_dict_cannot_hold_is_an_error_even_as_the_value(value, problem):
-    for send in (encoding.encode, lambda value: pack(value, True)):
+    for send in (encoding.encode, lambda value: pack(value, repr)):
         with pytest.raises(ValueError, match=problem):
             send(value)
 
@@ -247,3 +248,49 @@ def _returning(value):
         return value
 
     return make
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        *(
+            1,
+            None,
+            "é",
+            (1, (2,)),
+            {"a": {"b": []}},
+            2**53,
+            -(2**53),
+            INF,
+            NAN,
+            "\ud800",
+            b"a",
+            {1: 2},
+            {True: 2},
+        ),
+        *({"$tag": "int", "v": "0x1"}, {"\ud800": 1}, {2, 1}, OrderedDict(a=1), np.float64(1.5), dt.date.min),
+        *(enum.IntEnum("Size", "big").big, {enum.StrEnum("Key", "n").n: 1}),
+    ],
+    ids=ascii,
+)
+def test_a_long_list_is_packed_as_its_items_are(odd):
+    for items in ([0.5] * 50 + [odd], [{"n": 1}] * 50 + [{"n": [odd]}], [odd] * 50):
+        assert wire.encode(pack(items)) == wire.encode([pack(item) for item in items])
+
+
+def test_a_long_list_may_not_hold_itself_or_nest_too_deep():
+    items, deep = [0] * 50, []
+    items += [items] * 50
+    for _ in range(200):
+        deep = [deep]
+    with pytest.raises(ValueError, match="holds itself"):
+        pack(items)
+    with pytest.raises(ValueError, match="nested more than"):
+        pack([deep] * 50)
+
+
+def test_text_says_when_the_value_has_a_repr_in_place_of_data(cm):
+    result = cm.run_sync("{'a': [map(str, 'ab'), map(str, 'cd')]}")
+    assert result.ok and result.value["a"][0].startswith("<map object")
+    assert "The value shows a map as its repr, since that is not data. (2 times)" in result.text
+    assert cm.run_sync("{'a': [1]}").notes == []

@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from codemode.runtime.calls.checkpoints import Checkpoints
 from codemode.runtime.calls.replay import Replay
-from codemode.runtime.calls.replies import Replies, encode_error, message_of
+from codemode.runtime.calls.replies import Replies, Reply, encode_error, message_of
 from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, WAIT, Job, Step, reserve, run_hook, same
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
@@ -32,7 +32,6 @@ from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, u
 from codemode.tools import encoding, pieces, progress
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Pause, Refused
-from codemode.tools.images import Image
 from codemode.tools.outcomes import may_have_acted
 from codemode.tools.tool import OutcomeUnknown, Place, Tool
 
@@ -123,8 +122,8 @@ class Calls:
 
     def admit(self, message: ToolCall) -> Job | Literal["tool_calls", "ledger"]:
         """Enters a call in the ledger, or names the limit that this would pass."""
-        limits = self._limits
-        self._argument_bytes += len(message.kwargs) + len(message.args) + len(message.tool) + _ENTRY_BYTES
+        limits, size = self._limits, len(message.kwargs) + len(message.args)
+        self._argument_bytes += size + len(message.tool) + _ENTRY_BYTES
         if limits.tool_calls is not None and len(self.ledger) >= limits.tool_calls:
             return "tool_calls"
         if limits.ledger is not None and self._argument_bytes > limits.ledger:
@@ -133,7 +132,7 @@ class Calls:
         call = Call(len(self.ledger) + 1, tool.name if tool else message.tool, b"{}")
         self.ledger.append(call)
         self._unread[call] = message
-        values = message.most_values()
+        values = message.most_values() if size > _BRIEF_BYTES else 0
         return Job(message.id, call, self._perform(message, call, values), values)
 
     def _perform(self, message: ToolCall, call: Call, most_values: int) -> Steps:
@@ -197,8 +196,11 @@ class Calls:
             assert checkpoints
             yield reserve(tool.place)  # Else a crash would leave in doubt all the calls that only queued.
             yield from checkpoints.save(call, is_starting=True)
-        current = self.run_id, call
-        result, failure = yield Step("tool", tool.place, _serving, (current, handler, checked), tool.function)
+        current, replies = (self.run_id, call), self._replies
+        encode = None if gate.after else replies.encode_if_small
+        result, failure = yield Step(
+            "tool", tool.place, _serving, (current, handler, checked), tool.function, encode
+        )
         if isinstance(result, Awaitable):  # A plain function may hand back a coroutine.
             result, failure = yield Step("tool", Place.LOOP, _serving, (current, same, result), tool.function)
         if failure is not None:
@@ -212,8 +214,7 @@ class Calls:
             if gate.after:
                 rewritten = yield from _consult("hook", gate.after, call, result)
                 result = result if rewritten is None else rewritten
-            replies = self._replies
-            encoded, images = replies.encode(result) if must_save else replies.send_value(number, result)
+            reply = replies.encode(result) if must_save else replies.send_value(number, result)
         except _Paused:
             late = Refused(
                 f"{tool.name} completed, and it is too late for the host's `after` hook to pause it"
@@ -224,10 +225,10 @@ class Calls:
         except Exception as error:
             problem = TypeError(f"{tool.name} completed, but its result is of no use: {message_of(error)}")
             return (yield from self._fail(number, call, problem, "error"))
-        self._succeed(call, encoded, images, "ok")
+        self._succeed(call, reply, "ok")
         if checkpoints and must_save:
             yield from checkpoints.save(call)
-            replies.send_encoded(number, encoded, images)
+            replies.send(number, reply)
         return None
 
     def _pass_gate(self, tool: Tool, call: Call, checked: Arguments) -> Steps:
@@ -289,8 +290,8 @@ class Calls:
     def _repeat_answer(self, number: int, call: Call, earlier: Call) -> None:
         call.took_effect, call.was_replayed, call.ended = earlier.took_effect, True, earlier.ended
         if earlier.encoded_result is not None:
-            self._replies.send_encoded(number, earlier.encoded_result, earlier.images)
-            self._succeed(call, earlier.encoded_result, earlier.images, "replayed")
+            self._replies.send(number, reply := Reply(earlier.encoded_result, earlier.images))
+            self._succeed(call, reply, "replayed")
         else:
             assert earlier.encoded_error
             call.error, call.encoded_error, call.was_dropped = earlier.error, earlier.encoded_error, False
@@ -306,10 +307,10 @@ class Calls:
             self._result_bytes += len(encoded)
         return has_room
 
-    def _succeed(self, call: Call, encoded: bytes, images: Sequence[Image], status: CallStatus) -> None:
-        if self._has_room(encoded):
+    def _succeed(self, call: Call, reply: Reply, status: CallStatus) -> None:
+        if self._has_room(encoded := reply.encoded):
             call.encoded_result = encoded if len(encoded) > 4096 else bytes(memoryview(encoded))  # unpadded
-            call.images = images
+            call.images = reply.images
         call.error, call.was_dropped = None, False
         self._settle(call, status)
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from codemode.runtime.calls.replies import MAX_IMAGES, Replies
+from codemode.runtime.calls.replies import MAX_IMAGES, Replies, Reply
 from codemode.runtime.limits import MIB
 from codemode.runtime.rendering import body_of
 from codemode.runtime.request import Request
@@ -82,7 +82,7 @@ class Helpers:
         return body_of(self._session.last_cut)
 
     def _show(self, question: Helper) -> Iterator[object]:
-        self._replies.send_encoded(question.id, (yield from question.show()), ())
+        self._replies.send(question.id, Reply((yield from question.show())))
 
     def _all_tools(self) -> list[dict[str, str]]:
         return [{"name": tool.name, "description": tool.description} for tool in self._catalogue]

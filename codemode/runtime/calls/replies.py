@@ -3,9 +3,11 @@
 import builtins
 import marshal
 from binascii import b2a_base64
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
+import msgspec
 import orjson
 
 from codemode.guest.values import usual_form
@@ -19,7 +21,15 @@ MAX_IMAGES = 20
 _MAX_ERROR = 20_000
 _LEAST_PART = 1000  # items
 _MOST_PARTS = 16
+_SMALL_BYTES = 2**16
 _MARSHAL_VERSION = 4  # The worker may be another Python, and every one since 3.4 reads this.
+
+
+class Reply(msgspec.Struct, gc=False):
+    """A value as it stood when it was encoded, with the images in it."""
+
+    encoded: bytes
+    images: Sequence[Image] = ()
 
 
 class Replies:
@@ -29,7 +39,6 @@ class Replies:
         self.images: dict[bytes, Image] = {}
         self.images_left_out = 0
         self._channel, self._doubles_only = channel, language != "python"
-        self._found: dict[bytes, Image] = {}  # in the value that is being sent
 
     def waker(self) -> Callable[[], None]:
         """A function by which any thread can wake the run."""
@@ -42,42 +51,53 @@ class Replies:
             self.images[image.data] = image
         return has_room
 
-    def send_value(self, number: int, value: Any) -> tuple[bytes, Sequence[Image]]:
-        """Gives the value's encoding and its images. If this raises, the request is still to be answered."""
+    def send_value(self, number: int, value: Any) -> Reply:
+        """If this raises, the request is still to be answered."""
         if type(value) is list and len(value) > 2 * _LEAST_PART:
-            self._found.clear()
-            encoded = self._send_in_parts(number, value)
-            images: Sequence[Image] = tuple(self._found.values())
-            self.send_encoded(number, b"[]", images)
-        else:
-            encoded, images = self.encode(value)
-            self.send_encoded(number, encoded, images)
-        return encoded, images
+            return self._send_in_parts(number, value)
+        self.send(number, reply := self.encode(value))
+        return reply
 
-    def encode(self, value: Any) -> tuple[bytes, Sequence[Image]]:
-        self._found.clear()
-        return self._encode(value, MAX_MESSAGE_TO_WORKER), tuple(self._found.values())
+    def encode(self, value: Any, room: int = MAX_MESSAGE_TO_WORKER) -> Reply:
+        """Any thread may call this."""
+        if type(value) is Reply:
+            return value
+        images: dict[bytes, Image] = {}
+        encoded = encoding.encode(value, doubles_only=self._doubles_only, convert=partial(_form_of, images))
+        if len(encoded) > room:
+            raise ValueError("it is more than 256 MiB; ask for less at a time")
+        return Reply(encoded, tuple(images.values()) if images else ())
 
-    def _send_in_parts(self, number: int, items: list[Any]) -> bytes:
+    def encode_if_small(self, value: Any) -> Reply | None:
+        """For a tool's result that can wait, encoded, for its turn to be sent. A larger one may raise."""
+        if isinstance(value, Awaitable) or (type(value) is list and len(value) > 2 * _LEAST_PART):
+            return None
+        return self.encode(value, _SMALL_BYTES)
+
+    def _send_in_parts(self, number: int, items: list[Any]) -> Reply:
         """So that the worker decodes the first while we encode the rest."""
         items = items.copy()  # other threads run while we write
         size, room = max(_LEAST_PART, len(items) // _MOST_PARTS), MAX_MESSAGE_TO_WORKER
         pieces: list[bytes | memoryview] = []
+        images: dict[bytes, Image] = {}
         for start in range(0, len(items), size):
-            part = self._encode(items[start : start + size], room)
-            room -= len(part)
+            reply = self.encode(items[start : start + size], room)
+            room -= len(part := reply.encoded)
+            images |= {image.data: image for image in reply.images}
             if self._doubles_only or encoding.is_tagged(part):
                 self._channel.send(b'{"type":"part","id":%d,"value":' % number, part, b"}\n")
             else:
                 self._channel.send(b'{"type":"part","id":%d,"marshal":"' % number, _marshal(part), b'"}\n')
             self._channel.flush()
             pieces += b"," if pieces else b"[", memoryview(part)[1:-1]
-        return b"".join((*pieces, b"]"))
+        self.send(number, reply := Reply(b"[]", tuple(images.values())))
+        self._channel.flush()
+        return Reply(b"".join((*pieces, b"]")), reply.images)
 
-    def send_encoded(self, number: int, encoded: bytes, images: Sequence[Image]) -> None:
-        for image in images:
+    def send(self, number: int, reply: Reply) -> None:
+        for image in reply.images:
             self.images_left_out += not self.show(image)
-        self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, encoded, b"}\n")
+        self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, reply.encoded, b"}\n")
 
     def send_error(self, number: int, error: BaseException) -> None:
         self.send_encoded_error(number, encode_error(error, message_of(error)))
@@ -85,16 +105,11 @@ class Replies:
     def send_encoded_error(self, number: int, encoded: bytes) -> None:
         self._channel.send(b'{"type":"tool_result","id":%d,"error":' % number, encoded, b"}\n")
 
-    def _encode(self, value: Any, room: int) -> bytes:
-        encoded = encoding.encode(value, doubles_only=self._doubles_only, convert=self._convert)
-        if len(encoded) > room:
-            raise ValueError("it is more than 256 MiB; ask for less at a time")
-        return encoded
 
-    def _convert(self, value: Any) -> Any:
-        if isinstance(value, Image):
-            self._found[value.data] = value
-        return usual_form(value)
+def _form_of(images: dict[bytes, Image], value: Any) -> Any:
+    if isinstance(value, Image):
+        images[value.data] = value
+    return usual_form(value)
 
 
 def _marshal(encoded: bytes) -> bytes:

@@ -1,21 +1,25 @@
 """Runs the steps of a run's calls, each in its place and within the limits on how many run at once.
 
-All of its state belongs to the run's own thread. Other threads only post outcomes and ring the doorbell.
+All of its state belongs to the run's own thread. Other threads post outcomes and ring the doorbell, and
+the one that runs sync tools may take the next that waits.
 """
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+import msgspec
 
 from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Cancel, Outcome, TaskRunner
 from codemode.runtime.limits import MIB
 from codemode.runtime.result import Call
 from codemode.runtime.workers.pool import Pool
-from codemode.runtime.workers.worker import Worker
+from codemode.runtime.workers.worker import State, Worker
 from codemode.tools.tool import Place, is_async
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further step starts
@@ -28,7 +32,7 @@ CANCELLED = RuntimeError("the script cancelled it before it started")
 Role = Literal["hook", "approver", "checkpoint", "tool", "reserve", "wait"]
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, frozen=True):
     """A piece of the user's code that a call has to run."""
 
     role: Role
@@ -37,6 +41,8 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
     as_written: Callable[..., Any]
     """The user's own function, which shows what kind of event loop it needs."""
+    encode: Callable[[Any], object] | None = None
+    """Gives a stand-in for its result that no later call can change, or else None."""
 
 
 def same(awaitable: Any) -> Any:
@@ -59,32 +65,21 @@ def run_hook(role: Role, hook: Callable[..., Any], *args: Any) -> Generator[Step
     return answer, error
 
 
-class Job:
+class Job(msgspec.Struct, eq=False):
     """One call on its way through its steps."""
 
-    __slots__ = (
-        "call",
-        "interrupt",
-        "is_cancelled",
-        "number",
-        "queues",
-        "reserved",
-        "step",
-        "steps",
-        "values",
-        "wanted",
-    )
-    step: Step
-    queues: tuple["_Queue", ...]
+    number: int
+    call: Call
+    steps: Generator[Step, Outcome, None]
+    values: int
+    step: Step = WAIT
+    queues: tuple["_Queue", ...] = ()
     """Those in which its step needs a place, in order."""
-    wanted: int
+    wanted: int = 0
     """How many of those places it still lacks."""
-
-    def __init__(self, number: int, call: Call, steps: Generator[Step, Outcome, None], values: int) -> None:
-        self.number, self.call, self.steps = number, call, steps
-        self.values, self.is_cancelled = values, False
-        self.interrupt: Cancel | None = None
-        self.reserved: tuple[_Queue, ...] = ()
+    reserved: tuple["_Queue", ...] = ()
+    is_cancelled: bool = False
+    interrupt: Cancel | None = None
 
 
 class _Queue:
@@ -120,6 +115,7 @@ class Scheduler:
         self._posted: deque[tuple[Job, Outcome]] = deque()
         self._woken: deque[Job] = deque()
         self._fault: BaseException | None = None
+        self._closing = threading.Lock()  # No thread may start a tool once the run has given its account.
 
     def go_on(self, tasks: TaskRunner | None) -> None:
         """After a pause, for what may be another caller."""
@@ -166,7 +162,7 @@ class Scheduler:
         while self._posted:
             self._finish_step(*self._posted.popleft())
         until = time.monotonic() + SLICE_SECONDS
-        while (line := self._next_in_line()) and not self._worker.stop_reason:
+        while line := self._next_in_line():
             job = line.popleft()
             if line is self._new:
                 self._values += job.values
@@ -175,7 +171,9 @@ class Scheduler:
                 self._advance(job, None)
             else:
                 self._start_step(job)
-            if time.monotonic() > until:
+            if not (self._new or self._unblocked or self._woken):
+                return
+            if time.monotonic() > until or self._worker.stop_reason:
                 return
 
     def _advance(self, job: Job, outcome: Outcome | None) -> None:
@@ -210,8 +208,8 @@ class Scheduler:
             if not queue.free:
                 return queue.waiting.append(job)
             queue.free -= 1
-        role, place, function, args, as_written = job.step
-        call = job.call
+        step, call = job.step, job.call
+        role, place, function, args = step.role, step.place, step.function, step.args
         if role == "approver":
             self.approvals += 1
             self._worker.pause_clock()
@@ -221,7 +219,7 @@ class Scheduler:
         if call.was_dropped and (job.is_cancelled or self._worker.stop_reason) and role != "checkpoint":
             return self._posted.append((job, (None, CANCELLED)))
         if role == "tool":
-            call.status, call.error, call.was_dropped = "unknown", None, False
+            call.begin()
         context = self._context.copy()
         if place is Place.LOOP and self._tasks:
             job.interrupt = self._tasks.start(context, function, args, partial(self._finish_task, job))
@@ -230,7 +228,7 @@ class Scheduler:
         else:
             self._worker.channel.open_doorbell()
             if place is Place.LOOP or place is Place.BACKGROUND:
-                loop = self._pool.loops.loop_for(as_written)
+                loop = self._pool.loops.loop_for(step.as_written)
                 job.interrupt = loop.start(context, function, args, partial(self._post, job))
             else:
                 self._pool.threads.start(self._call_on_thread, job, context)
@@ -268,7 +266,28 @@ class Scheduler:
             self._worker.channel.ring()
 
     def _call_on_thread(self, job: Job, context: Context) -> Callable[[], None]:
-        return partial(self._post, job, _call(context, job.step.function, job.step.args))
+        """Goes on to the sync tools that wait behind this one, since a hand-over costs more than most do."""
+        while True:
+            outcome = _call(context, job.step.function, job.step.args)
+            if self._serial_tools in job.queues and self._serial_tools.waiting and outcome[1] is None:
+                encoded = job.step.encode and _call(context, job.step.encode, outcome[:1])[0]
+                if encoded and (following := self._pass_place_on(job)):
+                    self._post(job, (encoded, None))
+                    job, context = following, self._context.copy()
+                    continue
+            return partial(self._post, job, outcome)
+
+    def _pass_place_on(self, job: Job) -> Job | None:
+        """Only the holder of the serial place takes from its queue, so the holder's thread can."""
+        worker, following = self._worker, self._serial_tools.waiting[0]
+        with self._closing:
+            is_wanted = self._jobs and following.step.role == "tool" and not following.is_cancelled
+            is_served = worker.state is State.RUNNING and worker.channel.backlog < MAX_BACKLOG
+            if not (is_wanted and is_served) or worker.stop_reason:
+                return None
+            job.queues = (self._tools,)
+            following.call.begin()
+            return self._serial_tools.waiting.popleft()
 
     def _post(self, job: Job, outcome: Outcome) -> None:
         self._posted.append((job, outcome))
@@ -276,7 +295,8 @@ class Scheduler:
 
     def close(self) -> None:
         """Drops what has not started. A thread cannot be stopped, so its outcome stays unknown."""
-        jobs, self._jobs = self._jobs, {}
+        with self._closing:
+            jobs, self._jobs = self._jobs, {}
         for job in jobs.values():
             if job.interrupt:
                 job.interrupt()

@@ -92,6 +92,10 @@ class Call:
         """On a counter that goes on through resumes: when it was first asked, when it first ended, and when
         this run answered or paused it."""
 
+    def begin(self) -> None:
+        """Marks that its tool has started, so that from now on it may have taken effect."""
+        self.status, self.error, self.was_dropped = "unknown", None, False
+
     @property
     def arguments(self) -> dict[str, Any]:
         """The arguments by name, as a new copy."""

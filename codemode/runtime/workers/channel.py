@@ -47,6 +47,7 @@ class Channel:
         self.is_closed = False
         self.is_broken = False
         """Whether the worker went without reading all that was sent."""
+        self._is_ringing = False
         self._outbox: deque[bytes | memoryview] = deque()
         self._lock = threading.Lock()  # other threads ring and hang up, and must never hit a reused number
         self._selector: selectors.BaseSelector | None = None
@@ -61,17 +62,21 @@ class Channel:
             os.close(self.far_ends.pop())
 
     def send(self, head: bytes, body: bytes, tail: bytes) -> None:
-        self.backlog += len(head) + len(body) + len(tail)
         if len(body) < READ_BYTES:
-            self._outbox.append(head + body + tail)
+            self._outbox.append(line := head + body + tail)
+            self.backlog += len(line)
         else:
             self._outbox += head, body, tail
+            self.backlog += len(head) + len(body) + len(tail)
 
     def flush(self) -> None:
         outbox = self._outbox
         while outbox:
             try:
-                sent = os.writev(self.fd, list(islice(outbox, _PARTS_PER_WRITE)))
+                if len(outbox) == 1:
+                    sent = os.write(self.fd, outbox[0])
+                else:
+                    sent = os.writev(self.fd, list(islice(outbox, _PARTS_PER_WRITE)))
             except BlockingIOError:
                 if self._interest.get(self.fd) == select.POLLIN:
                     self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LARGE_BUFFER)
@@ -115,18 +120,20 @@ class Channel:
         if self.doorbell < 0:
             doorbell, self._button = os.pipe()
             self._fds += doorbell, self._button
-            os.set_blocking(self._button, False)
             self.doorbell = doorbell
             self._watch(self.doorbell, select.POLLIN)
 
     def ring(self) -> None:
         """Wakes whoever waits on this channel. Any thread may."""
         with self._lock:
-            try:
-                if self.doorbell >= 0 and not self.is_closed:
-                    os.write(self._button, b"\0")
-            except BlockingIOError:  # it is ringing already
-                pass
+            if self.doorbell >= 0 and not (self._is_ringing or self.is_closed):
+                self._is_ringing = True
+                os.write(self._button, b"\0")
+
+    def answer_doorbell(self) -> None:
+        """Call it before looking for what the ring was about."""
+        os.read(self.doorbell, 1)
+        self._is_ringing = False
 
     def hang_up(self, _: object = None) -> None:
         """Makes the socket read as ended, and wakes whoever has seen that already. Any thread may."""

@@ -39,9 +39,7 @@ class ToolCall(Message, tag="tool_call"):
     args: msgspec.Raw = ABSENT
 
     def most_values(self) -> int:
-        """An upper bound on the values in its arguments, or 0 where they are too few to matter."""
-        if len(self.kwargs) + len(self.args) < 4096:
-            return 0
+        """An upper bound on the values in its arguments."""
         return sum(map(b"".join((self.kwargs, self.args)).count, (b",", b"[", b"{")))
 
 
@@ -124,25 +122,26 @@ class Decoder:
             if len(self._partial) > MAX_MESSAGE_BYTES:
                 raise ProtocolError("a message of more than 16 MiB")
         messages = []
-        for line in lines:
-            if line:
-                messages.append(_parse(line))
+        try:
+            for line in lines:
+                if len(line) > _MAX_WIRE_DEPTH:
+                    messages.append(_parse_long(line))
+                elif line:
+                    messages.append(_decode(line))
+        except ValueError as error:
+            raise ProtocolError(f"a malformed message ({error!s:.200})") from None
         return messages
 
 
-def _parse(line: bytes) -> Message:
-    if is_long := len(line) > _MAX_WIRE_DEPTH:
-        _check_size(line)
-    try:
-        message: Message = _decode(line)
-    except ValueError as error:
-        raise ProtocolError(f"a malformed message ({error!s:.200})") from None
+def _parse_long(line: bytes) -> Message:
+    _check_size(line)
+    message: Message = _decode(line)
     # A request may have to wait, and its raw fields are views that would keep the line's padding too.
-    if is_long and isinstance(message, ToolCall | Helper):
+    if isinstance(message, ToolCall | Helper):
         message.args = message.args.copy()
         if isinstance(message, ToolCall):
             message.kwargs = message.kwargs.copy()
-    elif is_long and isinstance(message, Done) and len(message.assigned) > _MAX_SKETCH_BYTES:
+    elif isinstance(message, Done) and len(message.assigned) > _MAX_SKETCH_BYTES:
         message.assigned = ABSENT  # Nobody asked for it, so it is not worth decoding.
     return message
 
