@@ -10,9 +10,9 @@ import sandbox
 from codemode.judge.grade import CaseGrade, Grade, Verdict
 from codemode.judge.guest import values
 from codemode.judge.jobs import Jobs, breach, ending, graded
+from codemode.judge.kinds import Kind, tier_for
 from codemode.judge.outputs import difference
 from codemode.judge.programs import COMPILER_LIMITS, Program, succeeded
-from codemode.judge.sandboxes import Kind, tier_for
 from codemode.judge.task import MIB, BadTask, Case, Task
 from codemode.judge.worker import Worker
 

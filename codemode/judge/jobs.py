@@ -9,7 +9,8 @@ from typing import Any
 
 import sandbox
 from codemode.judge.grade import CaseGrade, Verdict
-from codemode.judge.sandboxes import Kind, Sandboxes
+from codemode.judge.kinds import Kind
+from codemode.judge.sandboxes import Sandboxes
 from codemode.judge.worker import Worker, watch
 from codemode.runtime.files.stdin import sealed_copy
 from codemode.tools.large_values import finish

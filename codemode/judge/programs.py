@@ -10,8 +10,8 @@ import sandbox
 from codemode.guest.folder import WORK
 from codemode.judge.go_cache import go_cache
 from codemode.judge.jobs import Jobs
+from codemode.judge.kinds import Kind, tier_for
 from codemode.judge.languages import OUT, TABLE, LanguageUnavailable, find_toolchain, java_main
-from codemode.judge.sandboxes import Kind, tier_for
 from codemode.judge.task import MIB, as_bytes
 from codemode.judge.worker import Worker
 from codemode.runtime.files import tree

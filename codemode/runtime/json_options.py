@@ -33,7 +33,6 @@ class JsonOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     files: dict[str, Base64] | None = None
     stdin: str | None = None
-    plain: bool = False
     limits: JsonLimits | None = None
 
     def run_options(self, ceiling: Limits, only_named: bool = False) -> RunOptions:
@@ -48,8 +47,6 @@ class JsonOptions(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             options["files"] = {name: decode_file(name, text) for name, text in self.files.items()}
         if self.stdin is not None:
             options["stdin"] = self.stdin
-        if self.plain:
-            options["plain"] = True
         if self.limits:
             asked = {k: v for k, v in msgspec.structs.asdict(self.limits).items() if v is not None}
             lowered = ceiling.lowered(**asked)

@@ -47,6 +47,7 @@ class _Task(JsonOptions):
     id: Any
     script: str
     inputs: dict[str, Any] | None = None
+    plain: bool = False
     metadata: Any = None
 
 
@@ -72,7 +73,7 @@ class _Pool:
             return BadLine(line.number, "it is nested too deeply")
         except ValueError as error:
             return BadLine(line.number, f"{error!s:.500}")
-        options["inputs"] = task.inputs
+        options["inputs"], options["plain"] = task.inputs, task.plain
         if self._has_tools and not task.plain:
             options["resume"], options["checkpoint"] = line.ledger or None, checkpoint
         try:

@@ -118,18 +118,19 @@ class App:
             given = order.run_options(self._cm.limits)
             if order.inputs:
                 encoding.encode_inputs(order.inputs)
-                given["inputs"] = order.inputs
 
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
-            return runner.run(order.script, **given, **options)
+            return runner.run(order.script, inputs=order.inputs, plain=order.plain, **given, **options)
 
         return cancelled_on_departure(partial(self._fulfil, order, perform))
 
     async def _call_tool(self, request: Request) -> ASGIApp:
         order = read(request, ToolCallRequest)
+        with blaming_the_client():
+            given = order.run_options(self._cm.limits)
 
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
-            return runner.tool(mode=self._mode).call(order.arguments, **options)
+            return runner.tool(mode=self._mode).call(order.arguments, **given, **options)
 
         return cancelled_on_departure(partial(self._fulfil, order, perform))
 

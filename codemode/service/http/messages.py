@@ -36,40 +36,35 @@ class ClientTool(Strict):
 ClientTools = Annotated[tuple[ClientTool, ...], Meta(max_length=MAX_CLIENT_TOOLS)]
 
 
-_Session = Annotated[str | None, Meta(description="The id of the session to run in.")]
-_Tools = Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")]
-_Stream = Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")]
-_Pause = Annotated[bool, Meta(description="Pause at a call that needs approval, and reply with a `ledger`.")]
-_Resume = Annotated[str | None, Meta(description="The `ledger` of an earlier result, to go on from.")]
-_Answers = Annotated[
-    dict[str, bool], Meta(description="Whether each pending call is approved, by `pause_id`.")
-]
+class Order(JsonOptions, kw_only=True):
+    """What the two requests that run a script have in common."""
+
+    session: Annotated[str | None, Meta(description="The id of the session to run in.")] = None
+    tools: Annotated[ClientTools, Meta(description="The client's own tools. They need `stream`.")] = ()
+    stream: Annotated[bool, Meta(description="Reply with events as JSON lines, and the result last.")] = False
+    pause: Annotated[bool, Meta(description="Pause at a call that needs approval, and give a `ledger`.")] = (
+        False
+    )
+    resume: Annotated[str | None, Meta(description="The `ledger` of an earlier result, to go on from.")] = (
+        None
+    )
+    answers: Annotated[
+        dict[str, bool], Meta(description="Whether each pending call is approved, by `pause_id`.")
+    ] = msgspec.field(default_factory=dict)
 
 
-class RunRequest(JsonOptions, kw_only=True):
+class RunRequest(Order, kw_only=True):
     """Each of `limits` applies where it is stricter than the server's, and is in seconds or bytes."""
 
     script: Annotated[str, Meta(examples=["1 + 1"])]
     inputs: Annotated[dict[str, Any] | None, Meta(description="Each becomes a global variable.")] = None
-    session: _Session = None
-    tools: _Tools = ()
-    stream: _Stream = False
-    pause: _Pause = False
-    resume: _Resume = None
-    answers: _Answers = msgspec.field(default_factory=dict)
+    plain: bool = False
 
 
-class ToolCallRequest(Strict, kw_only=True):
+class ToolCallRequest(Order, kw_only=True):
+    """A model's call to the tool. The other fields are as for a run."""
+
     arguments: Annotated[dict[str, Any] | str, Meta(description="As the model gave them.")]
-    session: _Session = None
-    tools: _Tools = ()
-    stream: _Stream = False
-    pause: _Pause = False
-    resume: _Resume = None
-    answers: _Answers = msgspec.field(default_factory=dict)
-
-
-Order = RunRequest | ToolCallRequest
 
 
 class ToolRequest(Strict):

@@ -180,3 +180,10 @@ def test_a_file_of_100_mib_goes_in_and_out_while_the_servers_memory_stays_flat(d
 def test_base64_may_be_wrapped(data, line_end):
     wrapped = encodebytes(bytes(range(200))).decode().replace("\n", line_end)
     assert data.run("list(open('a', 'rb').read())", files={"a": wrapped}).json()["value"] == list(range(200))
+
+
+def test_a_models_call_takes_files_and_limits(data):
+    order = {"arguments": {"script": "print(open('in/a.bin', 'rb').read())"}, "files": FILES}
+    assert data.post("/v1/tool/call", json=order).json()["stdout"] == "b'\\xff\\x00'\n"
+    assert data.post("/v1/tool/call", json=order | {"limits": {"output": 1}}).json()["limit"] == "output"
+    assert data.post("/v1/tool/call", json=order | {"plain": True}).status_code == 400
