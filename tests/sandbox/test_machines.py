@@ -41,11 +41,10 @@ def in_docker(*arguments, refusing=""):
 
 
 def pytest_arguments(*files):
-    plugins = ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider"]
     paths = [
         HERE.with_name("security" if name == "forks" else "sandbox") / f"test_{name}.py" for name in files
     ]
-    return ["-m", "pytest", "-qx", *plugins, *map(str, paths)]
+    return ["-m", "pytest", "-qx", "-p", "no:cacheprovider", *map(str, paths)]
 
 
 def test_under_dockers_filter_auto_picks_landlock_and_explains_the_others(landlock):
@@ -56,7 +55,7 @@ def test_under_dockers_filter_auto_picks_landlock_and_explains_the_others(landlo
 
 
 def test_under_dockers_filter_landlock_still_confines(landlock, monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # Those are for the outer run.
     done = in_docker(*pytest_arguments("confinement", "workspace"), "-k", "[landlock]")
     assert done.returncode == 0, done.stdout
 
@@ -96,8 +95,8 @@ def test_the_suite_passes_for_an_ordinary_user(files, chosen):
             "PATH": os.defpath,
             "PYTHONPATH": os.pathsep.join(paths),
             "CI": os.getenv("CI", ""),
+            "HYPOTHESIS_STORAGE_DIRECTORY": home,
         }
-        env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HYPOTHESIS_STORAGE_DIRECTORY": home}
         command = [python, *pytest_arguments(*files), f"--basetemp={home}/tests", "-k", chosen]
         done = subprocess.run(command, env=env, cwd=HERE, capture_output=True, text=True, **as_nobody)
     assert done.returncode == 0, done.stdout + done.stderr
