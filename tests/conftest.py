@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 
 import pytest
@@ -17,10 +18,24 @@ os.environ.update(
     FASTMCP_CHECK_FOR_UPDATES="off",
 )
 LINUX_BACKENDS = ("bwrap", "unshare", "landlock")
+BACKENDS = ("sandbox-exec",) if sys.platform == "darwin" else LINUX_BACKENDS
+on_each_backend = pytest.mark.usefixtures("backend")
+"""Runs a test once for each backend. The shared CodeModes that it asks for are on that backend."""
+on_each_kind_of_worker = pytest.mark.parametrize(
+    ("policy", "language"),
+    [("strict", "python"), ("data", "python"), ("strict", "javascript")],
+    indirect=["language"],
+)
+"""A fork that shares its server's sandbox, an isolated fork, and a whole sandbox."""
+
+
+def pytest_collection():
+    gc.disable()  # Importing the frameworks makes no garbage, and looking for it takes seconds.
 
 
 def pytest_collection_finish():
     gc.freeze()  # with every framework imported, each full collection would take seconds
+    gc.enable()
 
 
 def require(is_here, what):
@@ -29,10 +44,20 @@ def require(is_here, what):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
 
 
-@pytest.fixture(params=("sandbox-exec",) if sys.platform == "darwin" else LINUX_BACKENDS)
-def backend(request):
+def require_backend(name):
     try:
-        sandbox.select(request.param, sandbox.Policy.load("strict"))
+        sandbox.select(name, "strict")
     except sandbox.SandboxUnavailable as error:
-        require(False, f"the {request.param} backend: {error}")
+        require(False, f"the {name} backend: {error}")
+    return name
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return require_backend(request.param)
+
+
+@pytest.fixture(params=["python", "javascript"])
+def language(request):
+    require(request.param == "python" or shutil.which("node"), "Node")
     return request.param

@@ -1,11 +1,12 @@
-import shutil
+import functools
 import time
+from contextlib import ExitStack, closing
 
 import anyio
 import pytest
 
+import sandbox
 from codemode import CodeMode
-from tests.conftest import require
 
 
 class Desk:
@@ -51,14 +52,44 @@ def desk(_shared_desk):
 
 
 @pytest.fixture(scope="session")
-def _shared_mode(_shared_desk):
-    with CodeMode(_shared_desk.tools) as mode:
+def _modes(_shared_desk):
+    with ExitStack() as stack:
+
+        @functools.cache
+        def mode(backend, language, policy):
+            made = CodeMode(_shared_desk.tools, backend=backend, language=language, policy=policy)
+            return stack.enter_context(closing(made))
+
         yield mode
 
 
 @pytest.fixture
-def cm(_shared_mode, desk):
-    return _shared_mode
+def shared(request, _modes, desk):
+    """Gives a CodeMode with the desk's tools, on the test's backend if it has one, that many tests share.
+
+    Opening one costs as much as a hundred runs. So a test passes its own tools, limits and approver to the
+    run where it can.
+    """
+    name = request.getfixturevalue("backend") if "backend" in request.fixturenames else "auto"
+    return lambda language="python", policy="strict": _modes(
+        sandbox.select(name, policy).name, language, policy
+    )
+
+
+@pytest.fixture
+def cm(shared):
+    return shared()
+
+
+@pytest.fixture
+def data_cm(shared):
+    return shared(policy="data")
+
+
+@pytest.fixture
+def bilingual(shared, language):
+    """A CodeMode of each language, for scripts that are valid in both."""
+    return shared(language)
 
 
 @pytest.fixture(params=["blocking", "trio", "asyncio", "uvloop"])
@@ -73,16 +104,3 @@ def drive(request):
         return anyio.run(lambda: runner.run(script, **options), backend=backend, backend_options=extra)
 
     return run
-
-
-@pytest.fixture(scope="session", params=["python", "javascript"])
-def _mode_of_each_language(request, _shared_desk):
-    require(request.param == "python" or shutil.which("node"), "Node")
-    with CodeMode(_shared_desk.tools, language=request.param) as mode:
-        yield mode
-
-
-@pytest.fixture
-def bilingual(_mode_of_each_language, desk):
-    """A CodeMode of each language, for scripts that are valid in both."""
-    return _mode_of_each_language

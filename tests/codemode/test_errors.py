@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.conftest import on_each_backend
+
 
 def test_an_error_has_the_scripts_own_traceback_output_and_calls(cm):
     result = cm.run_sync('print("so far")\nawait tools.send(to="a")\ndef f():\n    1 / 0\nf()')
@@ -84,6 +86,7 @@ def test_a_tools_own_file_error_is_not_blamed_on_the_sandbox(cm, tmp_path):
     assert "sandbox" not in cm.run_sync("tools.read()", tools=[read]).error.message
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     ("script", "words"),
     [
@@ -123,6 +126,7 @@ def test_the_check_leaves_alone_what_may_never_run(cm, script):
     assert cm.run_sync(script).ok
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     "misuse",
     [
@@ -185,3 +189,13 @@ def test_an_argument_too_large_to_send_is_an_error_on_its_line(cm, call):
     assert cm.run_sync(script, inputs={"size": 2**20}).ok
     result = cm.run_sync(script, inputs={"size": 2**24})
     assert (result.error.type, result.error.line, result.calls) == ("ValueError", 2, [])
+
+
+@on_each_backend
+def test_a_name_that_holds_a_keyword_does_not_turn_the_check_off(bilingual, desk):
+    def list_returns():
+        return []
+
+    script = "await tools.list_returns();\nawait tools.send('a');\nawait tools.gett()"
+    result = bilingual.run_sync(script, tools=[list_returns])
+    assert (result.error.line, result.calls, desk.sent) == (3, [], [])

@@ -2,11 +2,14 @@
 
 import threading
 import time
+from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
 
 from codemode import CodeMode, Limits, Refused, Tool
+from tests.conftest import on_each_backend
 
 
 def test_a_denied_tool_is_hidden_and_refused_by_every_spelling(desk):
@@ -149,31 +152,51 @@ def test_with_no_tools_of_its_own_the_patterns_are_checked_against_those_that_a_
     assert not desk.sent
 
 
-def test_a_runs_approver_is_honoured_where_the_host_has_none(bilingual, desk, drive):
+def check_a_runs_approver(run, desk):
     script = "await tools.send('a'); await tools.send('b')"
-    result = drive(bilingual, script, approve=lambda call: call.arguments["to"] == "a")
+    result = run(script, approve=lambda call: call.arguments["to"] == "a")
     assert ([call.status for call in result.calls], desk.sent) == (["ok", "denied"], ["a"])
-    assert drive(bilingual, script).ok  # It belonged to that run alone.
+    assert run(script).ok  # It belonged to that run alone.
+
+
+@on_each_backend
+def test_a_runs_approver_is_honoured_where_the_host_has_none(bilingual, desk):
+    check_a_runs_approver(bilingual.run_sync, desk)
+
+
+def test_a_runs_approver_is_honoured_through_each_interface(cm, desk, drive):
+    check_a_runs_approver(partial(drive, cm), desk)
+
+
+def check_two_approvers(runner, desk):
+    desk.sent.clear()
+    for to in ("neither", "host", "run", "host and run"):
+        runner.run_sync(f"await tools.send({to!r})", approve=lambda call: "run" in call.arguments["to"])
+    assert desk.sent == ["host and run"]
+
+
+def for_the_host(call):
+    return "host" in call.arguments["to"]
+
+
+def test_two_approvers_must_both_agree(desk, backend, language):
+    with closing(CodeMode(desk.tools, approve=for_the_host, backend=backend, language=language)) as cm:
+        check_two_approvers(cm.session(), desk)
 
 
 @pytest.mark.parametrize("ask", [(), ["send"]])
-def test_two_approvers_must_both_agree(desk, ask):
-    with CodeMode(desk.tools, ask=ask, approve=lambda call: "host" in call.arguments["to"]) as cm:
-        for runner in (cm, cm.session()):
-            desk.sent.clear()
-            for to in ("neither", "host", "run", "host and run"):
-                runner.run_sync(f"tools.send({to!r})", approve=lambda call: "run" in call.arguments["to"])
-            assert desk.sent == ["host and run"]
+def test_two_approvers_must_agree_in_fresh_runs_whatever_asks_for_them(desk, ask):
+    with closing(CodeMode(desk.tools, ask=ask, approve=for_the_host)) as cm:
+        check_two_approvers(cm, desk)
 
 
-def test_a_hung_tool_holds_up_neither_an_approval_nor_the_timeout(bilingual, desk, drive):
+def check_a_hung_tool(run, language, desk):
     released, asked = threading.Event(), []
     script = {
         "python": "import asyncio\nawait asyncio.gather(tools.hang(), tools.send('a'))",
         "javascript": "await Promise.all([tools.hang(), tools.send('a')])",
-    }[bilingual.language]
-    result = drive(
-        bilingual,
+    }[language]
+    result = run(
         script,
         tools=[Tool.from_function(lambda: released.wait(20), name="hang")],
         approve=lambda call: not asked.append(call.tool),
@@ -182,3 +205,12 @@ def test_a_hung_tool_holds_up_neither_an_approval_nor_the_timeout(bilingual, des
     released.set()
     assert (result.status, asked, desk.sent) == ("timeout", ["hang", "send"], [])
     assert result.calls[0].status == "unknown"
+
+
+@on_each_backend
+def test_a_hung_tool_holds_up_neither_an_approval_nor_the_timeout(bilingual, desk):
+    check_a_hung_tool(bilingual.run_sync, bilingual.language, desk)
+
+
+def test_a_hung_tool_holds_up_nothing_through_any_interface(cm, desk, drive):
+    check_a_hung_tool(partial(drive, cm), "python", desk)

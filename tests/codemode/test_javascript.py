@@ -24,11 +24,15 @@ QUICK = [Tool.from_function(lambda: 1, name="quick", inline=True)]
 SLEEP = "const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));"
 
 
+def node_of(version):
+    path = shutil.which("node" if version == "path" else NODES / version / "bin/node")
+    require(path, f"Node ({version}): run .ci/nodes")
+    return find_node(path)
+
+
 @pytest.fixture(scope="module", params=["path", "22", "latest"])
 def node(request):
-    path = shutil.which("node" if request.param == "path" else NODES / request.param / "bin/node")
-    require(path, f"Node ({request.param}): run .ci/nodes")
-    return find_node(path)
+    return node_of(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from codemode import CodeMode, Limits
-from tests.codemode.test_javascript import SLEEP, default_node, node  # noqa: F401
-from tests.conftest import require
+from tests.codemode.test_javascript import SLEEP, node_of
+from tests.conftest import BACKENDS, require, require_backend
 
 SIX = "for (let n = 0; n < 6; n++) tools.save(n);"
 saved = []
@@ -26,10 +26,17 @@ def allowed(n: int = 0) -> bool:
     return False
 
 
-@pytest.fixture(scope="module")
-def js(node, _shared_desk):  # noqa: F811
+@pytest.fixture(
+    scope="module",
+    params=[*(("path", name) for name in BACKENDS), ("22", "auto"), ("latest", "auto")],
+    ids="-".join,
+)
+def js(request, _shared_desk):
+    """The Node on PATH on each backend, and each of the others on one."""
+    version, backend = request.param
     tools = [save, allowed, _shared_desk.nap, _shared_desk.boom]
-    with CodeMode(tools, language="javascript", interpreter=node.path, limits=Limits(timeout=20)) as mode:
+    options = {"interpreter": node_of(version).path, "backend": require_backend(backend)}
+    with CodeMode(tools, language="javascript", limits=Limits(timeout=20), **options) as mode:
         yield mode
 
 
@@ -84,11 +91,10 @@ def test_work_that_node_would_finish_is_finished(session):
         )
 
 
-def test_a_fresh_worker_finishes_it_too_on_each_backend(default_node, backend):  # noqa: F811
-    with CodeMode([save], language="javascript", backend=backend) as js:
-        for script in (next(iter(FINISHED)), f"{SIX} process.exit(0)"):
-            result, calls = outcome(js, script)
-            assert (result.status, calls) == ("ok", FINISHED[script]), result.text
+def test_a_fresh_worker_finishes_it_too(js):
+    for script in (next(iter(FINISHED)), f"{SIX} process.exit(0)"):
+        result, calls = outcome(js, script)
+        assert (result.status, calls) == ("ok", FINISHED[script]), result.text
 
 
 @pytest.mark.parametrize(

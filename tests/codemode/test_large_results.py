@@ -14,6 +14,7 @@ from codemode.runtime.result import Isolation
 from codemode.runtime.workers.protocol import Decoder, Helper, ProtocolError, unpack
 from codemode.tools import encoding, large_values, pieces
 from codemode.tools.shortening import shorten
+from tests.conftest import on_each_backend
 
 quick = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 NOWHERE = Isolation("none", ())
@@ -132,6 +133,24 @@ def test_output_costs_the_host_at_most_three_times_its_size(unit):
     result.set_output("stdout", data)
     assert peak_of(lambda: read_as_a_server_does(result)) <= 3 * len(data)
     assert json.loads(b"".join(result.to_json()))["stdout"] == result.stdout == data.decode(errors="replace")
+
+
+@on_each_backend
+def test_a_flood_of_lines_and_images_from_a_script_costs_the_host_in_step(bilingual):
+    script = {
+        "python": "print('a\\nb\\n' * lines)\nfor n in range(20): image(gif + bytes([n]) * size)",
+        "javascript": "console.log('a\\nb\\n'.repeat(lines));"
+        "for (let n = 0; n < 20; n++) image(Buffer.concat([gif, Buffer.alloc(size, n)]))",
+    }[bilingual.language]
+    inputs, results = {"lines": SIZE // 4, "gif": b"GIF89a", "size": SIZE // 20}, []
+
+    def run():
+        results.append(bilingual.run_sync(script, inputs=inputs))
+        read_as_a_server_does(results[0])
+
+    assert bilingual.run_sync("1").ok  # Opening is not counted.
+    assert peak_of(run) <= 4 * 2 * SIZE
+    assert (results[0].status, len(results[0].stdout), len(results[0].images)) == ("ok", SIZE + 1, 20)
 
 
 def test_images_and_arguments_are_written_without_being_held_again():

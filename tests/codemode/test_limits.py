@@ -1,8 +1,10 @@
 """Each limit ends the run that passes it, and not the one that stays within it."""
 
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import anyio
@@ -10,6 +12,7 @@ import pytest
 
 from codemode import CodeMode, Limits
 from sandbox import Policy, PolicyError
+from tests.conftest import on_each_backend, on_each_kind_of_worker, require
 
 MIB = 2**20
 THREADS = (
@@ -18,10 +21,15 @@ THREADS = (
 CALLS = "for _ in range({}):\n  try: await tools.echo(v='x' * 1000)\n  except BaseException: continue"
 
 
-@pytest.fixture(scope="module", params=["strict", "data"])
-def either(request, _shared_desk):
-    with CodeMode(_shared_desk.tools, policy=request.param) as cm:
-        yield cm
+@pytest.fixture(params=["strict", "data"])
+def either(request, shared):
+    return shared(policy=request.param)
+
+
+@pytest.fixture
+def js(shared):
+    require(shutil.which("node"), "Node")
+    return shared("javascript")
 
 
 @pytest.mark.parametrize(
@@ -164,22 +172,37 @@ def test_usage_is_reported(cm):
     assert usage.peak_memory > 50 * MIB
 
 
-def test_a_runs_limits_change_only_those_that_it_names(desk):
-    script = "for _ in range(3): tools.get()"
-    with CodeMode(desk.tools, limits=Limits(tool_calls=2)) as cm:
+def test_a_runs_limits_change_only_those_that_it_names(desk, backend, language):
+    script = "await tools.get(); await tools.get(); await tools.get()"
+    capped = CodeMode(desk.tools, limits=Limits(tool_calls=2), backend=backend, language=language)
+    with closing(capped) as cm, cm.session() as session:
         assert cm.run_sync(script, limits=Limits(timeout=5)).limit == "tool_calls"
         for named in (Limits().tool_calls, None):  # even where what it names is the default
-            assert cm.run_sync(script, limits=Limits(tool_calls=named)).ok
-        assert cm.run_sync(script).limit == "tool_calls"
+            assert session.run_sync(script, limits=Limits(tool_calls=named)).ok
+        assert session.run_sync(script).limit == "tool_calls"
 
 
+def fail():
+    raise RuntimeError("can't start new thread")
+
+
+@on_each_backend
 def test_the_wording_of_an_error_names_no_limit(either):
-    def fail():
-        raise RuntimeError("can't start new thread")
-
     for script in ("raise RuntimeError('can\\'t start new thread')", "raise MemoryError", "tools.fail()"):
         result = either.run_sync(script, tools=[fail])
         assert (result.status, result.limit) == ("error", None)
+
+
+@on_each_backend
+def test_the_wording_of_a_javascript_error_or_crash_names_no_limit(js):
+    with js.session() as session:
+        for script, status in [
+            ("throw new RangeError('Array buffer allocation failed')", "error"),
+            ("await tools.fail()", "error"),
+            ("console.error('FATAL ERROR: JavaScript heap out of memory'); process.abort()", "crashed"),
+        ]:
+            result = session.run_sync(script, tools=[fail])
+            assert (result.status, result.limit) == (status, None)
 
 
 def test_memory_that_is_never_touched_does_not_count(either):
@@ -193,11 +216,13 @@ untouched = bytes(2**30), mmap.mmap(-1, 2**31, mmap.MAP_PRIVATE)"""
     assert (result.status, result.stdout) == ("ok", "ran\n")
 
 
+@on_each_backend
 def test_a_brief_peak_never_passes(either):
     for size, limit in [(20, None), *[(34, "memory")] * 4]:
         assert either.run_sync(f"len(b'x' * {size * MIB})", limits=Limits(memory=32 * MIB)).limit == limit
 
 
+@on_each_backend
 def test_a_sessions_peak_is_that_of_each_run(either):
     with either.session() as session:
         peaks = [session.run_sync(s).usage.peak_memory for s in ("1", f"len(b'x' * {100 * MIB})", "1")]
@@ -205,23 +230,53 @@ def test_a_sessions_peak_is_that_of_each_run(either):
         assert session.run_sync("1", limits=Limits(memory=50 * MIB)).ok
 
 
-def test_filling_scratch_space_is_always_a_limit(backend):
-    script = "with open('file', 'wb') as file: file.write(bytes({}))"
-    with CodeMode(policy=replace(Policy.load("data"), scratch=MIB), backend=backend) as cm:
+@on_each_backend
+def test_a_peak_in_javascript_is_that_of_its_own_run_and_never_passes(js):
+    # A resizable buffer gives its pages back as it shrinks, where any other would wait for the collector.
+    peak = "var b = new ArrayBuffer(size, { maxByteLength: size }); new Uint8Array(b).fill(1); b.resize(0)"
+    with js.session() as session:
+        peaks = [session.run_sync(s, inputs={"size": 100 * MIB}).usage.peak_memory for s in ("1", peak, "1")]
+        assert peaks[1] - 80 * MIB > max(peaks[0], peaks[2])
+        limits = Limits(memory=90 * MIB)
+        assert session.run_sync(peak, inputs={"size": 10 * MIB}, limits=limits).ok
+        assert session.run_sync(peak, inputs={"size": 100 * MIB}, limits=limits).limit == "memory"
+
+
+def test_filling_scratch_space_is_always_a_limit(backend, language):
+    script, tries = {
+        "python": ("with open('file', 'wb') as file: file.write(bytes({}))", 4),
+        "javascript": ("process.getBuiltinModule('fs').writeFileSync('file', Buffer.alloc({}))", 1),
+    }[language]
+    policy = replace(Policy.load("data"), scratch=MIB)
+    with closing(CodeMode(policy=policy, backend=backend, language=language)) as cm:
         assert cm.run_sync(script.format(MIB // 2)).ok
-        assert [cm.run_sync(script.format(2 * MIB)).limit for _ in range(4)] == ["scratch"] * 4
+        assert [cm.run_sync(script.format(2 * MIB)).limit for _ in range(tries)] == ["scratch"] * tries
 
 
-@pytest.mark.parametrize("policy", ["strict", "data"])
-def test_a_grant_that_has_gone_is_a_policy_error_or_no_matter(tmp_path, policy):
+@on_each_kind_of_worker
+def test_a_grant_that_has_gone_is_a_policy_error_or_no_matter(tmp_path, backend, policy, language):
     (tmp_path / "granted").mkdir()
-    with CodeMode(policy=Policy.load(policy).grant(read=tmp_path / "granted")) as cm:
+    policy = Policy.load(policy).grant(read=tmp_path / "granted")
+    with closing(CodeMode(policy=policy, backend=backend, language=language)) as cm:
+        assert cm.run_sync("1").ok
         (tmp_path / "granted").rmdir()
         for _ in range(8):  # Spares and fork servers that have started need it no more.
             try:
                 assert cm.run_sync("1").value == 1
             except PolicyError as error:
                 assert str(tmp_path / "granted") in str(error)
+
+
+@on_each_backend
+def test_a_huge_mistyped_argument_is_refused_in_a_few_words(bilingual):
+    def tag(ids: list[int] | None):
+        raise AssertionError
+
+    items = {"python": "['x'] * {}", "javascript": "Array({}).fill('x')"}[bilingual.language]
+    with bilingual.session(tools=[tag]) as session:
+        for count, words in (950_000, "more than 500,000 values"), (50_000, "'ids.0'"):
+            message = session.run_sync(f"await tools.tag({items.format(count)})").error.message
+            assert words in message and len(message) < 1000
 
 
 def test_a_call_with_too_many_values_is_refused_before_its_tool(cm):

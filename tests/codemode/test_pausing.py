@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anyio
 import pytest
@@ -141,8 +142,8 @@ def test_each_pending_call_gets_its_own_answer(bilingual, bank):
     assert ([call.status for call in done.calls], len(bank.made)) == (["denied", "ok", "replayed"], 2)
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_calls_under_way_finish_first(cm, backend):
+@pytest.mark.parametrize("loop", ["asyncio", "trio"])
+def test_calls_under_way_finish_first(cm, loop):
     made = []
 
     async def ship():
@@ -163,7 +164,7 @@ def test_calls_under_way_finish_first(cm, backend):
         again = await cm.run(script + "\nawait tools.ask()", tools=[ship, ask], resume=paused.ledger)
         assert ([call.id for call in again.pending], made) == ([3], ["ship", "ask"])
 
-    anyio.run(main, backend=backend)
+    anyio.run(main, backend=loop)
 
 
 def test_an_approval_covers_only_the_call_that_was_seen(cm, bank):
@@ -320,9 +321,12 @@ def test_runs_that_wait_for_an_approver_leave_room_for_others(bank):
         assert cm._engine.open().places.places == 2
 
 
-def test_the_audit_log_records_a_pause_and_a_replay_as_such(bank, tmp_path):
-    script = "tools.note()\ntry: tools.fail()\nexcept KeyError: tools.pay()"
-    with CodeMode(audit_log=tmp_path / "log", ask=["pay"]) as cm:
+def test_the_audit_log_records_a_pause_and_a_replay_as_such(bank, tmp_path, backend, language):
+    script = {
+        "python": "tools.note()\ntry: tools.fail()\nexcept KeyError: tools.pay()",
+        "javascript": "await tools.note(); try { await tools.fail() } catch { await tools.pay() }",
+    }[language]
+    with closing(CodeMode(audit_log=tmp_path / "log", ask=["pay"], backend=backend, language=language)) as cm:
         bank.run(cm, script, yes, resume=bank.run(cm, script).ledger)
     records = list(map(json.loads, (tmp_path / "log").read_text().splitlines()))
     decisions = [record["decision"] for record in records if record["event"] == "call"]

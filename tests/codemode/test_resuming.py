@@ -3,6 +3,7 @@
 import pytest
 
 from codemode import CodeMode, Image, Limits, Tool
+from tests.conftest import on_each_backend
 
 
 def test_earlier_calls_are_answered_from_the_record(cm, desk):
@@ -69,6 +70,7 @@ def test_a_replay_still_passes_deny(cm, desk):
     assert resumed.calls[0].status == "denied"
 
 
+@on_each_backend
 def test_reads_are_made_afresh_once_a_new_call_has_taken_effect(bilingual):
     account = [100]
     tools = [
@@ -84,27 +86,37 @@ def test_reads_are_made_afresh_once_a_new_call_has_taken_effect(bilingual):
     assert "balance() completed earlier" in fixed.text
 
 
-@pytest.mark.parametrize(
-    ("error", "status", "times"),
-    [
-        (TimeoutError(), "unknown", 1),
-        (ConnectionResetError(), "unknown", 1),
-        (ExceptionGroup("", [TimeoutError()]), "unknown", 1),
-        (ConnectionRefusedError(), "error", 2),
-    ],
-)
-def test_a_tool_that_gave_up_on_its_answer_is_not_called_again(bilingual, error, status, times):
+def fail_twice(mode, error):
+    """The status of a call that raises `error`, and how often it is made if its run is resumed."""
     made = []
 
     def charge():
         made.append(1)
         raise error
 
-    failed = bilingual.run_sync("await tools.charge()", tools=[charge])
-    bilingual.run_sync("await tools.charge()", tools=[charge], resume=failed)
-    assert (failed.calls[0].status, len(made)) == (status, times)
+    failed = mode.run_sync("await tools.charge()", tools=[charge])
+    mode.run_sync("await tools.charge()", tools=[charge], resume=failed)
+    return failed.calls[0].status, len(made)
 
 
+@on_each_backend
+def test_a_tool_that_gave_up_on_its_answer_is_not_called_again(bilingual):
+    assert fail_twice(bilingual, TimeoutError()) == ("unknown", 1)
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (ConnectionResetError(), ("unknown", 1)),
+        (ExceptionGroup("", [TimeoutError()]), ("unknown", 1)),
+        (ConnectionRefusedError(), ("error", 2)),
+    ],
+)
+def test_a_tool_that_lost_its_connection_is_called_again_only_if_it_never_had_one(cm, error, outcome):
+    assert fail_twice(cm, error) == outcome
+
+
+@on_each_backend
 def test_a_script_goes_on_once_it_leaves_out_a_call_whose_result_was_not_kept(bilingual):
     made = []
     tools = [Tool.from_function(lambda n: made.append(n) or "x" * 9999, name="big")]
@@ -115,6 +127,7 @@ def test_a_script_goes_on_once_it_leaves_out_a_call_whose_result_was_not_kept(bi
     assert made == [1, 2]
 
 
+@on_each_backend
 def test_a_replayed_call_shows_its_image_again(bilingual):
     picture = Image(b"GIF89a" + bytes(20))
     tools = [Tool.from_function(lambda: {"raw": b"x", "chart": picture}, name="draw")]

@@ -7,6 +7,7 @@ import pytest
 
 import sandbox
 from codemode import CodeMode, Limits
+from tests.conftest import on_each_backend
 
 ENDINGS = ["pass", "exit()", "raise ValueError"]
 POOL = """
@@ -16,8 +17,9 @@ for n in "abcdef": pool.submit(tools.send, n)
 """
 
 
+@on_each_backend
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_pools_timers_and_finalizers_finish_however_the_script_ends(backend, desk, ending):
+def test_pools_timers_and_finalizers_finish_however_the_script_ends(cm, desk, ending):
     script = f"""{POOL}
 import atexit, threading, weakref
 class Thing:
@@ -29,12 +31,12 @@ threading.Timer(0.05, print, [42]).start()
 await tools.get()
 {ending}
 """
-    with CodeMode(desk.tools, backend=backend) as cm:
-        result = cm.run_sync(script)
+    result = cm.run_sync(script)
     assert (result.ok, result.stdout, result.stderr) == (ending != "raise ValueError", "42\n", "")
     assert desk.sent == [*"abcdef", "atexit", "finalize", "del"]
 
 
+@on_each_backend
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize(
     "script",
@@ -52,6 +54,7 @@ def test_a_scripts_own_file_on_standard_output_is_flushed(cm, script, ending):
         assert session.run_sync(f"{script}\n{ending}").stdout == "5\n"
 
 
+@on_each_backend
 @pytest.mark.parametrize("holder", ["typing.List[Thing]; thing", "typing.thing", "thing"])
 def test_an_object_is_finalized_once_whoever_holds_it(cm, holder):
     script = (
@@ -81,6 +84,7 @@ exit()
     assert zipfile.ZipFile(tmp_path / "a.zip").read("a") == (tmp_path / "plain").read_bytes() == b"data"
 
 
+@on_each_backend
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_sessions_pool_finishes_within_each_run_and_stays_usable(cm, desk, ending):
     daemon = "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()"
@@ -99,10 +103,10 @@ def test_a_daemon_is_not_taken_for_the_thread_of_a_pool_that_has_shut_down(cm):
         assert session.run_sync(script, limits=Limits(timeout=20)).ok
 
 
-def test_a_sessions_process_pool_finishes_within_its_run_and_stays_usable():
+def test_a_sessions_process_pool_finishes_within_its_run_and_stays_usable(data_cm):
     script = "import concurrent.futures as f, time\npool = f.ProcessPoolExecutor(1)\n"
     script += "slept = pool.submit(time.sleep, 0.2)"
-    with CodeMode(policy="data") as cm, cm.session() as session:
+    with data_cm.session() as session:
         assert session.run_sync(script).ok
         assert session.run_sync("slept.done(), pool.submit(abs, -1).result()").value == [True, 1]
 
@@ -136,6 +140,7 @@ len(tools.rows())
     assert (cm.run_sync(script, tools=[rows], limits=Limits(timeout=20)).value, desk.sent) == (1900, ["del"])
 
 
+@on_each_backend
 def test_a_call_in_a_task_is_a_real_task(cm):
     script = """
 import asyncio
@@ -197,12 +202,11 @@ def test_a_session_says_that_it_will_not_run_exit_functions(cm):
         assert "will not run" in session.run_sync("import atexit\natexit.register(print, 1)").text
 
 
-def test_a_forked_child_that_runs_off_the_end_exits_with_its_own_status():
+def test_a_forked_child_that_runs_off_the_end_exits_with_its_own_status(data_cm):
     script = (
         "import os\nif not (pid := os.fork()):\n    exit(7)\nos.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])"
     )
-    with CodeMode(policy="data") as cm:
-        assert cm.run_sync(script).value == 7
+    assert data_cm.run_sync(script).value == 7
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from codemode import CodeMode, Limits
+from codemode import Limits
+from tests.conftest import on_each_backend
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,7 @@ def test_a_leaf_with_no_json_form_becomes_its_repr(cm):
     assert cm.run_sync("{'a': object()}").value["a"].startswith("<object object at")
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     "save",
     [
@@ -97,11 +99,18 @@ def test_a_script_as_people_save_it_gives_the_same_result(cm, save):
     assert (result.stdout, result.error.line) == ("'a\\n  b'\n", 4)
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     "literal", ['"""a\n  b\n   c"""', "'a\\\n  b'", 'f"""{1}\n  {2}\n  """', '(b"""\n  a"""\n  b"""\n  b""")']
 )
 def test_dropping_an_indent_changes_no_literal(cm, literal):
     assert cm.run_sync(f"\n  # note\n  if 1:\n      x = {literal}\n  x").value == eval(literal)
+
+
+@on_each_backend
+def test_a_stray_space_before_the_first_line_changes_no_literal(bilingual):
+    script = {"python": '  y = """a:\n  b: 1"""\ny', "javascript": "  const y = `a:\n  b: 1`;\ny"}
+    assert bilingual.run_sync(script[bilingual.language]).value == "a:\n  b: 1"
 
 
 def test_a_wrong_indent_is_still_an_error_on_its_line(cm):
@@ -141,11 +150,11 @@ async with aio.timeout(60):
         assert (result.status, len(result.calls), result.stderr) == (status, 2, "")
 
 
-def test_the_standard_streams_can_be_reconfigured(backend):
+@on_each_backend
+def test_the_standard_streams_can_be_reconfigured(cm):
     script = "import sys\nfor s in sys.stdout, sys.stderr:\n    s.reconfigure(encoding='utf-8')\n"
     script += "    print('é', file=s)"
-    with CodeMode(backend=backend) as cm:
-        result = cm.run_sync(script)
+    result = cm.run_sync(script)
     assert (result.status, result.stdout, result.stderr) == ("ok", "é\n", "é\n")
 
 

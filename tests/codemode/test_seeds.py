@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -46,8 +47,7 @@ def test_only_generators_that_were_left_unseeded_differ_between_forks(tmp_path, 
     assert [a == b for a, b in zip(first, second, strict=True)] == [seed is not None] * 10
 
 
-def test_each_run_draws_its_own_prime_from_sympy():
-    pytest.importorskip("sympy")
-    with CodeMode(packages=["sympy"]) as cm:
+def test_each_run_draws_its_own_prime_from_sympy(backend):
+    with closing(CodeMode(packages=["sympy"], backend=backend)) as cm:
         results = [cm.run_sync("import sympy\nsympy.randprime(10**11, 10**12)") for _ in range(3)]
     assert len({result.value for result in results}) == 3, results[0].text

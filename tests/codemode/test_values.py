@@ -22,10 +22,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from starlette.datastructures import Headers
 
-from codemode import CodeMode, Image
+from codemode import Image, Tool
 from codemode.guest import wire
 from codemode.guest.values import pack
 from codemode.tools import encoding
+from tests.conftest import on_each_backend
 
 INF, NAN = math.inf, math.nan
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -195,40 +196,54 @@ def test_what_a_dict_cannot_hold_is_an_error_even_as_the_value(value, problem):
             send(value)
 
 
-@pytest.mark.parametrize("library", [pd, pl])
-def test_a_frame_is_all_its_rows_wherever_it_crosses(library):
-    frame, rows = library.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]
-
-    def swap(given):
-        assert given == rows
-        return frame
-
-    script = (
-        f"import {library.__name__} as library\nmade = library.DataFrame(given)\n[tools.swap(made), made]"
-    )
-    with CodeMode([swap], policy="data") as cm:
-        result = cm.run_sync(script, inputs={"given": frame})
-    assert result.value == [rows, rows], result.text
+ROWS = [{"n": n} for n in range(100)]
 
 
-def test_a_model_reaches_the_script_unchanged(cm):
+@on_each_backend
+def test_a_scripts_frame_is_all_its_rows_as_an_argument_and_as_the_value(data_cm):
+    script = """
+import numpy as np, pandas as pd, polars as pl
+frames = [pd.DataFrame(rows), pl.DataFrame(rows)]
+record = dict(never=pd.NaT, none=pd.NA, day=np.datetime64("2024-01-02"), took=np.timedelta64(90, "s"))
+[tools.echo(v=[*frames, record]), [*frames, record]]"""
+    result = data_cm.run_sync(script, inputs={"rows": ROWS})
+    record = {"never": None, "none": None, "day": "2024-01-02", "took": "PT90S"}
+    assert result.value == [[ROWS, ROWS, record]] * 2, result.text
+
+
+@on_each_backend
+def test_models_frames_and_records_reach_a_script_as_inputs_and_as_results(bilingual):
     model, form = report(b"\xff")
-    assert cm.run_sync("tools.make()", tools=[_returning(model)]).value == form
+    values = [model, pd.DataFrame(ROWS), pl.DataFrame(ROWS), RECORDS, {"a": pd.NaT, "b": pd.NA}]
+    forms = [form, ROWS, ROWS, [[1, NANO, "PT5400S"], [2, None, None]], {"a": None, "b": None}]
+    script = "[given, await tools.make()]"
+    result = bilingual.run_sync(script, inputs={"given": values}, tools=[_returning(values)])
+    assert result.value == [forms, forms], result.text
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda image: {"raw": b"x", "image": image},
-        lambda image: {1: image},
-        lambda image: [2**70, Box(image)],
-        lambda image: Model(item=[image]),
-        lambda image: pd.DataFrame({"raw": [b"x"], "image": [image]}),
-    ],
-)
-def test_an_image_is_attached_wherever_it_is_in_a_result(cm, wrap):
-    result = cm.run_sync("tools.make()\nNone", tools=[_returning(wrap(Image(PNG)))])
-    assert [image.data for image in result.images] == [PNG]
+@on_each_backend
+def test_two_keys_of_a_script_with_one_json_form_are_an_error(bilingual):
+    script = {
+        "python": "import datetime\n{datetime.date(2024, 1, 2): 1, '2024-01-02': 2}",
+        "javascript": "new Map([[new Date(0), 1], [new Date(0).toISOString(), 2]])",
+    }[bilingual.language]
+    result = bilingual.run_sync(script)
+    assert (result.status, "two keys" in result.text) == ("error", True), result.text
+
+
+@on_each_backend
+def test_an_image_is_attached_wherever_it_is_in_a_result(bilingual):
+    images = [Image(PNG + bytes([n])) for n in range(5)]
+    results = [
+        {"raw": b"x", "image": images[0]},
+        {1: images[1]},
+        [2**70, Box(images[2])],
+        Model(item=[images[3]]),
+        pd.DataFrame({"raw": [b"x"], "image": [images[4]]}),
+    ]
+    script = "".join(f"await tools.make({n}); " for n in range(5)) + "1"
+    result = bilingual.run_sync(script, tools=[Tool.from_function(lambda n: results[n], name="make")])
+    assert [image.data for image in result.images] == [image.data for image in images]
 
 
 def test_an_image_that_is_left_out_is_counted_once(cm):

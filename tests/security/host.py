@@ -9,10 +9,9 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
-import trio
 
 import sandbox
 from codemode import CodeMode, Limits
@@ -51,6 +50,8 @@ def stuck(driver):
             if driver == "sync":
                 mode.run_sync(STUCK)
             elif driver == "trio":
+                import trio
+
                 trio.run(mode.run, STUCK)
             else:
                 asyncio.run(mode.run(STUCK))
@@ -120,34 +121,39 @@ def starved(policy, driver):
     assert not psutil.Process().children()
 
 
-def many_sessions():
+def many_sessions(backend, language):
     """Opens sessions until the descriptors run out. The error names the limit, and closing some cures it."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    with CodeMode() as mode:
+    most = 256 if language == "python" else 48  # Each Node takes as long to start as thirty forks.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with closing(CodeMode(backend=backend, language=language)) as mode:
         sessions = []
         try:
-            while len(sessions) < 1024:
+            while len(sessions) < most:
                 sessions.append(mode.session())
                 assert sessions[-1].run_sync("kept = 7").ok
         except (OSError, sandbox.SandboxUnavailable) as error:
-            assert "1,024 descriptors that `ulimit -n` allows" in str(error), error
-        assert 150 < len(sessions) < 1024
-        for session in sessions[1:20]:
+            assert f"{most} descriptors that `ulimit -n` allows" in str(error), error
+        assert (most - 35) // 7 < len(sessions) < most
+        for session in sessions[1:-1]:
             session.close()
         assert sessions[0].run_sync("kept").value == 7
         assert sessions[-1].run_sync("1").ok
 
 
-def many_workers(policy):
+def many_workers(backend, policy, language):
     """More runs at once than the descriptors allow must queue."""
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    script = "import time; time.sleep(0.05); tools.echo(v=n)"
+    most, runs = (140, 32) if language == "python" else (48, 8)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    async def main():
-        async with CodeMode([echo], workers=64, policy=policy) as mode:
-            return await asyncio.gather(*(mode.run(script, inputs={"n": n}) for n in range(64)))
+    async def hold(v):
+        await asyncio.sleep(0.02)
+        return v
 
-    assert [result.value for result in asyncio.run(main())] == list(range(64))
+    async def main(mode):
+        return await asyncio.gather(*(mode.run("await tools.hold(n)", inputs={"n": n}) for n in range(runs)))
+
+    with closing(CodeMode([hold], workers=64, backend=backend, policy=policy, language=language)) as mode:
+        assert [result.value for result in asyncio.run(main(mode))] == list(range(runs))
 
 
 def frozen(backend, policy, language):

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import trio
 import sandbox
 from codemode import CodeMode, Limits, SessionLost
 from codemode.verify.scene import marked, soon
-from tests.conftest import require
+from tests.conftest import on_each_kind_of_worker
 from tests.security.conftest import descendants, guests
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
@@ -95,20 +94,17 @@ def test_running_out_of_descriptors_is_a_plain_error_and_passes(policy, driver):
     finishes("starved", policy, driver)
 
 
-def test_one_session_too_many_names_the_limit_on_descriptors():
-    finishes("many_sessions")
+def test_one_session_too_many_names_the_limit_on_descriptors(backend, language):
+    finishes("many_sessions", backend, language)
 
 
-@pytest.mark.parametrize("policy", ["strict", "data"])
-def test_runs_queue_where_descriptors_are_few(policy):
-    finishes("many_workers", policy)
+@on_each_kind_of_worker
+def test_runs_queue_where_descriptors_are_few(backend, policy, language):
+    finishes("many_workers", backend, policy, language)
 
 
-@pytest.mark.parametrize(
-    ("policy", "language"), [("strict", "python"), ("data", "python"), ("strict", "javascript")]
-)
+@on_each_kind_of_worker
 def test_a_run_and_closing_return_though_the_whole_pool_is_stopped(backend, policy, language):
-    require(language == "python" or shutil.which("node"), "Node")
     finishes("frozen", backend, policy, language)
 
 

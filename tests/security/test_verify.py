@@ -23,6 +23,13 @@ from tests.security import layers
 
 STRICT = sandbox.Policy.load("strict")
 QUICK = [probe for probe in PROBES if not (probe.alone or probe.limits or probe.roomy)]
+NEVER_EXCUSED = (
+    "memory_while_the_host_holds_the_gil",
+    "memory_while_the_host_is_stopped",
+    "memory_at_a_brief_peak",
+    "memory_in_socket_buffers",
+    "cpu_time_of_reaped_children",
+)
 
 
 def usable(name):
@@ -71,6 +78,9 @@ def test_every_promise_holds_on_every_backend(tmp_path):
         assert len({each["name"] for each in held}) == len(held) > 100
         if shutil.which("node"):
             assert sum("javascript" in each["runtimes"] for each in held) > 30
+        runtimes = {each["name"]: set(each["runtimes"]) for each in held}
+        assert all(runtimes[f"limits.{limit}"] >= {"python", "command"} for limit in NEVER_EXCUSED)
+        assert "javascript" in runtimes[f"limits.{NEVER_EXCUSED[0]}"] or not shutil.which("node")
     assert not list(tmp_path.iterdir())
 
 

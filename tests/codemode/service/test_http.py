@@ -327,13 +327,3 @@ def test_a_value_of_many_small_parts_costs_the_server_at_most_eight_times_its_si
         before = server.peak_memory()
         assert server.run("[{}] * 999_000").json()["value"] == [{}] * 999_000
         assert server.peak_memory() - before <= 8 * len("{},") * 999_000
-
-
-def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path):
-    (folder := tmp_path / "granted").mkdir()
-    with serving("--policy", "data", "--read", folder) as server:
-        assert server.run("1").json()["ok"]
-        folder.rmdir()
-        replies = [server.run("1") for _ in range(12)]  # Sandboxes that were started before may still work.
-    assert {reply.status_code for reply in replies} - {200} == {503}
-    assert not any("granted" in reply.text for reply in replies)

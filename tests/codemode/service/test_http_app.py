@@ -3,6 +3,7 @@
 import gc
 import json
 import sys
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import httpx2 as httpx
@@ -11,6 +12,7 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from starlette.testclient import TestClient
 
+import sandbox
 from codemode import CodeMode
 from codemode.service.http import Bounds, create_app
 from tests.codemode.service.serving import ASK, AUTH, NAP, TOKEN, eventually, first, head, mcp_call, serving
@@ -105,3 +107,18 @@ def test_a_bound_must_be_a_positive_number():
     assert Bounds(max_queue=0).max_queue == 0
     with pytest.raises(ValueError, match="max_body must be"):
         Bounds(max_body="1M")
+
+
+def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path, backend):
+    (folder := tmp_path / "granted").mkdir()
+    policy = sandbox.Policy.load("data").grant(read=folder)
+    with (
+        closing(CodeMode(policy=policy, backend=backend)) as cm,
+        TestClient(create_app(cm, token=TOKEN), headers=AUTH) as client,
+    ):
+        assert client.post("/v1/run", json={"script": "1"}).json()["ok"]
+        folder.rmdir()
+        # Sandboxes that were started before may still work.
+        replies = [client.post("/v1/run", json={"script": "1"}) for _ in range(12)]
+    assert {reply.status_code for reply in replies} - {200} == {503}
+    assert not any("granted" in reply.text for reply in replies)

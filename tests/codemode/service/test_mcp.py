@@ -2,7 +2,7 @@ import base64
 import re
 import socket
 from collections import defaultdict
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import pytest
 import trio
@@ -214,6 +214,15 @@ async def test_the_user_sees_the_end_of_a_call_or_is_not_asked(cm, revision):
         text = await run(client, "tools.send(to='a' + ' ' * 4000 + 'b'); tools.send(to='c' * 50_000)")
     assert elicit.asked == ['A script wants to call send\nto: "a" + 4,000 spaces + "b"']
     assert len(SENT) == 1 and "must see all that they approve" in text
+
+
+async def test_the_user_sees_what_is_invisible_in_a_call_from_any_sandbox(backend, language):
+    elicit = user(ACCEPT)
+    with closing(CodeMode([send], ask=["send"], backend=backend, language=language)) as cm:
+        async with Client(build_server(cm), mode=LEGACY, elicitation_callback=elicit) as client:
+            await run(client, f"await tools.send('a{' ' * 4000}b\\u200b')")
+    assert elicit.asked == ['A script wants to call send\nto: "a" + 4,000 spaces + "b\\u200b"']
+    assert [f"a{' ' * 4000}b\u200b"] == SENT
 
 
 async def test_with_no_ask_patterns_the_user_is_not_asked():

@@ -21,7 +21,8 @@ import pydantic
 import pytest
 from typing_extensions import TypedDict
 
-from codemode import CodeMode, Tool
+from codemode import Tool
+from tests.conftest import on_each_backend
 
 PNG = b"\x89PNG"
 TIMES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
@@ -296,18 +297,36 @@ def test_the_users_own_model_is_left_as_it_was():
     assert AsModel.model_validate({"path": "/a", "dry_run": "yes", "other": 1}).dry_run is True
 
 
-@pytest.mark.parametrize("language", ["python", "javascript"])
-def test_a_misspelt_option_never_reaches_the_tool(language):
-    deleted = []
+@on_each_backend
+def test_what_a_script_sends_reaches_the_tool_exactly_or_not_at_all(bilingual):
+    taken = []
 
-    def delete(options: AsDataclass):
-        deleted.append(options)
+    def take(
+        options: AsDataclass | None = None,
+        at: datetime.datetime | None = None,
+        amount: float | None = None,
+        names: dict[int, str] | None = None,
+    ):
+        taken.append(options or at or amount or names)
 
-    with CodeMode([delete], language=language) as cm:
-        script = 'await tools.delete({"options": {"path": "/a", "%s": 1 == 1}})'
-        assert "Did you mean 'dry_run'" in cm.run_sync(script % "dryrun").text
-        assert cm.run_sync(script % "dry_run").ok
-    assert deleted == [AsDataclass("/a", True)]
+    nullable = {"properties": {"note": {"type": "string", "nullable": True}}}
+    tools = [take, Tool("clear", input_schema=nullable, handler=taken.append)]
+    options = {"path": "/a", "dry_run": True}
+    refusal = {"python": "TypeError", "javascript": "ToolError"}[bilingual.language]
+    cases = [
+        ("options", {"path": "/a", "dryrun": True}, "Did you mean 'dry_run'", options),
+        ("at", "20240131", "'at'", "2024-01-31T00:00:00"),
+        ("amount", 2**53 + 1, "'amount'", 2**53 + 2),
+        ("names", {1: "a", "1": "b"}, "'names", {1: "a", "2": "b"}),
+    ]
+    with bilingual.session(tools=tools) as session:
+        for name, wrong, words, right in cases:
+            error = session.run_sync("await tools.take(given)", inputs={"given": {name: wrong}}).error
+            assert (error.type, words in error.message) == (refusal, True), error.message
+            assert session.run_sync("await tools.take(given)", inputs={"given": {name: right}}).ok
+        assert session.run_sync("await tools.clear(given)", inputs={"given": {"note": None}}).ok
+    exact = [AsDataclass(**options), datetime.datetime(2024, 1, 31), 2**53 + 2, {1: "a", 2: "b"}]
+    assert taken == [*exact, {"note": None}]
 
 
 def checked(schema, value):
@@ -419,7 +438,8 @@ def test_refusing_a_huge_value_takes_little_memory():
     assert int(grown) < 40  # MiB; an error for each item would take hundreds
 
 
-def test_equal_callables_of_two_runs_are_not_taken_for_each_other():
+@on_each_backend
+def test_equal_callables_of_two_runs_are_not_taken_for_each_other(bilingual):
     @dataclasses.dataclass
     class Cart:
         items: list = dataclasses.field(default_factory=list, compare=False)
@@ -431,9 +451,9 @@ def test_equal_callables_of_two_runs_are_not_taken_for_each_other():
             self.items.append(item)
 
     alice, bob = Cart(), Cart()
-    with CodeMode() as cm:
+    with bilingual.session() as session:  # Its runs take their tools as any others do, and start no Node.
         for cart, item in (alice, "a"), (bob, "b"):
-            assert cm.run_sync(f"tools.Cart({item!r})", tools=[cart]).ok
-        for cart, item in (alice, "a"), (bob, "b"):
-            assert cm.run_sync(f"tools.add({item!r})", tools=[cart.add]).ok
+            assert session.run_sync(f"await tools.add({item!r})", tools=[cart.add]).ok
+    for cart, item in (alice, "a"), (bob, "b"):
+        assert bilingual.run_sync(f"await tools.Cart({item!r})", tools=[cart]).ok
     assert (alice.items, bob.items) == (["a", "a"], ["b", "b"])

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from codemode import CodeMode
+from tests.conftest import on_each_backend
 
 JSON, EVENTS = "application/json", "text/event-stream"
 TOOLS = [
@@ -140,6 +141,21 @@ def test_a_call_that_was_turned_away_is_an_error_and_is_made_again(pair, answer,
     first, second = fail_then_resume(*pair, answer)
     assert (first.status, second.status, pair[0].calls) == ("error", "ok", 2)
     assert words in first.error
+
+
+@on_each_backend
+def test_a_script_in_any_sandbox_gets_all_of_a_result_and_repeats_no_unknown_call(pair, bilingual):
+    server, gateway = pair
+    with bilingual.session(tools=gateway.catalogue) as session:
+        server.answer = 200, JSON, said("its text", structuredContent={"name": "a"})
+        assert session.run_sync("await tools.mock.read()").value == {"name": "a", "_text": "its text"}
+        for answer in [
+            (504, "text/plain", ""),
+            (200, JSON, said("timed out", isError=True)),
+            (200, JSON, said("cut \ud83d")),
+        ]:
+            first, second = fail_then_resume(server, session, answer, "await tools.mock.write()")
+            assert (first.status, second.status, server.calls) == ("unknown", "denied", 1)
 
 
 def test_a_failure_that_a_read_only_tool_reports_is_an_error(pair):
