@@ -4,8 +4,9 @@
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from uuid import uuid4
 
@@ -45,6 +46,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 __all__ = ["CodeModeCapability", "CodeModeToolset", "ScriptEvent"]
 
 _MAX_REMEMBERED = 4096
+_MAX_DESCRIPTIONS = 8
 _STOPS = (RunCancelled, UsageLimitExceeded, UserError)
 _FORGOTTEN = (
     "There is no record of where the script is paused, so nothing more was run. The calls before the one "
@@ -104,6 +106,21 @@ class _Memory:
         self.scripts = Scripts(mode, sessions, _STOPS)
         self.marks: OrderedDict[str, None] = OrderedDict()
         """The scripts that have not started, and the pauses that have been resumed."""
+        self.describe = lru_cache(_MAX_DESCRIPTIONS)(self.scripts.describe)
+        self._specs: dict[str, Spec] = {}
+
+    def specs_of(self, tools: dict[str, ToolsetTool[Any]]) -> tuple[Spec, ...]:
+        """The agent defines its tools anew at each step, but they seldom change.
+
+        A `prepare` function may edit a schema in place, so each is copied, and is known by its text.
+        """
+        known, latest = self._specs, {}
+        for tool in (one.tool_def for one in tools.values()):
+            parts = tool.name, tool.description or "", tool.parameters_json_schema, tool.return_schema
+            key = repr(parts)
+            latest[key] = known.get(key) or Spec(*deepcopy(parts), image_form=_binary)
+        self._specs = latest
+        return tuple(latest.values())
 
     def mark(self, key: str) -> None:
         self.marks[key] = None
@@ -114,6 +131,7 @@ class _Memory:
 @dataclass(kw_only=True)
 class _ScriptTool(ToolsetTool[Any]):
     inner: dict[str, ToolsetTool[Any]]
+    specs: tuple[Spec, ...]
 
 
 @dataclass
@@ -138,9 +156,10 @@ class CodeModeToolset(WrapperToolset[Any]):
         if ModelTool.name in tools:
             raise UserError(f"a tool is already named {ModelTool.name!r}; rename it, or wrap the tools once")
         inner = {name: tool for name, tool in tools.items() if _suits_scripts(tool.tool_def)}
+        specs = self._memory.specs_of(inner)
         definition = ToolDefinition(
             name=ModelTool.name,
-            description=scripts.describe(_specs(inner)),
+            description=self._memory.describe(specs),
             parameters_json_schema=scripts.input_schema,
             sequential=self.sessions or any(tool.tool_def.sequential for tool in inner.values()),
         )
@@ -151,6 +170,7 @@ class CodeModeToolset(WrapperToolset[Any]):
             args_validator=_VALIDATOR,
             args_validator_func=self._note_arrival,
             inner=inner,
+            specs=specs,
         )
         return {**self._direct(tools, inner), ModelTool.name: script_tool}
 
@@ -181,7 +201,7 @@ class CodeModeToolset(WrapperToolset[Any]):
             return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         turn = Turn(
             tool_args["script"],
-            _specs(tool.inner),
+            tool.specs,
             tool_args.get("resume"),
             conversation=(ctx.user_id, ctx.conversation_id),
             step=_step(ctx),
@@ -331,14 +351,6 @@ def _suits_scripts(tool: ToolDefinition) -> bool:
     is_native = tool.unless_native or tool.with_native
     is_public = tool.ui_visibility in (None, "public")
     return tool.kind in ("function", "unapproved") and is_public and not is_special and not is_native
-
-
-def _specs(tools: dict[str, ToolsetTool[Any]]) -> list[Spec]:
-    definitions = (tool.tool_def for tool in tools.values())
-    return [
-        Spec(d.name, d.description or "", d.parameters_json_schema, d.return_schema, image_form=_binary)
-        for d in definitions
-    ]
 
 
 def _binary(image: Image) -> BinaryContent:

@@ -1,6 +1,6 @@
 """Runs a model's scripts over a framework's tools. Each adapter adds what its framework does its own way."""
 
-from collections.abc import Awaitable, Callable, Collection, Generator, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Generator, Hashable, Iterable, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,7 +40,7 @@ class Turn:
     """One script from the model, on its way to its end or to its next pause."""
 
     script: str
-    specs: list[Spec]
+    specs: Sequence[Spec]
     resume_id: str | None = None
     ledger: str | None = None
     """From its last pause, if it has had one."""

@@ -1,8 +1,9 @@
 """A framework's tools, as a script and a model see them. The framework itself makes the calls."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments, Parameters
@@ -11,7 +12,10 @@ from codemode.tools.schemas import SchemaParameters
 from codemode.tools.tool import Tool
 
 
-class Spec(NamedTuple):
+@dataclass(eq=False)
+class Spec:
+    """Keep one for as long as its tool stays the same, since it holds the compiled schema."""
+
     name: str
     description: str
     input_schema: dict[str, Any]
@@ -21,25 +25,26 @@ class Spec(NamedTuple):
     """Gives the framework's own form of an image that a script passes on."""
 
     def tool(self, call: Callable[[str, Arguments], Any]) -> Tool:
-        return (Tool if self.takes_json_only else partial(_PythonTool, self.image_form))(
+        """A tool for one script. `call` is given its name and the checked arguments."""
+        tool = Tool(
             self.name, self.description, self.input_schema, partial(call, self.name), self.output_schema
+        )
+        tool.parameters = self._parameters
+        return tool
+
+    @cached_property
+    def _parameters(self) -> Parameters:
+        return (
+            SchemaParameters(self.name, self.input_schema)
+            if self.takes_json_only
+            else _PythonParameters(self)
         )
 
 
-class _PythonTool(Tool):
-    def __init__(self, image_form: Callable[[Image], Any] | None, *args: Any) -> None:
-        super().__init__(*args)
-        self.image_form = image_form
-
-    @cached_property
-    def parameters(self) -> Parameters:
-        return _PythonParameters(self)
-
-
 class _PythonParameters(SchemaParameters):
-    def __init__(self, tool: _PythonTool) -> None:
-        super().__init__(tool.name, tool.input_schema)
-        self._image_form = tool.image_form
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.name, spec.input_schema)
+        self._image_form = spec.image_form
 
     def check(self, arguments: Arguments) -> Arguments:
         try:

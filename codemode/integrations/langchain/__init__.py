@@ -21,7 +21,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 
-from codemode.integrations.langchain.calls import Calls, Middleware, UnsuitableTool, guards_among, watched
+from codemode.integrations.langchain.calls import Calls, Middleware, UnsuitableTool, guards_among, node_for
 from codemode.integrations.langchain.internals import Runtime, agent_has_guards
 from codemode.integrations.langchain.script import STOPS, Reply, Script
 
@@ -52,14 +52,14 @@ def codemode_tool(
     scripts = Scripts(mode or CodeMode(), sessions, STOPS)
     # A script must not start scripts.
     originals = [tool for tool in ToolNode(list(tools)).tools_by_name.values() if tool.name != ModelTool.name]
-    inner, specs = [*map(watched, originals)], [*map(_spec, originals)]
+    node, specs = node_for(originals), [*map(_spec, originals)]
     guards = guards_among(middleware or ())
     under_way: dict[object, set[asyncio.Event]] = {}
 
     def prepare(script: str, resume: str | None, runtime: Runtime) -> Script:
         if runtime and middleware is None and agent_has_guards(runtime):
             raise ValueError(_UNGUARDED)
-        calls, config = Calls(inner, guards, runtime), ensure_config()
+        calls, config = Calls(node, guards, runtime), ensure_config()
         turn = Turn(script, specs, resume, files=files(runtime) if files else None)
         if sessions:
             if (thread := config["configurable"].get("thread_id")) is None:

@@ -18,6 +18,7 @@ from codemode.integrations.langchain.internals import Runtime, acts_on_calls, wr
 from codemode.tools.arguments import Arguments
 
 Middleware = AgentMiddleware[Any, Any, Any]
+_caller: ContextVar["Calls"] = ContextVar("caller")
 _seen: ContextVar[dict[str, Any]] = ContextVar("seen")
 """The `value` that the tool being called returned, and the `content` of the message that was made of it."""
 
@@ -30,18 +31,22 @@ class Withheld(RuntimeError):
     """Middleware answered a call with an error, and did not let it reach its tool."""
 
 
-class Calls:
-    """`tools` come from `watched`, and `guards` from `guards_among`."""
+def node_for(tools: Iterable[BaseTool]) -> ToolNode:
+    """One node serves every script, since making it takes long. Each call finds its script's `Calls`."""
+    return ToolNode(
+        [*map(_watched, tools)],
+        handle_tool_errors=False,
+        wrap_tool_call=lambda *call: _caller.get().guard("wrap_tool_call", *call),
+        awrap_tool_call=lambda *call: _caller.get().guard("awrap_tool_call", *call),
+    )
 
-    def __init__(self, tools: list[BaseTool], guards: list[Middleware], runtime: Runtime | None) -> None:
-        self._guards, self._runtime = guards, runtime
+
+class Calls:
+    """Those of one script. `node` comes from `node_for`, and `guards` from `guards_among`."""
+
+    def __init__(self, node: ToolNode, guards: list[Middleware], runtime: Runtime | None) -> None:
+        self._node, self._guards, self._runtime = node, guards, runtime
         self._context = copy_context()
-        self._node = ToolNode(
-            tools,
-            handle_tool_errors=False,
-            wrap_tool_call=partial(self._guard, "wrap_tool_call"),
-            awrap_tool_call=partial(self._guard, "awrap_tool_call"),
-        )
 
     def write(self, chunk: Any) -> None:
         """To the agent's own custom stream. From the subgraph, only `subgraphs=True` would show it."""
@@ -49,12 +54,17 @@ class Calls:
             self._context.copy().run(self._runtime.stream_writer, chunk)
 
     def make(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, self._node.invoke(_request(name, arguments), writing_to(self.write)))
+        return _value(name, self._node.invoke(self._request(name, arguments), writing_to(self.write)))
 
     async def make_async(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, await self._node.ainvoke(_request(name, arguments), writing_to(self.write)))
+        return _value(name, await self._node.ainvoke(self._request(name, arguments), writing_to(self.write)))
 
-    def _guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
+    def _request(self, name: str, arguments: Arguments) -> list[Any]:
+        _seen.set({})  # Each call has a context of its own.
+        _caller.set(self)
+        return [{"type": "tool_call", "name": name, "args": arguments, "id": uuid4().hex}]
+
+    def guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
         if outer := self._runtime:  # tools expect the agent's state, not the script's subgraph's
             own = request.runtime
             runtime = replace(
@@ -68,11 +78,6 @@ class Calls:
         return handler(request)
 
 
-def _request(name: str, arguments: Arguments) -> list[Any]:
-    _seen.set({})  # each call has a context of its own
-    return [{"type": "tool_call", "name": name, "args": arguments, "id": uuid4().hex}]
-
-
 def _value(name: str, output: Any) -> Any:
     if not isinstance(output, dict):
         raise UnsuitableTool(f"{name} returns a Command; give it to the agent, not to codemode_tool")
@@ -83,7 +88,7 @@ def _value(name: str, output: Any) -> Any:
     return seen["value"] if "value" in seen and seen["content"] == message.content else message.content
 
 
-def watched(tool: BaseTool) -> BaseTool:
+def _watched(tool: BaseTool) -> BaseTool:
     """A copy that tells what it returned, since its message holds only text."""
 
     def note(key: str, output: Any) -> Any:

@@ -101,7 +101,7 @@ def build_server(
 async def serve_stdio(
     cm: CodeMode, *, mode: Mode = "only", budget: int | None = None, ledger_key: Key | None = None
 ) -> None:
-    """Serves one client until it closes standard input."""
+    """Serves `cm` to one client, until that closes standard input. The rest are as for `build_server`."""
     server = build_server(cm, mode=mode, budget=budget, ledger_key=ledger_key)
     options = server.create_initialization_options(NotificationOptions(tools_changed=True))
     async with stdio_server() as (incoming, outgoing):
@@ -117,6 +117,7 @@ class _Handlers:
         self._runs, self._new_handles = runs, handles
         self._cm, self._mode, self._budget = cm, mode, budget
         self._anonymous = _Client(cm.tool(mode=mode, budget=budget), None)
+        self._direct: tuple[Catalogue | None, dict[str, Tool]] = None, {}
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[_Serving]:
@@ -247,20 +248,24 @@ class _Handlers:
         raise MCPError(types.INVALID_PARAMS, f"There is no tool {name!r:.100}; call {ModelTool.name!r}")
 
     def _direct_tools(self) -> dict[str, Tool]:
-        tools: dict[str, Tool] = {}
-        for tool in self._cm.catalogue if self._mode == "on" else ():
-            name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:_MAX_NAME]
-            copies = 1
-            # A name that had to change gives way to the tool that really has it.
-            while name in tools or name == ModelTool.name or self._is_anothers(name, tool):
-                copies += 1
-                name = f"{stem[: _MAX_NAME - 5]}_{copies}"
-            tools[name] = tool
-        return tools
+        if self._mode == "on" and self._direct[0] is not (catalogue := self._cm.catalogue):
+            self._direct = catalogue, _by_direct_name(catalogue)
+        return self._direct[1]
 
-    def _is_anothers(self, name: str, tool: Tool) -> bool:
-        other = self._cm.catalogue.get(name)
-        return other is not None and other is not tool and other.name == name
+
+def _by_direct_name(catalogue: Catalogue) -> dict[str, Tool]:
+    """The tools, under names that the models' APIs accept."""
+    tools: dict[str, Tool] = {}
+    real_names = {tool.name for tool in catalogue.everything}
+    for tool in catalogue:
+        name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", tool.name)[:_MAX_NAME]
+        copies = 1
+        # A name that had to change gives way to the tool that really has it.
+        while name in tools or name == ModelTool.name or (name != tool.name and name in real_names):
+            copies += 1
+            name = f"{stem[: _MAX_NAME - 5]}_{copies}"
+        tools[name] = tool
+    return tools
 
 
 def _named(context: Context, handle: object, progress: Progress) -> Conversation | None:

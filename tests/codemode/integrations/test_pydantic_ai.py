@@ -406,3 +406,19 @@ def test_no_tool_gets_past_the_gate_by_being_called_directly(bank):
     assert tools_of(external) == "wipe codemode"
     with pytest.raises(UserError, match="wipe stays a direct tool"):
         tools_of(external, deny=["wipe"])
+
+
+def test_a_schema_that_prepare_edits_in_place_holds_for_each_run(mode):
+    def pay(cents: int) -> int:
+        return cents
+
+    async def cap(ctx, definition):
+        definition.parameters_json_schema["properties"]["cents"]["maximum"] = ctx.deps
+        return definition
+
+    agent = agent_with(tools=[Tool(pay, prepare=cap)], deps_type=int, capabilities=[CodeModeCapability(mode)])
+    assert [run(agent, "tools.pay(50)", deps=most).output == "50" for most in (99, 9, 99)] == [
+        True,
+        False,
+        True,
+    ]
