@@ -42,10 +42,19 @@ VALUES = {
     "one map": "dict.fromkeys(range(499_000), 0)",
     "deep lists": "[eval('[' * 150 + ']' * 150)] * 6600",
 }
-# A call with more values is refused unread. A tool gets these decoded, so each value costs an object.
+# A tool gets its arguments decoded, so each value costs an object. These come near to what is refused unread,
+# and the last three are past it.
+CHAIN = "[[d := {f'{%s}': d if n > m else 0} for n in range(m, m + 100)][-1] for m in range(0, %d, 100)]"
 LARGEST_ARGUMENTS = {
-    "most dicts": "[{}] * 499_000",
-    "most keys": "{f'{n:028}': 0 for n in range(499_000)}",
+    "most dicts": f"[{{}}] * 499_000 + ['a' * {FULL - 1_500_000}]",
+    "only dicts": "[{}] * 499_000",
+    "most keys": "{f'{n:025}': 'ab' for n in range(425_000)}",
+    "wide keys": "{f'{n:07}\\U0001f600': '\\U0001f600' for n in range(275_000)}",
+    "dicts in dicts": CHAIN % ("n:050", 285_000),
+    "dicts, an emoji": f"[{{'a': {{}}}}] * 55_000 + ['a' * {FULL - 500_000} + '\\U0001f600']",
+    "dicts, past it": f"[{{}}] * 499_000 + ['a' * {FULL - 1_500_000} + '\\U0001f600']",
+    "chains, past it": CHAIN % ("n:028", 490_000),
+    "keys, past it": "{f'{n:017}\\U0001f600': '\\U0001f600' for n in range(499_000)}",
 }
 USES = {"value": "{}", "argument": "tools.take(data={})", "text()": "text({})", "store()": "store('key', {})"}
 OUTPUTS = {
@@ -164,11 +173,11 @@ def main() -> None:
         way, script = args.host
         print((in_library if way == "library" else in_batch)(script))
         return
-    print(f"{'':24}{'MiB':>6}", *(f"{way:>14}" for way in args.ways))
+    print(f"{'':28}{'MiB':>6}", *(f"{way:>14}" for way in args.ways))
     for name, (script, expression) in cases(args.shapes).items():
         size = eval(expression, {"encode": encode, "pack": pack})
         cells = (f"{measure(script, size, way):>14}" for way in args.ways)
-        print(f"{name:24}{size / MIB:6.1f}", *cells, flush=True)
+        print(f"{name:28}{size / MIB:6.1f}", *cells, flush=True)
 
 
 if __name__ == "__main__":

@@ -80,16 +80,6 @@ def split_at_quotes(data: Bytes) -> Iterator[tuple[list[Bytes], bool]]:
         is_inside ^= len(parts) % 2 == 0
 
 
-def count_values(data: Bytes) -> int:
-    """How many values JSON holds at any depth, itself included. Keys are not values."""
-    count, last = 1, b""
-    for parts, is_inside in split_at_quotes(data):
-        structure = b"0".join(parts[is_inside::2])
-        count += sum(map(structure.count, b",[{")) - sum(map((last + structure).count, (b"[]", b"{}")))
-        last = structure[-1:]
-    return count
-
-
 def dump(content: Any) -> Pieces:
     """`content` as JSON. An iterator in it stands for the JSON that it yields. Small pieces are joined."""
     joined = bytearray()

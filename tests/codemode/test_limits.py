@@ -291,3 +291,17 @@ def test_a_call_with_too_many_values_is_refused_before_its_tool(cm):
     for script in ("tools.count(ids=[0] * 500_000)", "tools.count(['x'] * 950_000)"):
         error = run(script).error
         assert (error.type, "more than 500,000 values" in error.message) == ("TypeError", True)
+
+
+def test_a_call_whose_arguments_would_swell_is_refused_before_its_tool(cm):
+    def count(rows):
+        return len(rows)
+
+    rows = "[{'id': n, 'name': 'é' * 9, 'tags': ['a']} for n in range(70_000)]"
+    assert cm.run_sync(f"tools.count(rows={rows})", tools=[count]).value == 70_000
+    for rows in (
+        "[{f'{n:050}': {}} for n in range(249_000)]",
+        "[0] * 400_000 + ['a' * 15_000_000 + '\\U0001f600']",
+    ):
+        error = cm.run_sync(f"tools.count(rows={rows})", tools=[count]).error
+        assert (error.type, "more than 88 MiB" in error.message) == ("TypeError", True)

@@ -11,10 +11,11 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
+from codemode.runtime.calls import sizes
 from codemode.runtime.calls.checkpoints import Checkpoints
 from codemode.runtime.calls.replay import Replay
 from codemode.runtime.calls.replies import Replies, Reply, encode_error, message_of
-from codemode.runtime.calls.scheduler import CANCELLED, MAX_VALUES, WAIT, Job, Step, reserve, run_hook, same
+from codemode.runtime.calls.scheduler import CANCELLED, WAIT, Job, Step, reserve, run_hook, same
 from codemode.runtime.concurrency.tasks import Outcome
 from codemode.runtime.request import Request
 from codemode.runtime.result import (
@@ -29,7 +30,7 @@ from codemode.runtime.result import (
 )
 from codemode.runtime.result.ledger import Ledger, digest
 from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, unpack
-from codemode.tools import encoding, pieces, progress
+from codemode.tools import encoding, progress
 from codemode.tools.arguments import Arguments
 from codemode.tools.gate import Pause, Refused
 from codemode.tools.outcomes import may_have_acted
@@ -132,26 +133,26 @@ class Calls:
         call = Call(len(self.ledger) + 1, tool.name if tool else message.tool, b"{}")
         self.ledger.append(call)
         self._unread[call] = message
-        values = message.most_values() if size > _BRIEF_BYTES else 0
+        values = sizes.most_values(message) if size > _BRIEF_BYTES else 0
         return Job(message.id, call, self._perform(message, call, values), values)
 
     def _perform(self, message: ToolCall, call: Call, most_values: int) -> Steps:
         del self._unread[call]
-        is_too_large = most_values > MAX_VALUES and _count_values(message) > MAX_VALUES
-        encoded = b"{}" if is_too_large else bytes(message.kwargs)
+        excess = sizes.excess_of(message, most_values) if most_values else None
+        encoded = b"{}" if excess else bytes(message.kwargs)
         message.kwargs = ABSENT  # One copy of what may be 16 MiB is enough.
         arguments = unpack(encoded, dict)
-        positional = unpack(bytes(message.args), list) if message.args and not is_too_large else None
+        positional = unpack(bytes(message.args), list) if message.args and not excess else None
         call.encoded_arguments = encoded
         while True:
             try:
-                return (yield from self._attempt(message, call, arguments, positional, is_too_large))
+                return (yield from self._attempt(message, call, arguments, positional, excess))
             except _Paused as paused:
                 yield from self._pause(call, paused.by, paused.pause)
             arguments, positional = call.arguments, None  # Only a session's run comes this far.
 
     def _attempt(
-        self, message: ToolCall, call: Call, arguments: Arguments, positional: Any, is_too_large: bool
+        self, message: ToolCall, call: Call, arguments: Arguments, positional: Any, excess: str | None
     ) -> Steps:
         for observer in self._observers:
             observer.call_asked(call)
@@ -163,9 +164,8 @@ class Calls:
             tool = self._catalogue.get(message.tool) or self._catalogue.find(message.tool)
             if gate.deny and self._catalogue.hides(tool):
                 raise Refused(f"the host does not allow calls to {tool.name}")
-            if is_too_large:
-                excess = f"got more than {MAX_VALUES:,} values in one call; send less, or send it in parts"
-                raise tool.parameters.refusal(excess)
+            if excess:
+                raise tool.parameters.refusal(f"got {excess} in one call; send less, or send it in parts")
             if positional:
                 arguments = tool.parameters.bind(positional, arguments)
                 call.encoded_arguments = encoding.encode(arguments)
@@ -409,7 +409,3 @@ def _with_arguments(call: Call, encoded: bytes) -> Call:
 def _serving(current: tuple[str, Call], function: Callable[[Any], Any], argument: Any) -> Any:
     _current.set(current)  # Each step has a context of its own, so there is nothing to undo.
     return function(argument)
-
-
-def _count_values(message: ToolCall) -> int:
-    return sum(pieces.count_values(bytes(raw)) - 1 for raw in (message.kwargs, message.args))

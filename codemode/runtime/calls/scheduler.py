@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from codemode.runtime.calls.sizes import MAX_VALUES
 from codemode.runtime.concurrency.tasks import SLICE_SECONDS, Cancel, Outcome, TaskRunner
 from codemode.runtime.limits import MIB
 from codemode.runtime.result import Call
@@ -23,8 +24,6 @@ from codemode.runtime.workers.worker import State, Worker
 from codemode.tools.tool import Place, is_async
 
 MAX_BACKLOG = MIB  # of replies that the worker has not read: past it, no further step starts
-MAX_VALUES = 500_000
-"""In one call's arguments. No call starts while those under way hold as many: each is an object."""
 CANCELLED = RuntimeError("the script cancelled it before it started")
 """What a step raises in place of starting."""
 

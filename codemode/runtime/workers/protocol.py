@@ -38,10 +38,6 @@ class ToolCall(Message, tag="tool_call"):
     kwargs: msgspec.Raw
     args: msgspec.Raw = ABSENT
 
-    def most_values(self) -> int:
-        """An upper bound on the values in its arguments."""
-        return sum(map(b"".join((self.kwargs, self.args)).count, (b",", b"[", b"{")))
-
 
 class Helper(Message, tag="helper"):
     id: Id
