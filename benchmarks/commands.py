@@ -1,20 +1,23 @@
 """Times sandboxed commands beside bare bubblewrap, sandlock and, if it is on PATH, Anthropic's `srt`.
 
-python benchmarks/commands.py [--runs N]
+python benchmarks/commands.py [--runs N] [PART ...]
 """
 
 import argparse
 import asyncio
 import os
 import shutil
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -121,17 +124,82 @@ def piping() -> None:
         print(f"  {size >> 20:>5} MiB in {seconds:.2f} s; the host held {peak / 2**20:.1f} MiB")
 
 
+def streams(runs: int) -> None:
+    data = bytes(256 << 20)
+    Path("input").write_bytes(data)
+
+    def from_file(*command: str) -> None:
+        with open("input", "rb") as file:
+            assert int(subprocess.check_output(command, stdin=file)) == len(data)
+
+    def from_socket(*command: str) -> None:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            threading.Thread(target=lambda: (ours.sendall(data), ours.shutdown(socket.SHUT_WR))).start()
+            assert int(subprocess.check_output(command, stdin=theirs)) == len(data)
+
+    def to_pipe(*command: str) -> None:
+        subprocess.run(
+            ["sh", "-c", '"$@" | wc -c', "sh", *command], input=b"", capture_output=True, check=True
+        )
+
+    count, show = ["sh", "-c", "cat | wc -c"], ["cat", "input"]
+    for title, run, command in (
+        ("in from a file", from_file, count),
+        ("in from a socket", from_socket, count),
+        ("out to a pipe", to_pipe, show),
+    ):
+        print(f"256 MiB {title}")
+        ours = partial(run, CODEMODE, "exec", "--", *command)
+        race(runs, {"codemode exec": ours, "no sandbox": partial(run, *command)})
+    for title, command, stdin in ("in from bytes", count, data), ("out to bytes", show, b""):
+        print(f"256 MiB {title}")
+        ours = partial(sandbox.run_sync, command, stdin=stdin, keep=len(data))
+        bare = partial(subprocess.run, command, input=stdin, capture_output=True)
+        race(runs, {"sandbox.run_sync": ours, "subprocess.run": bare})
+    os.unlink("input")
+
+
+def projects(runs: int) -> None:
+    for files in 3_000, 30_000:
+        top = Path(f"project-{files}").resolve()
+        for n in range(files):
+            (folder := top / f"src/{n // 100}/{n // 10 % 10}").mkdir(parents=True, exist_ok=True)
+            (folder / f"{n}.py").touch()
+        (top / ".env").touch()
+        subprocess.run("git init -q && git add src", shell=True, cwd=top, check=True)
+        workspace = sandbox.Policy.load("workspace")
+        print(f'Running ["true"] in a repository of {files:,} files, with ten to a folder')
+        run, flags = partial(sandbox.run_sync, ["true"]), ["--policy", "workspace", "--cwd"]
+        contestants = {
+            "workspace": partial(run, policy=workspace, cwd=top),
+            "workspace, hiding .env": partial(run, policy=workspace.grant(hide=".env"), cwd=top),
+            "workspace, in a subfolder": partial(run, policy=workspace, cwd=top / "src/0"),
+            "exec, workspace": call(CODEMODE, "exec", *flags, str(top), "--", "true"),
+            "exec, in a subfolder": call(CODEMODE, "exec", *flags, str(top / "src/0"), "--", "true"),
+        }
+        race(5 * runs, {name: each for name, each in contestants.items() if "exec" not in name}, streak=5)
+        race(runs, {name: each for name, each in contestants.items() if "exec" in name})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
-    runs = parser.parse_args().runs
+    parser.add_argument("parts", nargs="*", help="start, timeouts, shell, piping, streams or projects")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        backends = [each.name for each in sandbox.detect() if each.usable]
-        start_up(backends, runs)
-        timeouts(backends, max(runs // 10, 1))
-        command_line(max(runs // 10, 1))
-        piping()
+        backends, few = [each.name for each in sandbox.detect() if each.usable], max(args.runs // 10, 1)
+        parts = {
+            "start": partial(start_up, backends, args.runs),
+            "timeouts": partial(timeouts, backends, few),
+            "shell": partial(command_line, few),
+            "piping": piping,
+            "streams": partial(streams, max(few // 3, 1)),
+            "projects": partial(projects, max(few // 3, 1)),
+        }
+        for name in args.parts or parts:
+            parts[name]()
 
 
 if __name__ == "__main__":
