@@ -1,9 +1,9 @@
 """Moves a command's input and output, all three streams together, in bounded memory."""
 
 import errno
+import io
 import os
 import select
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Literal
@@ -16,34 +16,31 @@ _CHUNK = 1 << 16
 
 
 class HeadAndTail:
-    """Keeps the first and last bytes of a stream, `size` in all."""
+    """Keeps the first and last bytes of a stream, `size` in all. The second half is a ring buffer."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._total, self._tail_size = size, 0, 0
-        self._head = bytearray()
-        self._tail = deque[bytearray]()
+        self._size, self._total = size, 0
+        self._kept = io.BytesIO()  # It grows in place, and gives up its bytes without a copy.
 
     @property
     def cut(self) -> int:
         return max(self._total - self._size, 0)
 
     def add(self, data: bytes) -> None:
+        kept, size, rest = self._kept, self._size, memoryview(data)
         self._total += len(data)
-        room = self._size // 2 - len(self._head)
-        self._head += data[:room]
-        if not self._tail or len(self._tail[-1]) >= _CHUNK // 2:
-            self._tail.append(bytearray())
-        self._tail[-1] += (rest := data[room:])
-        self._tail_size += len(rest)
-        while len(self._tail) > 1 and self._tail_size - len(self._tail[0]) >= self._size - len(self._head):
-            self._tail_size -= len(self._tail.popleft())
+        rest = rest[kept.write(rest[: size - kept.tell()]) :]
+        if rest and size:
+            rest = rest[-(size - size // 2) :]
+            kept.seek(size // 2)
+            kept.write(rest)
 
     def __bytes__(self) -> bytes:
-        tail = memoryview(b"".join(self._tail))
         if not self.cut:
-            return b"".join([self._head, tail])
+            return self._kept.getvalue()
+        kept, middle, oldest = self._kept.getbuffer(), self._size // 2, self._kept.tell()
         notice = b"\n[... %d bytes cut ...]\n" % self.cut
-        return b"".join([self._head, notice, tail[len(tail) - (self._size - len(self._head)) :]])
+        return b"".join([kept[:middle], notice, kept[oldest:], kept[middle:oldest]])
 
 
 def pump(process: Process, feed: Feed, deliver: Callable[[Stream, bytes], None]) -> None:

@@ -6,10 +6,10 @@ import sys
 from collections import deque
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
-from sandbox.seen import stamp
+from sandbox.seen import is_unchanged, stamp
 
 _WILDCARDS = {"**/": "(?:[^/]+/)*", "**": "[^/]*", "*": "[^/]*", "?": "[^/]"}
 _CLASS = r"\[!?\]?[^]/]*\]"
@@ -113,42 +113,39 @@ def search(roots: Iterable[str], patterns: Patterns, quick: bool = False, most: 
 
     A `quick` search leaves out installed packages. With `most`, it ends after about that many entries.
     """
-    result = Found([], [])
+    found, unlisted = list[str](), list[str]()
     for root in dict.fromkeys(roots):
         memory = _memory(root, patterns, quick, most)
         before, after, pending, size = memory[0], {}, deque([root]), 0
         while pending and (most is None or size < most):
-            now = stamp(path := pending.popleft())
-            if (folder := before.get(path)) is None or folder.stamp != now:
+            folder = before.get(path := pending.popleft())
+            if folder is None or not is_unchanged(path, folder.stamp):
+                now = stamp(path)
                 try:
                     folder = _list(path, now, patterns, quick, most)
                 except PermissionError:
                     if now and (os.access(path, os.X_OK) or os.lstat(path).st_uid == os.geteuid()):
-                        result.unlisted.append(path)
+                        unlisted.append(path)
                     continue
                 except OSError:  # It is a file, or has just gone.
                     continue
             after[path] = folder
             pending += folder.subfolders
-            result.paths.extend(folder.found)
+            found += folder.found
             size += folder.size + 20  # A folder costs as much to check as that many entries.
         memory[0] = after
-    return result
+    return Found(found, unlisted)
 
 
 def _list(path: str, now: Hashable, patterns: Patterns, quick: bool, most: int | None) -> _Folder:
-    subfolders, found, size = [], [], 0
     with os.scandir(path) as scan:
-        for size, entry in enumerate(scan):
-            if size == most:
-                break
-            if patterns.names.fullmatch(entry.name) and patterns.paths.fullmatch(entry.path):
-                found.append(entry.path)
-            if entry.is_dir(follow_symlinks=False) and entry.path not in _NOT_FILES:
-                subfolders.append(entry.path)
-    if quick and re.search(r"/node_modules/(@[^/]*/)?[^@/][^/]*$", path):
+        entries, may_match = [*islice(scan, most)], patterns.names.fullmatch
+    found = [each.path for each in entries if may_match(each.name) and patterns.paths.fullmatch(each.path)]
+    subfolders = [e.path for e in entries if e.is_dir(follow_symlinks=False) and e.path not in _NOT_FILES]
+    size = len(entries)
+    if quick and "/node_modules/" in path and re.search(r"/node_modules/(@[^/]*/)?[^@/][^/]*$", path):
         # A package is looked into only to see whether someone keeps a repository in its place.
         return _Folder(now, [], [each for each in found if each.endswith("/.git")], size)
     if quick:
-        subfolders = [each for each in subfolders if os.path.basename(each) not in _INSTALLED]
+        subfolders = [each for each in subfolders if each.rpartition("/")[2] not in _INSTALLED]
     return _Folder(now, sorted(subfolders), found, size)

@@ -34,6 +34,15 @@ def stamp(path: str) -> Hashable:
     return info.st_dev, info.st_ino, info.st_ctime_ns
 
 
+def is_unchanged(path: str, earlier: Hashable) -> bool:
+    """Whether `path` still has the `earlier` stamp. That was old enough to trust, so this needs no clock."""
+    try:
+        info = os.lstat(path)
+    except OSError:
+        return False
+    return (info.st_dev, info.st_ino, info.st_ctime_ns) == earlier
+
+
 def _entry(path: str) -> str | int:
     """A link's text, any other file's type, or a negative error number."""
     try:
