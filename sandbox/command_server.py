@@ -1,4 +1,4 @@
-"""Starts a command: in a fork of a warm sandbox where that is quicker or gives it more, else in a whole one.
+"""Starts a command as a fork of a warm sandbox, where that is quicker or gives it more than a whole one.
 
 A command server is our own init, which has entered a sandbox and then forks as any fork server does. It lasts
 while commands with the same plan and layout keep coming.
@@ -19,7 +19,6 @@ from subprocess import STDOUT
 from typing import TYPE_CHECKING
 
 from sandbox.backends.base import Backend, Job
-from sandbox.errors import SandboxUnavailable
 from sandbox.forks import Forked, Server
 from sandbox.limits import Limits
 from sandbox.process import TERMINAL, Process, inheritance
@@ -176,8 +175,7 @@ class _Servers:
         if not (is_repeated or backend.needs_fork(job.plan)):
             return "a whole sandbox starts sooner"
         while True:
-            with self._lock:
-                server = self._current[key] = self._current.get(key) or self._start(backend, job)
+            server = self._server(key, backend, job)
             complaint = self._try(server, execute)
             if not isinstance(complaint, str):
                 return complaint
@@ -189,11 +187,14 @@ class _Servers:
                 self._refusals = recent | {key: (now + _REFUSAL_SECONDS, complaint)}
                 return complaint
 
-    def _start(self, backend: Backend, job: Job) -> _CommandServer:
-        self._all.append(server := _CommandServer(backend, job))
-        if len(self._all) == 1:
-            threading.Thread(target=self._keep_up, name="sandbox-servers", daemon=True).start()
-        return server
+    def _server(self, key: Hashable, backend: Backend, job: Job) -> _CommandServer:
+        with self._lock:
+            if key not in self._current:
+                self._current[key] = _CommandServer(backend, job)
+                self._all.append(self._current[key])
+                if len(self._all) == 1:
+                    threading.Thread(target=self._keep_up, name="sandbox-servers", daemon=True).start()
+            return self._current[key]
 
     def _try(self, server: _CommandServer, execute: Callable[[ForkedCommand], None]) -> Process | str:
         try:
@@ -235,21 +236,14 @@ class _Servers:
 _servers: dict[tuple[int, int], _Servers] = {}
 
 
-def start(
+def fork(
     backend: Backend, job: Job, streams: Sequence[int], limits: Limits | None, size: tuple[int, int]
-) -> Process:
-    """`size` is the rows and columns of its terminal, if a stream is to be one."""
-    outcome: Process | str = f"{backend.name} cannot isolate forks here"
-    if backend.can_fork(replace(job.plan, role="isolating_server")):
-        servers = _servers.setdefault((os.getpid(), os.geteuid()), _Servers())
-        outcome = servers.launch(backend, job, lambda fork: fork.execute(job, streams, limits, size))
-    if isinstance(outcome, Process):
-        return outcome
-    if job.plan.needs and (backend.layers or job.plan.terminal):  # With no sandbox, every host is in reach.
-        raise SandboxUnavailable(
-            f"{job.plan.needs} needs a sandbox of a kind that this machine refuses: {outcome}"
-        )
-    return Process(backend, job).launch(streams, limits)
+) -> Process | str:
+    """The running command, or why it is not a fork. `size` is the rows and columns of its terminal."""
+    if not backend.can_fork(replace(job.plan, role="isolating_server")):
+        return f"{backend.name} cannot isolate forks here"
+    servers = _servers.setdefault((os.getpid(), os.geteuid()), _Servers())
+    return servers.launch(backend, job, lambda fork: fork.execute(job, streams, limits, size))
 
 
 def stop_idle_supervisor() -> None:

@@ -1,6 +1,5 @@
 """Finds out whether forks can be isolated here. Some machines allow a sandbox, but no namespace inside it."""
 
-import json
 import os
 import select
 import socket
@@ -63,7 +62,7 @@ def _try(backend: Backend, plan: Plan) -> str | None:
                 "-S",
                 "-c",
                 _SERVER,
-                json.dumps(settings),
+                repr(settings),
                 *trial.program(listener),
             ],
             policy=plan.bare_policy(),

@@ -9,6 +9,7 @@ from subprocess import DEVNULL, PIPE
 
 from sandbox import command_server
 from sandbox.backends.base import Backend, Job
+from sandbox.errors import SandboxUnavailable
 from sandbox.limits import Limits
 from sandbox.needs import Needs
 from sandbox.plan import Plan
@@ -58,7 +59,7 @@ def launch(
     limits: Limits | None,
     terminal_size: tuple[int, int] = (24, 80),
 ) -> Process:
-    """Starts a job that `prepare` made."""
+    """Starts a job that `prepare` made, as a fork of a command server or else in a whole sandbox."""
     if job.plan.processes or job.plan.writable:
         _refuse_files(streams)
     plan = replace(job.plan, terminal=True) if TERMINAL in streams else job.plan
@@ -66,7 +67,15 @@ def launch(
         if plan.terminal:
             raise ValueError("a command with a terminal of its own cannot have one of the caller's too")
         plan = replace(plan, openings=plan.openings - {"ptys"})  # Their calls would change the caller's.
-    return command_server.start(backend, replace(job, plan=plan), streams, limits, terminal_size)
+    job = replace(job, plan=plan)
+    forked = command_server.fork(backend, job, streams, limits, terminal_size)
+    if isinstance(forked, Process):
+        return forked
+    if plan.needs and (backend.layers or plan.terminal):  # With no sandbox, every host is in reach.
+        raise SandboxUnavailable(
+            f"{plan.needs} needs a sandbox of a kind that this machine refuses: {forked}"
+        )
+    return Process(backend, job).launch(streams, limits)
 
 
 def prepare(
