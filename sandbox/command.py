@@ -123,8 +123,10 @@ def _check_names(options: Options) -> None:
         raise TypeError(f"there is no option {name!r}; the options are {', '.join(Options.__annotations__)}")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Run:
+    """One command, from its options to its `Completed`."""
+
     command: Sequence[StrPath]
     policy: StrPath | Policy = "read-only"
     backend: str | Backend = "auto"

@@ -111,7 +111,10 @@ class Forker:
         return True
 
     def fork(self, descriptors: Sequence[Sequence[int]], byte: int = 0) -> list["Fork"]:
-        """As `ForkServer.fork`, but a server that has just died is replaced."""
+        """Orders a worker for each socket, stdout and stderr in `descriptors`, and does not wait for them.
+
+        `byte` is passed on to each worker. A server that has just died is replaced.
+        """
         server = self.start()
         try:
             return server.fork(descriptors, byte)

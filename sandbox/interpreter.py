@@ -1,5 +1,6 @@
 """A Python interpreter with some of its packages, as a sandbox must see them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -82,8 +83,6 @@ def _python(executable: str, packages: tuple[str, ...], all_packages: bool) -> I
 
 
 def _ask(executable: str, script: str, packages: tuple[str, ...], all_packages: bool) -> dict[str, Any]:
-    import json
-
     command = [executable, "-E", "-P", script, json.dumps([packages, all_packages])]
     try:
         # Versions before 3.11 refuse -P.

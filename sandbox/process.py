@@ -97,7 +97,7 @@ class Process:
             pass
 
     def place(self, client: client.Client, id: int, row: "table.Row") -> None:
-        """Takes its supervisor, and its id and row there."""
+        """Takes the `client` of its supervisor, and its `id` and `row` in that one's table."""
         self._client, self._id, self._row = client, id, row
 
     @property

@@ -152,7 +152,7 @@ class _Toolchains(Installs):
             return True
         if "/" not in text:  # Its target is another entry of this folder.
             return False
-        target = os.path.normpath(os.path.join(os.path.dirname(link), text))
+        target = os.path.normpath(text if text.startswith("/") else f"{link}/../{text}")
         return not (self.layout.shows(target) or target.startswith(("/bin/", "/sbin/", "/lib/"))) or (
             os.path.islink(target) and not self.is_shown(link)
         )

@@ -1,14 +1,15 @@
 """The `codemode` command. Each subcommand is a module with `configure(parser)` and `main(args)`."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from codemode.cli.terminal import printable
 from codemode.tools.extras import MissingExtra
-from sandbox import SandboxUnavailable
 
 SCRIPT_FAILED, USAGE, TIMED_OUT, NO_SANDBOX, INTERRUPTED, PIPE_CLOSED = 1, 2, 124, 125, 130, 141
 COMMANDS = {
@@ -25,20 +26,35 @@ COMMANDS = {
 }
 
 
+def _imported(name: str) -> ModuleType:
+    """Modules last until the exit, so no collection need go through them."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="codemode", description="Run scripts and commands in a kernel sandbox."
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    # Only the one in use is built and imported, for a quick start.
+    chosen = argv[0] if argv and argv[0] in COMMANDS else None
+    for name in [chosen] if chosen else COMMANDS:
+        summary = COMMANDS[name]
         subparser = subparsers.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
         )
-        if argv and argv[0] == name:  # only the one in use is imported, for a quick start
-            command = import_module(f"codemode.cli.{name}")
+        if chosen:
+            command = _imported(f"codemode.cli.{name}")
             command.configure(subparser)
     args = parser.parse_args(argv)
+    from sandbox import SandboxUnavailable
+
     try:
         status: int = command.main(args)
         sys.stdout.flush()

@@ -81,7 +81,6 @@ def main(args: argparse.Namespace) -> int:
     if args.scratch is not None:
         policy = replace(policy, scratch=args.scratch)
     given = {name: getattr(args, name) for name in _LIMIT_FLAGS if getattr(args, name) is not None}
-    gc.freeze()  # What has been imported lasts until the exit, so no collection need go through it.
     has_terminal = os.isatty(0) and os.isatty(1)
     output = _Output(has_terminal)
     try:

@@ -63,8 +63,7 @@ class Job:
         return Scratch("folder", path, self.plan.scratch)
 
 
-@dataclass(frozen=True)
-class Launcher:
+class Launcher(NamedTuple):
     """The program that builds a job's sandbox and starts its command, for the supervisor to run."""
 
     kind: Literal["bubblewrap", "init"]

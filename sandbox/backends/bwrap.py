@@ -5,7 +5,6 @@ import os
 import subprocess
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cache
 
 from sandbox.backends.base import Job, Launcher, helper
@@ -20,7 +19,6 @@ _MAX_OPENED = 200  # One message to the supervisor carries at most 253 descripto
 _OTHERS = {"tmpfs": "--tmpfs", "proc": "--proc", "folder": "--dir", "remount": "--remount-ro"}
 
 
-@dataclass(frozen=True)
 class Bubblewrap(NamespaceBackend):
     name = "bwrap"
     caveats = ("an exit code from 129 to 192 is reported as the signal that it stands for",)

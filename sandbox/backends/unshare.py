@@ -1,13 +1,11 @@
 """Namespaces made by util-linux's `unshare`, and the same mounts as bubblewrap's, made by our own init."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from sandbox.backends.base import Job, Launcher, helper
 from sandbox.backends.mounts import NamespaceBackend
 
 
-@dataclass(frozen=True)
 class Unshare(NamespaceBackend):
     name = "unshare"
 

@@ -66,7 +66,7 @@ def _apply(kind: str, target: str, detail: str) -> None:
     if kind == "remount":
         _restrict(target, MS_RDONLY, 0)
         return
-    os.makedirs(os.path.dirname(target), exist_ok=True)
+    _make_folder(os.path.dirname(target))
     if kind == "link":
         os.symlink(detail, target)
     elif kind == "file":
@@ -76,7 +76,7 @@ def _apply(kind: str, target: str, detail: str) -> None:
     elif kind in _BIND_FLAGS:
         _bind("/old" + detail, target, _BIND_FLAGS[kind])
     else:
-        os.makedirs(target, exist_ok=True)
+        _make_folder(target)
         if kind == "tmpfs":
             _tmpfs(target, detail)
         elif kind == "closed":
@@ -97,11 +97,16 @@ def _bind(source: str, target: str, attributes: int) -> None:
     _restrict(target, attributes | MS_NOSUID, _AT_RECURSIVE)
 
 
+def _make_folder(path: str) -> None:
+    if not os.access(path, os.F_OK):  # Most are there already, and this raises no exception to say so.
+        os.makedirs(path)
+
+
 def _make_mount_point(source: str, target: str) -> None:
     if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
+        _make_folder(target)
     elif not os.path.lexists(target):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        _make_folder(os.path.dirname(target))
         os.close(os.open(target, os.O_CREAT | os.O_EXCL, 0o444))
 
 
