@@ -15,6 +15,7 @@ from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.limits import Limits
 from codemode.runtime.session_state import SessionState
 from codemode.runtime.workers.guests import Guest
+from codemode.runtime.workers.node import NodeGuest
 
 SECONDS = 300
 """The longest that any program runs."""
@@ -93,27 +94,19 @@ class Command:
         return Ran(done.stdout.decode("latin-1"), done.limit or done.status, done.stderr.decode("latin-1"))
 
 
-class _KernelAlone:
+class _KernelAlone(NodeGuest):
     """A guest without Node's permission model, whose refusals would hide a hole in the kernel's."""
 
-    def __init__(self, guest: Guest) -> None:
-        self.language, self.needs, self.env, self.layers = (
-            guest.language,
-            guest.needs,
-            guest.env,
-            guest.layers,
-        )
-        self._guest = guest
-
-    def command(self, socket: int) -> list[str]:
+    def command(self, socket: int, *bundle: int) -> list[str]:
         flags = ("--permission", "--experimental-permission", "--allow-")
-        return [word for word in self._guest.command(socket) if not word.startswith(flags)]
+        return [word for word in super().command(socket, *bundle) if not word.startswith(flags)]
 
 
 class _Engine(Engine):
     def guest(self) -> Guest:
-        guest = super().guest()
-        return guest if self.language == "python" else _KernelAlone(guest)
+        if self.language == "python":
+            return super().guest()
+        return _KernelAlone(self.policy, self.interpreter, self.packages, self.backend)
 
 
 class Script:
