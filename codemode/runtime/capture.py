@@ -5,7 +5,7 @@ import math
 from collections import deque
 from typing import Literal
 
-from codemode.runtime.result import Event, Output
+from codemode.runtime.result import Event, Output, Result
 
 Stream = Literal["stdout", "stderr"]
 
@@ -31,6 +31,10 @@ class Capture:
             if text := decoder.decode(data):
                 self.events.append(Output(stream, text, whole.removesuffix(decoder.getstate()[0])))
         return fits
+
+    def report(self, result: Result) -> None:
+        for stream, data in self.data.items():  # A paused script may go on to print more.
+            result.set_output(stream, data.copy() if result.status == "paused" else data)
 
     def text(self, stream: Stream) -> str:
         return self.data[stream].decode(errors="replace") if stream in self.data else ""

@@ -3,7 +3,6 @@
 import math
 import os
 import select
-import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from codemode.runtime.calls.calls import Calls
 from codemode.runtime.calls.helpers import Helpers
 from codemode.runtime.calls.replies import Replies
 from codemode.runtime.calls.scheduler import MAX_BACKLOG, Scheduler
+from codemode.runtime.calls.waits import Waits
 from codemode.runtime.capture import Capture
 from codemode.runtime.concurrency.tasks import TaskRunner
 from codemode.runtime.endings import leftovers
@@ -24,7 +24,6 @@ from codemode.runtime.result import Event, Result
 from codemode.runtime.script import mentioned_tools
 from codemode.runtime.transfer import Transfer
 from codemode.runtime.workers.channel import READ_BYTES
-from codemode.runtime.workers.idleness import IDLE_SECONDS, cpu_time_if_asleep
 from codemode.runtime.workers.pool import Pool
 from codemode.runtime.workers.protocol import (
     Cancel,
@@ -43,8 +42,6 @@ from codemode.tools.pieces import LARGE
 
 _HOLD_MILLISECONDS = 1
 _MAX_STARTS = 16  # more than a dead fork server takes with it: its spares, and those ordered as it died
-_PAUSING_SECONDS = 1  # A script's other tasks may start calls for this long after its latest was paused.
-_BRIEF_APPROVAL_SECONDS = 0.05  # A run that waits no longer than this keeps its place among the workers.
 
 
 class Run:
@@ -54,10 +51,6 @@ class Run:
 
     _is_paused = False
     _parked_result: Result | None = None
-    _idle: tuple[float, float] | None = None
-    """The worker's CPU time when it was first seen asleep, and when that was."""
-    _asking_since: float | None = None
-    _has_stepped_aside = False
 
     # What the run has learnt.
     _done: Done | None = None
@@ -77,6 +70,7 @@ class Run:
     _helpers: Helpers | None = None
     _calls: Calls | None = None
     _scheduler: Scheduler | None = None
+    _waits: Waits | None = None
     _transfer: Transfer | None = None
 
     def __init__(self, request: Request, pool: Pool, tasks: TaskRunner | None) -> None:
@@ -106,7 +100,7 @@ class Run:
         self._request = request._replace(limits=self._request.limits, resume=self._request.resume)
         self.events = self._output.events = deque() if request.on_event else None
         self.is_over = self._is_paused = False
-        self._parked_result = self._idle = None
+        self._parked_result = None
         self._scheduler.go_on(tasks)
         self._calls.serve(request, self.events)
         self._worker.resume_clock()
@@ -210,56 +204,22 @@ class Run:
                 self._work()
         except ProtocolError as error:
             worker.stop("protocol", str(error))
-        if (scheduler := self._scheduler) and (
-            scheduler.waiting or scheduler.approvals or self._asking_since
-        ):
-            self._see_to_waits(scheduler)
+        if (scheduler := self._scheduler) and (scheduler.waiting or scheduler.approvals or self._waits):
+            self._review_waits(scheduler)
             return had_work or bool(ready) or self.is_over or self._has_work()
         self.patience = None
         return had_work or bool(ready)
 
-    def _see_to_waits(self, scheduler: Scheduler) -> None:
-        """Does what depends on how long calls have waited: for a person, or for their turn in a replay."""
-        calls, worker, now = self._calls, self._worker, time.monotonic()
-        assert calls
-        waits = [self._count_among_workers(scheduler.approvals, now)]
-        if worker.state is State.RUNNING and not (worker.stop_reason or self._chore):
-            if calls.replay and (left := calls.replay.patience) is not None:
-                if left <= 0:
-                    calls.replay.stop_catching_up()
-                waits.append(left)
-            if calls.pending:
-                scheduler.is_frozen |= now > calls.paused_at + _PAUSING_SECONDS
-                if scheduler.is_at_rest:
-                    waits.append(IDLE_SECONDS)
-                    if scheduler.is_frozen or self._is_idle(now):
-                        self._pause()
-        self.patience = min((max(wait, 0) for wait in waits if wait is not None), default=None)
-
-    def _count_among_workers(self, approvals: int, now: float) -> float | None:
-        """Lets another run in while an approver takes long. Gives the seconds until that is due."""
-        if not approvals:
-            self._asking_since = None
-            if self._has_stepped_aside:
-                self._has_stepped_aside = False
-                self._pool.places.resize(-1)
-        elif not self._has_stepped_aside:
-            self._asking_since = self._asking_since or now
-            if (left := self._asking_since + _BRIEF_APPROVAL_SECONDS - now) > 0:
-                return left
-            self._has_stepped_aside = self._pool.add_place()
-        return None
-
-    def _is_idle(self, now: float) -> bool:
-        """Whether the script has sent all the calls that it can without an answer."""
-        assert self._worker.process
-        cpu_time = cpu_time_if_asleep(self._worker.process)
-        if cpu_time is None or self._channel.backlog or self._has_work() or self._channel.poll(0):
-            self._idle = None
-            return False
-        if not self._idle or self._idle[0] != cpu_time:
-            self._idle = cpu_time, now
-        return now >= self._idle[1] + IDLE_SECONDS
+    def _review_waits(self, scheduler: Scheduler) -> None:
+        assert self._calls
+        worker = self._worker
+        waits = self._waits = self._waits or Waits(self._calls, scheduler, worker, self._pool)
+        is_served = worker.state is State.RUNNING and not (worker.stop_reason or self._chore)
+        if waits.review(is_served, self._has_work):
+            self._pause()
+        self.patience = waits.patience
+        if not (scheduler.waiting or scheduler.approvals):
+            self._waits = None
 
     def _pause(self) -> None:
         self._drain_output()
@@ -434,8 +394,9 @@ class Run:
     def close(self) -> None:
         """Every way out comes here, before any await."""
         self.is_over = True
-        if self._asking_since:
-            self._count_among_workers(0, 0)
+        if self._waits:
+            self._waits.close()
+            self._waits = None
         if self._calls:
             self._calls.close()
         if self._is_paused and (session := self._request.session) and not self._worker.stop_reason:
@@ -506,30 +467,22 @@ class Run:
             language=self._pool.language,
             errors_seen=done.errors_seen if done else 0,
         )
-        if self._transfer and (written := self._transfer.written):
-            result.files, result.files_left_out = written.files, written.left_out
-            if written.strays and result.ok:
-                result.notes.append(leftovers.on_files(written.strays))
+        self._output.report(result)
+        if self._transfer:
+            self._transfer.report(result)
         if worker.process and (refused := worker.process.take_refused_hosts()):
             result.refused_hosts = refused
             result.notes.append(
                 f"The sandbox refused to reach {', '.join(refused[:10])}: not on its allow list."
             )
-        for stream, data in self._output.data.items():
-            result.set_output(stream, data.copy() if self._is_paused else data)
         if self._calls:
-            result.calls, result.pending = self._calls.outcome(status == "paused")
-            result.run_id = self._calls.run_id
-        if self._calls and self._calls.replay:
-            result.unused_calls = self._calls.replay.unused
+            self._calls.report(result)
         elif request.resume:
             result.unused_calls, result.run_id = request.resume.entries, request.resume.run
         if done and done.error:
             result.notes += endings.lessons_of(done.error, request, result.calls, self._pool.language)
         if self._replies:
-            result.images = list(self._replies.images.values())
-            if left_out := self._replies.images_left_out:
-                result.notes.append(f"{left_out} more images were left out.")
+            self._replies.report(result)
         if request.session:
             self._update_session(result)
         return result

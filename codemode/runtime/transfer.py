@@ -5,9 +5,11 @@ import socket
 from collections.abc import Iterator
 
 import sandbox
+from codemode.runtime.endings import leftovers
 from codemode.runtime.files.folder import Written
 from codemode.runtime.files.stdin import Feed, is_stream, sealed_copy
 from codemode.runtime.request import Request
+from codemode.runtime.result import Result
 from codemode.runtime.workers.protocol import ProtocolError
 from codemode.runtime.workers.worker import Worker
 
@@ -15,7 +17,7 @@ from codemode.runtime.workers.worker import Worker
 class Transfer:
     """A run with no files, no scratch space and no standard input does without one."""
 
-    written: Written | None = None
+    _written: Written | None = None
     _stdin = -1
     """What a Python worker is to ask for."""
     _feed: Feed | None = None
@@ -71,7 +73,13 @@ class Transfer:
         if self._feed and self._feed.failure:
             raise self._feed.failure
         if worker.folder:
-            self.written = yield from worker.folder.collect(self._request.limits)
+            self._written = yield from worker.folder.collect(self._request.limits)
+
+    def report(self, result: Result) -> None:
+        if written := self._written:
+            result.files, result.files_left_out = written.files, written.left_out
+            if written.strays and result.ok:
+                result.notes.append(leftovers.on_files(written.strays))
 
     def close(self) -> None:
         if self._feed:

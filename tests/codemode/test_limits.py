@@ -300,8 +300,8 @@ def test_a_call_whose_arguments_would_swell_is_refused_before_its_tool(cm):
     rows = "[{'id': n, 'name': 'é' * 9, 'tags': ['a']} for n in range(70_000)]"
     assert cm.run_sync(f"tools.count(rows={rows})", tools=[count]).value == 70_000
     for rows in (
-        "[{f'{n:050}': {}} for n in range(249_000)]",
-        "[0] * 400_000 + ['a' * 15_000_000 + '\\U0001f600']",
+        "[{'a': {'b': {}}}] * 160_000",
+        "['ab'] * 400_000 + ['a' * 14_000_000 + '\\U0001f600']",
     ):
         error = cm.run_sync(f"tools.count(rows={rows})", tools=[count]).error
         assert (error.type, "more than 88 MiB" in error.message) == ("TypeError", True)

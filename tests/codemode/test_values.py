@@ -309,3 +309,10 @@ def test_text_says_when_the_value_has_a_repr_in_place_of_data(cm):
     assert result.ok and result.value["a"][0].startswith("<map object")
     assert "The value shows a map as its repr, since that is not data. (2 times)" in result.text
     assert cm.run_sync("{'a': [1]}").notes == []
+
+
+@pytest.mark.parametrize("language", ["javascript"], indirect=True)
+def test_text_says_when_javascripts_value_has_text_in_place_of_data(bilingual):
+    result = bilingual.run_sync("({ a: Math.max })")
+    assert result.value == {"a": "[Function: max]"} and "as text, since that is not data" in result.text
+    assert bilingual.run_sync("({ a: [1] })").notes == []

@@ -13,6 +13,7 @@ const WORDING = {
   unref: (where) => `The timer set${where} was dropped: after \`unref\`, nothing waits for it.`,
   text: (where) => `A promise became text or JSON${where}, in place of its result: \`await\` it first.`,
   immediate: () => "A `setImmediate` callback was dropped: the script ended before its turn.",
+  described: () => "The value shows a part of itself, such as a function, as text, since that is not data.",
 };
 
 /** `unfinished` is from `Pending`, and from `Caller.conversions`. */
@@ -20,7 +21,7 @@ function notesOn(unfinished, filename, source) {
   if (!unfinished.length) return [];
   const lines = source.split("\n");
   const where = (site) => {
-    const line = callingLineOf(site, filename);
+    const line = site && callingLineOf(site, filename);
     const quote = lines[line - 1]?.trim().slice(0, MAX_QUOTE).toWellFormed();
     return quote ? ` at line ${line} (\`${quote}\`)` : "";
   };

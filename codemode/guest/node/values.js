@@ -26,8 +26,10 @@ class Packer {
   #values = 0;
   #characters = 0;
 
-  constructor(isLenient) {
+  /** If it is lenient, it describes what is not data, and tells `onDescribed`. */
+  constructor(isLenient, onDescribed) {
     this.isLenient = isLenient;
+    this.onDescribed = onDescribed;
   }
 
   pack(value) {
@@ -75,6 +77,7 @@ class Packer {
 
   #unfit(value, problem) {
     if (!this.isLenient) throw new TypeError(problem);
+    this.onDescribed?.();
     return this.pack(value instanceof Error ? String(value) : inspect(value, { depth: 0 }));
   }
 
@@ -121,6 +124,7 @@ class Packer {
       if (Object(key) === key && !types.isUint8Array(key) && !(isArray(key) && key.every(isScalar))) {
         if (!this.isLenient)
           throw new TypeError("an object cannot be sent as a key; use a string or a number");
+        this.onDescribed?.();
         key = inspect(key);
       }
       const identity = encode(asPythonKey(key), true);
@@ -186,10 +190,10 @@ function isSmallAndFlat(record) {
 }
 
 /** What has no form on the bridge throws, or if `isLenient` becomes a description of itself. */
-function encode(value, isLenient = false) {
+function encode(value, isLenient = false, onDescribed = null) {
   let encoded;
   try {
-    encoded = stringify(isSmallAndFlat(value) ? value : new Packer(isLenient).pack(value));
+    encoded = stringify(isSmallAndFlat(value) ? value : new Packer(isLenient, onDescribed).pack(value));
   } catch (error) {
     if (error instanceof Error) Error.captureStackTrace(error, encode); // drops our own frames
     throw error;

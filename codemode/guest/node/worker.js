@@ -226,6 +226,7 @@ class Worker {
     const outcome = this.#outcome(run);
     const hasFailed = Boolean(run.failure);
     const mishaps = [...this.pending.unfinished(), ...this.caller.conversions];
+    if (run.isDescribed && !hasFailed) mishaps.push({ kind: "described" });
     const notes = notesOn(mishaps, run.filename, this.#sources.get(run.filename));
     this.#run = null;
     this.bridge.isOpen = false;
@@ -252,7 +253,8 @@ class Worker {
       run.failure ??= { error: new ScriptError("Error", `the script set exit code ${process.exitCode}`) };
     }
     try {
-      if (!run.failure && run.value !== undefined) return `"value":${encode(run.value, true)}`;
+      const onDescribed = () => (run.isDescribed = true);
+      if (!run.failure && run.value !== undefined) return `"value":${encode(run.value, true, onDescribed)}`;
       if (!run.failure) return `"assigned":${encode(sketch(run.hooks.assigned), true)}`;
     } catch (error) {
       run.failure = { error };

@@ -27,6 +27,7 @@ from codemode.runtime.result import (
     CallStatus,
     Event,
     Pauser,
+    Result,
 )
 from codemode.runtime.result.ledger import Ledger, digest
 from codemode.runtime.workers.protocol import ABSENT, ProtocolError, ToolCall, unpack
@@ -355,21 +356,24 @@ class Calls:
             if len(message.kwargs) + len(message.args) <= _BRIEF_BYTES:
                 self._name_arguments(call, message)
 
-    def outcome(self, is_paused: bool) -> tuple[list[Call], list[Call]]:
-        """All the calls, and those that wait, as an approver sees them. A session goes on with its own."""
-        if not is_paused:
+    def report(self, result: Result) -> None:
+        """A paused run gives copies of its unfinished calls, since a session goes on with its own."""
+        result.calls, result.run_id = self.ledger, self.run_id
+        if self.replay:
+            result.unused_calls = self.replay.unused
+        if result.status != "paused":
             for call in self.pending:
                 call.status, call.error = "error", NEVER_STARTED
-            return self.ledger, []
+            return
         copies = {call: copy.copy(call) if call.was_dropped else call for call in self.ledger}
-        pending = [
+        result.calls = list(copies.values())
+        result.pending = [  # as an approver sees them
             _with_arguments(call, self._rewritten[call].encoded_arguments)
             if call in self._rewritten
             else kept
             for call, kept in copies.items()
             if call in self.pending
         ]
-        return list(copies.values()), pending
 
     def _name_arguments(self, call: Call, message: ToolCall) -> None:
         """For a call that never had its turn, so that the model can tell it from the others."""

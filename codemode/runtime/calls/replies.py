@@ -12,6 +12,7 @@ import orjson
 
 from codemode.guest.values import usual_form
 from codemode.runtime.limits import MAX_MESSAGE_TO_WORKER
+from codemode.runtime.result import Result
 from codemode.runtime.workers.channel import Channel
 from codemode.tools import encoding
 from codemode.tools.images import Image
@@ -37,7 +38,7 @@ class Replies:
 
     def __init__(self, channel: Channel, language: str) -> None:
         self.images: dict[bytes, Image] = {}
-        self.images_left_out = 0
+        self._images_left_out = 0
         self._channel, self._doubles_only = channel, language != "python"
 
     def waker(self) -> Callable[[], None]:
@@ -50,6 +51,11 @@ class Replies:
         if has_room := len(self.images) < MAX_IMAGES or image.data in self.images:
             self.images[image.data] = image
         return has_room
+
+    def report(self, result: Result) -> None:
+        result.images = list(self.images.values())
+        if self._images_left_out:
+            result.notes.append(f"{self._images_left_out} more images were left out.")
 
     def send_value(self, number: int, value: Any) -> Reply:
         """If this raises, the request is still to be answered."""
@@ -96,7 +102,7 @@ class Replies:
 
     def send(self, number: int, reply: Reply) -> None:
         for image in reply.images:
-            self.images_left_out += not self.show(image)
+            self._images_left_out += not self.show(image)
         self._channel.send(b'{"type":"tool_result","id":%d,"value":' % number, reply.encoded, b"}\n")
 
     def send_error(self, number: int, error: BaseException) -> None:
