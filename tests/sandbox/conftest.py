@@ -47,6 +47,15 @@ def landlock():
 
 
 @pytest.fixture
+def has_unix_sockets():
+    """Whether the kernel can tell a sandbox's sockets from the host's, as Landlock does from ABI 9."""
+    try:
+        return Landlock().abi >= 9
+    except sandbox.SandboxUnavailable:
+        return False
+
+
+@pytest.fixture
 def project(tmp_path):
     (tmp_path / "project").mkdir()
     return tmp_path / "project"

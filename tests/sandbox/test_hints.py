@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from sandbox import Policy, run_sync
-from sandbox.backends.mounts import _can_tell_sockets_apart
 
 WORKSPACE = Policy.load("workspace")
 
@@ -124,7 +123,9 @@ def test_a_hint_says_that_there_is_no_working_directory(backend, sh, project, mo
         ("shared_memory", "shared memory", "import mmap; mmap.mmap(-1, 9)"),
     ],
 )
-def test_a_hint_names_the_opening_and_a_remedy_that_works(backend, project, name, words, script):
+def test_a_hint_names_the_opening_and_a_remedy_that_works(
+    backend, project, has_unix_sockets, name, words, script
+):
     (project / "test.py").write_text(script)
     command, policy = [sys.executable, "-IS", "test.py"], Policy.load("read-only")
     off, on = (
@@ -134,7 +135,7 @@ def test_a_hint_names_the_opening_and_a_remedy_that_works(backend, project, name
     if backend.name == "landlock":
         expected = f"cannot have {words} here; they need namespaces: see `codemode doctor`"
         assert on.hint == off.hint
-    elif name == "unix_sockets" and not _can_tell_sockets_apart():
+    elif name == "unix_sockets" and not has_unix_sockets:
         expected = f"cannot have {words} here; to keep the host's out takes Landlock and Linux 7.1"
     else:
         expected = f"does not allow {words}; `{name} = true` in a profile grants that"

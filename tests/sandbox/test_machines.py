@@ -129,6 +129,15 @@ def test_an_old_bubblewrap_serves_scripts_and_is_passed_over_for_scratch(bubblew
     assert "install bubblewrap 0.7" in sandbox.detect("data")[0].reason
 
 
+def test_a_bubblewrap_that_binds_only_by_name_is_passed_over_for_a_protected_path(sh, project, monkeypatch):
+    if not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap")
+    monkeypatch.setattr(bwrap, "_binds_fds", lambda: False)
+    assert sh("auto", "true", policy="workspace").backend == "bwrap"
+    (project / ".envrc").touch()
+    assert sh("auto", "true", policy="workspace").backend == "unshare"
+
+
 def test_where_proc_cannot_be_mounted_it_is_left_out(bubblewrap_without, sh):
     bubblewrap_without("--proc", "Can't mount proc on /newroot/proc: Operation not permitted")
     assert sh("bwrap", "test -e /proc || echo none").stdout == b"none\n"
