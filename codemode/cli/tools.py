@@ -31,6 +31,7 @@ def add_budget(parser: argparse.ArgumentParser) -> None:
 
 
 def mode_of(args: argparse.Namespace, settings: dict[str, Any]) -> Mode:
+    """The mode that the flags in `args` name, or else the one in the configuration's `settings`."""
     return args.mode or settings.get("mode", "only")  # type: ignore[no-any-return]
 
 

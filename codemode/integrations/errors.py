@@ -12,4 +12,5 @@ BUILT_IN = {  # those that take just a message
 
 
 def built_in_kind(error: BaseException) -> type[BaseException]:
+    """The nearest built-in class that `error` is an instance of."""
     return next(kind for kind in type(error).__mro__ if kind in BUILT_IN.values())

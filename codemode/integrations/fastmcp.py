@@ -8,8 +8,7 @@ from typing import Any
 
 from codemode.facade import CodeMode
 from codemode.integrations.errors import built_in_kind
-from codemode.model_tool.content import content_of
-from codemode.runtime.rendering import list_calls
+from codemode.model_tool.content import content_of, remarks_on
 from codemode.tools import encoding
 from codemode.tools.arguments import Arguments
 from codemode.tools.extras import require
@@ -74,8 +73,7 @@ class CodeModeSandbox:
         if result.images:
             text, shown = content_of(result)
             return [text, *(Image(data=one.data, format=one.mime_type.partition("/")[2]) for one in shown)]
-        # The value alone would hide a call that was dropped or refused, or whose outcome is unknown.
-        if result.notes or list_calls(result) or (result.value is None and result.stdout):
+        if remarks_on(result) or (result.value is None and result.stdout):
             return result.text
         return encoding.plain(result.value)
 

@@ -8,6 +8,7 @@ from typing import Any
 from codemode.facade import CodeMode
 from codemode.integrations.conversations import Conversation, Conversations, Ledgers
 from codemode.integrations.specs import Spec
+from codemode.model_tool.history import HOW_TO_RESUME, UNKNOWN_RESUME_ID
 from codemode.runner import Runner
 from codemode.runtime.calls.calls import resumed_call
 from codemode.runtime.engine import RunOptions
@@ -21,10 +22,6 @@ Files = Mapping[str, Content]
 _ADVICE = (
     "A script may be paused until a person approves a call. If they reject it, the script ends there. The "
     "calls before it were made: do not repeat them."
-)
-_UNKNOWN_ID = (
-    "There is no run to resume with the id {!r:.50}. Without `resume`, every call in the script is made "
-    "anew, so leave out those that must not be repeated."
 )
 _OCCUPIED = "Another script of this session is waiting for a person. Send this one again when that has ended."
 _FRESH = "This script began a new session, so it had none of the variables or files of earlier ones."
@@ -144,7 +141,7 @@ class Scripts:
         if turn.resume_id and not turn.ledger:
             turn.ledger = self._ledgers.take(turn.resume_id)
             if not turn.ledger:
-                return self.refusal(_UNKNOWN_ID.format(turn.resume_id))
+                return self.refusal(UNKNOWN_RESUME_ID.format(turn.resume_id))
         if not self._has_sessions:
             return None
         conversation = self._conversations[turn.conversation]
@@ -190,10 +187,7 @@ class Scripts:
         if turn.stop and not isinstance(turn.stop, Rejected):
             raise turn.stop
         if result.error and any(c.took_effect or c.status == "unknown" for c in result.record.entries):
-            resume_id = self._ledgers.keep(result.ledger)
-            result.notes.append(
-                f'To avoid repeating these calls, send the fixed script with "resume": "{resume_id}".'
-            )
+            result.notes.append(HOW_TO_RESUME.format(self._ledgers.keep(result.ledger)))
         return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 import sandbox
-from codemode.model_tool.history import History
+from codemode.model_tool.history import UNKNOWN_RESUME_ID, History
 from codemode.model_tool.providers import ProviderShapes
 from codemode.runtime.engine import Engine, RunOptions
 from codemode.runtime.result import Failure, Result
@@ -205,10 +205,7 @@ class ModelTool(ProviderShapes):
             return _Turn(arguments["script"], str(resume_id), resume)
         if self._history and (resumed := self._history.take(str(resume_id))):
             return _Turn(arguments["script"], resume_id, resumed)
-        raise ValueError(
-            f"There is no run to resume with the id {resume_id!r:.50}. Without `resume`, every call in the "
-            "script is made anew, so leave out those that must not be repeated."
-        )
+        raise ValueError(UNKNOWN_RESUME_ID.format(resume_id))
 
     def _put_off(self, turn: _Turn, error: SessionPaused) -> Result:
         if self._history and turn.resume_id and isinstance(turn.resumed, Result):

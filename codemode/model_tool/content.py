@@ -3,6 +3,7 @@
 One bad block fails the whole request, and every later one too, since it stays in the history.
 """
 
+from codemode.runtime.rendering import list_calls
 from codemode.runtime.result import Result
 from codemode.tools.image_headers import dimensions
 from codemode.tools.images import Image
@@ -46,3 +47,8 @@ def _fault_of(image: Image, room: int) -> str | None:
 
 def _encoded_size(image: Image) -> int:
     return (len(image.data) + 2) // 3 * 4
+
+
+def remarks_on(result: Result) -> str:
+    """What a run's value and output leave unsaid: work that was dropped, refused or left in doubt."""
+    return "\n\n".join(filter(None, (list_calls(result), *result.notes)))

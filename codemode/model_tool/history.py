@@ -3,10 +3,17 @@
 from codemode.runtime.result import Result
 
 RESUMABLE_RUNS = 8
+HOW_TO_RESUME = 'To avoid repeating these calls, send the fixed script with "resume": "{}".'
+UNKNOWN_RESUME_ID = (
+    "There is no run to resume with the id {!r:.50}. Without `resume`, every call in the script is made "
+    "anew, so leave out those that must not be repeated."
+)
 _TRIES_BEFORE_A_WORD = 3
 
 
 class History:
+    """The failed runs that a model can resume by id, and how often its latest script has failed."""
+
     def __init__(self) -> None:
         self._resumable: dict[str, Result] = {}
         self._ids_given = 0
@@ -45,9 +52,7 @@ class History:
         if len(self._resumable) > RESUMABLE_RUNS:
             del self._resumable[next(iter(self._resumable))]
         if not result.ok:
-            result.notes.append(
-                f'To avoid repeating these calls, send the fixed script with "resume": "{resume_id}".'
-            )
+            result.notes.append(HOW_TO_RESUME.format(resume_id))
 
 
 def _left_a_trace(result: Result) -> bool:

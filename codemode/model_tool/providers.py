@@ -10,6 +10,8 @@ from codemode.tools.images import Image
 
 
 class ProviderShapes(ABC):
+    """The part of `ModelTool` that writes it, and its results, as each provider's API takes them."""
+
     name: str
 
     @property

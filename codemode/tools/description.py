@@ -95,6 +95,7 @@ def count_tokens(text: str) -> int:
 
 
 def check_budget(budget: object) -> int:
+    """Returns `budget`, a description's size in tokens, or raises ValueError if it is no such size."""
     if type(budget) is not int or budget < LEAST_BUDGET:
         raise ValueError(f"budget must be a whole number of tokens from {LEAST_BUDGET} up, not {budget!r}")
     return budget

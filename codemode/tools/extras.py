@@ -9,6 +9,7 @@ class MissingExtra(ImportError):
 
 
 def require(module: str, *, extra: str) -> ModuleType:
+    """Imports `module`, or raises MissingExtra with the command that installs `extra`."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

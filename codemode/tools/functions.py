@@ -18,6 +18,8 @@ _REMEDY = "Give it a JSON type, a dataclass or a model, or fix it with functools
 
 
 class FunctionParameters(Parameters):
+    """The parameters of `function`. `tool` is the name that refusals give it."""
+
     def __init__(self, tool: str, function: Callable[..., Any]) -> None:
         self._function = function
         signature = inspect.signature(function)
@@ -123,6 +125,7 @@ class FunctionParameters(Parameters):
 
 
 def return_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """The JSON Schema of what `function` is annotated to return, or None if that says nothing."""
     try:
         adapter = pydantic.TypeAdapter(_resolve(inspect.signature(function).return_annotation, function))
         return adapter.json_schema(mode="serialization", by_alias=False) or None

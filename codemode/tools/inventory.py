@@ -40,6 +40,8 @@ class UserTools:
 
 
 class Inventory:
+    """Keeps the catalogue of `tools` and of the tools of `mcp_servers`, less what `gate` hides."""
+
     def __init__(self, tools: Iterable[ToolLike], mcp_servers: Mapping[str, Any] | None, gate: Gate) -> None:
         self.servers: McpServers | None = None
         self._gate = gate

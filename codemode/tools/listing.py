@@ -11,6 +11,7 @@ from codemode.tools.tool import Tool
 
 
 def size(text: str) -> int:
+    """The length of `text` in bytes, which is how room is counted."""
     return len(text.encode(errors="replace"))
 
 

@@ -8,6 +8,7 @@ _TOKEN = re.compile(r"\[!?.[^]]*\]|.")  # a set of characters, or a single one
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether one of `patterns` is `name`, or matches it."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 

@@ -33,6 +33,8 @@ _ROOT = "urn:codemode:input-schema"
 
 
 class SchemaParameters(Parameters):
+    """The parameters that `schema` describes. `tool` is the name that refusals give their tool."""
+
     def __init__(self, tool: str, schema: Schema) -> None:
         self._fault: str | None = None
         self._root: Schema = {}

@@ -35,6 +35,8 @@ _QUERY_TERMS = 64
 
 
 class Index:
+    """The words of `tools`, counted once so that each search is quick."""
+
     def __init__(self, tools: Iterable[Tool]) -> None:
         self._tools = list(tools)
         self._named: dict[str, list[int]] = defaultdict(list)

@@ -31,11 +31,15 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Alias:
+    """A type that is declared once, under `name`."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Constants:
+    """One of these `values`, as in an `enum`."""
+
     values: tuple[Any, ...]
 
 
@@ -58,6 +62,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Field:
+    """A key of an object, or a parameter. `note` is what its schema says of it."""
+
     name: str
     shape: "Shape"
     required: bool
@@ -67,6 +73,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Record:
+    """An object with known `fields`."""
+
     fields: tuple[Field, ...]
     others: "Shape | None"
     """The type of keys that are not listed, where the schema invites them."""
@@ -78,12 +86,15 @@ ANY = Scalar("any")
 
 @dataclass(frozen=True)
 class Signature:
+    """What a tool takes and returns, with the `aliases` that those refer to."""
+
     parameters: Record
     returns: Shape
     aliases: dict[str, Shape]
 
 
 def signature(input_schema: object, output_schema: object) -> Signature:
+    """Reads the JSON Schemas of a tool's arguments and of its result."""
     aliases = _Aliases()
     parameters = _Reader(input_schema, aliases).parameters()
     returns = _Reader(output_schema, aliases).shape(output_schema, 0)

@@ -12,6 +12,8 @@ from codemode.tools.arguments import Arguments, Parameters
 
 
 class Place(enum.Enum):
+    """Where a handler runs."""
+
     INLINE = "on the caller's own thread"
     THREAD = "on a thread"
     SERIAL = "on a thread, one at a time within a run"
@@ -34,6 +36,7 @@ def underlying(function: Any) -> Any:
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    """Whether `function`, which may be a callable object, is declared `async`."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
@@ -160,6 +163,7 @@ def _without_partial(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def as_tool(tool: ToolLike) -> Tool:
+    """`tool` itself, or a Tool made from it if it is a function."""
     if isinstance(tool, Tool):
         return tool
     if not callable(tool):

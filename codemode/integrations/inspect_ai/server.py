@@ -14,6 +14,7 @@ from contextlib import suppress
 
 
 def execute(channel: socket.socket, command: list[str], cwd: str, env: dict[str, str]) -> int:
+    """Gives the status of `command`, which is killed if the host hangs up on `channel`."""
     process = subprocess.Popen(command, cwd=cwd, env=os.environ | env, start_new_session=True)
 
     def kill_when_abandoned() -> None:
@@ -32,6 +33,7 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 def read(path: str, most: int) -> int:
+    """Copies up to `most` bytes of the file to standard output."""
     with open(path, "rb", opener=_without_waiting) as file, open(1, "wb") as output:
         while data := file.read(min(most, 1 << 20)):
             most -= output.write(data)
@@ -39,6 +41,7 @@ def read(path: str, most: int) -> int:
 
 
 def write(path: str) -> int:
+    """Copies standard input to the file."""
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     with open(path, "wb", opener=_without_waiting) as file:
         while data := os.read(0, 1 << 20):
@@ -47,6 +50,7 @@ def write(path: str) -> int:
 
 
 def answer(channel: socket.socket) -> None:
+    """Carries out the one request on `channel`. The reply is a status, or an errno negated."""
     kind, *arguments = json.loads(channel.makefile("rb").readline())
     try:
         if kind == "execute":

@@ -88,7 +88,7 @@ def codemode_tool(
 
 
 def _message(reply: Reply, runtime: Runtime | None) -> tuple[Any, Any]:
-    artifact = {"files": reply["files"]} if reply["files"] else None
+    artifact = {key: held for key in ("files", "calls") if (held := reply.get(key))} or None
     if reply["ok"]:
         return reply["content"], artifact
     if not (artifact and runtime):

@@ -47,6 +47,12 @@ class Calls:
     def __init__(self, node: ToolNode, guards: list[Middleware], runtime: Runtime | None) -> None:
         self._node, self._guards, self._runtime = node, guards, runtime
         self._context = copy_context()
+        self._artifacts: dict[object, dict[str, Any]] = {}
+
+    def take_artifacts(self) -> list[dict[str, Any]]:
+        """The `tool` and the `artifact` of each call that has given one since this was last asked."""
+        taken = (self._artifacts.pop(key, None) for key in list(self._artifacts))  # Steps run side by side.
+        return [one for one in taken if one]
 
     def write(self, chunk: Any) -> None:
         """To the agent's own custom stream. From the subgraph, only `subgraphs=True` would show it."""
@@ -54,15 +60,28 @@ class Calls:
             self._context.copy().run(self._runtime.stream_writer, chunk)
 
     def make(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, self._node.invoke(self._request(name, arguments), writing_to(self.write)))
+        return self._value(name, self._node.invoke(self._request(name, arguments), writing_to(self.write)))
 
     async def make_async(self, name: str, arguments: Arguments) -> Any:
-        return _value(name, await self._node.ainvoke(self._request(name, arguments), writing_to(self.write)))
+        return self._value(
+            name, await self._node.ainvoke(self._request(name, arguments), writing_to(self.write))
+        )
 
     def _request(self, name: str, arguments: Arguments) -> list[Any]:
         _seen.set({})  # Each call has a context of its own.
         _caller.set(self)
         return [{"type": "tool_call", "name": name, "args": arguments, "id": uuid4().hex}]
+
+    def _value(self, name: str, output: Any) -> Any:
+        if not isinstance(output, dict):
+            raise UnsuitableTool(f"{name} returns a Command; give it to the agent, not to codemode_tool")
+        message, seen = output["messages"][-1], _seen.get()
+        if message.artifact is not None:
+            self._artifacts[object()] = {"tool": name, "artifact": message.artifact}
+        if message.status == "error":
+            raise (RuntimeError if "began" in seen else Withheld)(message.text)
+        # What middleware has rewritten, perhaps to hide something, must not arrive in its first form.
+        return seen["value"] if "value" in seen and seen["content"] == message.content else message.content
 
     def guard(self, hook: str, request: Any, handler: Callable[[Any], Any]) -> Any:
         if outer := self._runtime:  # tools expect the agent's state, not the script's subgraph's
@@ -76,16 +95,6 @@ class Calls:
                 lambda wrap, inner, request: wrap(request, inner), getattr(guard, hook), handler
             )
         return handler(request)
-
-
-def _value(name: str, output: Any) -> Any:
-    if not isinstance(output, dict):
-        raise UnsuitableTool(f"{name} returns a Command; give it to the agent, not to codemode_tool")
-    message, seen = output["messages"][-1], _seen.get()
-    if message.status == "error":
-        raise (RuntimeError if "began" in seen else Withheld)(message.text)
-    # What middleware has rewritten, perhaps to hide something, must not arrive in its first form.
-    return seen["value"] if "value" in seen and seen["content"] == message.content else message.content
 
 
 def _watched(tool: BaseTool) -> BaseTool:

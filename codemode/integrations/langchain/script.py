@@ -4,10 +4,11 @@ A call that interrupts is made again in a step of its own, where the person's an
 The script is then resumed, and that call is given what came of the step.
 """
 
+import operator
 from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from langchain_core.runnables import RunnableLambda
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
@@ -37,9 +38,13 @@ class _Waiting(TypedDict):
 
 
 class Reply(TypedDict):
+    """What a script that has ended gives the agent."""
+
     ok: bool
     content: Any
     files: dict[str, bytes]
+    calls: NotRequired[list[dict[str, Any]]]
+    """The artifacts of its calls."""
 
 
 def _merge(old: dict[str, Outcome], new: dict[str, Outcome | None]) -> dict[str, Outcome]:
@@ -51,10 +56,13 @@ class _State(TypedDict, total=False):
     waiting: list[_Waiting]
     outcomes: Annotated[dict[str, Any], _merge]
     """By pause id, those that the script has not been given yet."""
+    artifacts: Annotated[list[dict[str, Any]], operator.add]
     reply: Reply
 
 
 class Script:
+    """The graph for one `turn`. `scripts` runs its source, and `calls` makes its calls."""
+
     def __init__(self, scripts: Scripts, turn: Turn, calls: Calls) -> None:
         self._scripts, self._first_turn, self._calls = scripts, turn, calls
         graph = StateGraph(_State)
@@ -79,7 +87,7 @@ class Script:
             with _pausing(name, arguments):
                 return self._calls.make(name, arguments)
 
-        return _after(self._scripts.run_sync(turn, call), state, left)
+        return self._with_artifacts(_after(self._scripts.run_sync(turn, call), state, left))
 
     async def _attempt_async(self, state: _State) -> _State:
         turn, left = self._turn(state), dict(state["outcomes"])
@@ -90,7 +98,11 @@ class Script:
             with _pausing(name, arguments):
                 return await self._calls.make_async(name, arguments)
 
-        return _after(await self._scripts.run(turn, call), state, left)
+        return self._with_artifacts(_after(await self._scripts.run(turn, call), state, left))
+
+    def _with_artifacts(self, update: _State) -> _State:
+        """They go in the graph's state, so that they outlast a pause."""
+        return {**update, "artifacts": self._calls.take_artifacts()}
 
     def _turn(self, state: _State) -> Turn:
         answers = state["outcomes"]
@@ -101,17 +113,19 @@ class Script:
         if _is_for_gate(call):
             return _ask_for_gate(call)
         try:
-            return _answered(call, self._calls.make(call["tool"], _arguments(call)))
+            outcome = self._calls.make(call["tool"], _arguments(call))
         except Exception as error:
-            return _answered(call, error)
+            outcome = error
+        return self._with_artifacts(_answered(call, outcome))
 
     async def _ask_async(self, call: Any) -> _State:
         if _is_for_gate(call):
             return _ask_for_gate(call)
         try:
-            return _answered(call, await self._calls.make_async(call["tool"], _arguments(call)))
+            outcome = await self._calls.make_async(call["tool"], _arguments(call))
         except Exception as error:
-            return _answered(call, error)
+            outcome = error
+        return self._with_artifacts(_answered(call, outcome))
 
 
 @contextmanager
@@ -184,4 +198,4 @@ def _answered(call: _Waiting, outcome: Any) -> _State:
 def _reply(state: Any) -> Reply:
     if "reply" not in state:
         raise UnsuitableTool("a tool interrupted, but this script is not inside a graph")
-    return state["reply"]  # type: ignore[no-any-return]
+    return state["reply"] | {"calls": state["artifacts"]}  # type: ignore[no-any-return]

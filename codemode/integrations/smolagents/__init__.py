@@ -8,6 +8,7 @@ from typing import Any
 from codemode.facade import CodeMode
 from codemode.integrations.smolagents import last_block
 from codemode.integrations.specs import with_images
+from codemode.model_tool.content import remarks_on
 from codemode.runtime.rendering import report_of
 from codemode.runtime.result import Result
 from codemode.runtime.session_state import SessionLost
@@ -114,6 +115,8 @@ class CodeModeExecutor(PythonExecutor):  # type: ignore[misc]
         except SessionLost as error:
             raise InterpreterError(f"Nothing was run. {self._start_again()}") from error
         logs = truncate_content(result.stdout + result.stderr, DEFAULT_MAX_LEN_OUTPUT)
+        if result.ok and (remarks := remarks_on(result)):
+            logs += f"{remarks}\n"
         self.state["_print_outputs"] = logs
         loss = f"\n{self._start_again()}" if self._session.is_lost else ""
         if rewritten and result.value is None and not loss:  # A failed step too must leave no value behind.

@@ -43,6 +43,8 @@ _TUNING = (
 
 
 class Node(msgspec.Struct, frozen=True):
+    """What one installation of Node can do."""
+
     version: str
     flag: str
     """What turns its permission model on."""
@@ -104,6 +106,11 @@ def _bundle(node: Node, backend: str | sandbox.Backend) -> bytes:
 
 
 class NodeGuest:
+    """Launches workers under `policy`, on the Node at `interpreter` or else on PATH.
+
+    `backend` confines the Node that is asked about itself. `packages` must be empty.
+    """
+
     language = "javascript"
 
     def __init__(

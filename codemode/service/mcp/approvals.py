@@ -29,6 +29,7 @@ def _has_forms(context: Context) -> bool:
 
 
 def request_for(call: Call) -> types.ElicitRequest:
+    """The form that asks about `call`. Raises Refused if the call is too long to show."""
     message = approval_text(call.tool, call.arguments)
     return types.ElicitRequest(params=types.ElicitRequestFormParams(message=message, requested_schema=_FORM))
 

@@ -26,6 +26,8 @@ def streams_at(level: object) -> set[str]:
 
 
 class Reports:
+    """Tells the client of the request in `context` of progress, and of output to `streams`."""
+
     def __init__(self, context: Context, streams: set[str], heard: dict[str, int]) -> None:
         """`heard` counts the characters of each stream that were sent. A replay prints them again."""
         self._context, self._streams, self._heard = context, streams, heard

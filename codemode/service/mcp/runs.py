@@ -44,6 +44,8 @@ class Progress(msgspec.Struct):
 
 
 class Runs:
+    """Puts the calls that `gate` asks about to the client. `key` seals what the client carries meanwhile."""
+
     def __init__(self, gate: Gate, key: Key) -> None:
         self.seal = Seal(key, Progress, "mcp")
         self._gate = gate

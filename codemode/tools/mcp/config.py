@@ -113,6 +113,7 @@ def parse_servers(mapping: Mapping[str, Any]) -> dict[str, Server]:
 
 
 def is_enabled(entry: Mapping[str, Any]) -> bool:
+    """Whether a server's `entry` is in use, by either of the keys that clients have for that."""
     return entry.get("enabled") is not False and entry.get("disabled") is not True
 
 

@@ -56,6 +56,8 @@ _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
 class Connection:
+    """To `server`, which is called `name`. It runs in `nursery`, and tells `on_change` of new tools."""
+
     def __init__(
         self, name: str, server: Server, nursery: trio.Nursery, on_change: Callable[["Connection"], None]
     ) -> None:

@@ -8,6 +8,8 @@ _ORIGINAL = "original"
 
 @dataclass(frozen=True)
 class Listed:
+    """A tool as its server lists it. `read_only` is only the server's own claim."""
+
     name: str
     description: str
     input_schema: dict[str, Any]

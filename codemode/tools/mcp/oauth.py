@@ -18,6 +18,7 @@ from sandbox.paths import state_folder
 
 
 def token_folder() -> Path:
+    """Where logins are stored. Sandboxes cannot see it."""
     return Path(state_folder())
 
 
@@ -45,6 +46,7 @@ async def log_out(server: Server) -> bool:
 
 
 def how_to_log_in(name: str, server: Server) -> str:
+    """A sentence on what to do when `server`, which is called `name`, refuses our credentials."""
     if server.has_own_credentials:
         return "Check the `Authorization` in its `headers`"
     command = shlex.join(["codemode", "login", name, "--config", server.config_file or "FILE"])

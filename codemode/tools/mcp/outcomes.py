@@ -46,4 +46,5 @@ def failure(server: str, error: Exception, statuses: list[int], remedy: str = ""
 
 
 def status_line(status: int) -> str:
+    """An HTTP `status` with its phrase, as in `HTTP 404 Not Found`."""
     return f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}".strip()

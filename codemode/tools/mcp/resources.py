@@ -37,6 +37,7 @@ async def pages(client_method: Callable[..., Awaitable[Any]]) -> AsyncIterator[A
 
 
 async def list_all(client: Client) -> list[dict[str, Any]]:
+    """All the resources and resource templates of the server that `client` is connected to."""
     found = []
     for method, key in (
         (client.list_resources, "resources"),
@@ -51,6 +52,7 @@ async def list_all(client: Client) -> list[dict[str, Any]]:
 
 
 async def read(client: Client, uri: str) -> Any:
+    """The text or bytes at `uri`, or a list of those if the resource has several parts."""
     parts = [_content(one) for one in (await client.read_resource(uri)).contents]
     return parts if len(parts) > 1 else next(iter(parts), None)
 

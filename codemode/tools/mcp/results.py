@@ -18,6 +18,7 @@ class ToolFailed(RuntimeError, OutcomeUnknown):
 
 
 def value_schema(output_schema: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The schema of what a script gets from a tool that declares `output_schema`."""
     if output_schema is None:
         return None
     if _is_wrapper(output_schema):

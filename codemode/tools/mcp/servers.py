@@ -67,6 +67,8 @@ class _ServerTool(Tool):
 
 
 class McpServers:
+    """The servers of `mapping`, which is a client's `mcpServers`. Nothing starts before `open`."""
+
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self._servers = parse_servers(mapping)
         # By pid: a fork copies neither the thread nor a lock's holder, so it connects for itself.

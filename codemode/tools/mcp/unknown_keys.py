@@ -20,6 +20,7 @@ _FOREIGN = ("startup_timeout_sec", "startup_timeout_ms")
 
 
 def misspelling_of(key: str, known: Collection[str]) -> str | None:
+    """The `known` key that `key` was most likely meant to be, if any."""
     return None if key in known or key in _FOREIGN else suggestion(key, known, likeness=0.85)
 
 

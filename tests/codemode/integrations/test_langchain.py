@@ -352,3 +352,18 @@ def test_an_answered_call_keeps_its_images_and_its_doubt(mode):
     text, image = content("tools.scan(False)[1][0]")
     assert (text["text"], image["base64"]) == ("255\n[1 image attached]", Image(PNG).base64)
     assert "may or may not have taken effect" in content("tools.scan(True)")
+
+
+def test_the_artifacts_of_a_scripts_calls_reach_the_agent_across_a_pause(mode):
+    @tool(response_format="content_and_artifact")
+    def search(query: str) -> tuple[str, list[str]]:
+        """Searches."""
+        if query == "b":
+            interrupt("May I?")
+        return "found", [f"source of {query}"]
+
+    one_tool = codemode_tool([search], mode)
+    agent = agent_for("[tools.search(query) for query in 'abc']", one_tool, checkpointer=InMemorySaver())
+    agent.invoke(START_OF_CHAT, THREAD)
+    message = reply(agent.invoke(Command(resume=True), THREAD))
+    assert message.artifact == {"calls": [{"tool": "search", "artifact": [f"source of {q}"]} for q in "abc"]}
