@@ -1,17 +1,19 @@
 """Times JavaScript beside starting Node for each script, and beside Python: `javascript.py [NODE]`."""
 
+import os
 import shutil
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from codemode import CodeMode, Session, Tool
 
-ROUNDS = 11
+ROUNDS = 7
 CALLS = 2000
-SPARE_SECONDS = 0.2  # for the next spare to finish starting
+SPARE_SECONDS = 0.15  # for the next spare to finish starting
 OPTIONS = {"limit": 2, "tags": ["new", "paid", "café"], "range": {"low": 1.5, "high": 99}, "note": "x" * 300}
 ROWS = [{"id": number, "name": f"customer {number}", "total": number * 1.5} for number in range(50_000)]
 
@@ -78,12 +80,29 @@ def seconds_for(mode: CodeMode | Session, script: str, expected: object) -> floa
     return elapsed
 
 
+def start_node(node: str) -> None:
+    command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-all", node, "-e", "1 + 1"]
+    subprocess.run(command, check=True)
+
+
 def seconds_to_start(node: str) -> float:
     time.sleep(SPARE_SECONDS)
-    command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-all", node, "-e", "1 + 1"]
     began = time.perf_counter()
-    subprocess.run(command, check=True)
+    start_node(node)
     return time.perf_counter() - began
+
+
+def back_to_back(mode: CodeMode, node: str, runs: int = 60) -> None:
+    """Our spares start side by side, so their floor is Nodes that do nothing, started on every core."""
+    began = time.perf_counter()
+    assert all(mode.run_sync("1 + 1").value == 2 for _ in range(runs))
+    ours = (time.perf_counter() - began) / runs
+    time.sleep(SPARE_SECONDS)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(start_node, [node] * runs))
+    floor = (time.perf_counter() - began) / runs
+    print(f"back to back: {ours * 1e3:.1f} ms, where bare Nodes under bwrap take {floor * 1e3:.1f} ms")
 
 
 def medians(pairs: list[Sequence[float]]) -> list[float]:
@@ -112,6 +131,7 @@ def main(node: str) -> None:
         )
         print(f"a trivial script: {ours * 1e3:.2f} ms")
         print(f"starting Node under bwrap for it: {fresh * 1e3:.0f} ms, {fresh / ours:.0f} times as long")
+        back_to_back(javascript, node)
         compare("each in a new worker", javascript, python)
         with javascript.session() as in_javascript, python.session() as in_python:
             compare("in a session", in_javascript, in_python)
