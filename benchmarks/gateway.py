@@ -35,6 +35,11 @@ def main() -> None:
         with connected(type=transport) as (server, cm):
             server.answer = 200, kind, said("x" * FIFTY_MIB)
             report(f"50 MiB over {transport} as {kind}", cm, "len(tools.mock.read())")
+    with connected() as (server, cm):
+        rows = [{"id": number, "name": "a row"} for number in range(50_000)]
+        links = [{"type": "resource_link", "uri": f"file:///{n}", "name": "a file"} for n in range(2000)]
+        server.answer = 200, JSON, {"result": {"content": links, "structuredContent": {"rows": rows}}}
+        report("50,000 structured rows beside 2,000 links", cm, "len(tools.mock.read())")
 
 
 if __name__ == "__main__":

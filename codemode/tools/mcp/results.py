@@ -1,7 +1,7 @@
 """The one rule by which an MCP tool's result becomes a script's value, and the type that this gives it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from codemode.tools.images import Image
@@ -51,7 +51,7 @@ def value_of(result: "CallToolResult", output_schema: dict[str, Any] | None, rea
     images = [part for part in parts if isinstance(part, Image)]
     beside = {
         "_text": "" if _repeats(texts, structured) else "\n".join(texts),
-        "_blocks": [part for part in parts if isinstance(part, dict) and part not in _within(structured)],
+        "_blocks": _not_within([part for part in parts if isinstance(part, dict)], structured),
         "_images": images,
     }
     beside = {key: held for key, held in beside.items() if held}
@@ -105,10 +105,30 @@ def _flattened(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _within(value: Any) -> Iterator[Any]:
-    yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _within(item)
+def _within(value: Any) -> list[Any]:
+    """`value`, and all that it holds at any depth."""
+    found = [value]
+    for one in found:
+        if type(one) is dict:
+            found += one.values()
+        elif type(one) is list:
+            found += one
+    return found
+
+
+def _not_within(blocks: list[dict[str, Any]], structured: Any) -> list[dict[str, Any]]:
+    """The blocks of which the structured content has no copy."""
+    if not blocks:
+        return []
+    kinds = list({block["type"] for block in blocks})
+    copies = {_hashable(one) for one in _within(structured) if type(one) is dict and one.get("type") in kinds}
+    return [block for block in blocks if _hashable(block) not in copies]
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _is_wrapper(schema: dict[str, Any]) -> bool:
