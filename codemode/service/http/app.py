@@ -118,9 +118,10 @@ class App:
             given = order.run_options(self._cm.limits)
             if order.inputs:
                 encoding.encode_inputs(order.inputs)
+        given["inputs"], given["plain"] = order.inputs, order.plain
 
         def perform(runner: CodeMode | Session, **options: Any) -> Awaitable[Result]:
-            return runner.run(order.script, inputs=order.inputs, plain=order.plain, **given, **options)
+            return runner.run(order.script, **given, **options)
 
         return cancelled_on_departure(partial(self._fulfil, order, perform))
 

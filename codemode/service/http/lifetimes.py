@@ -11,6 +11,8 @@ from typing import Generic, TypeVar
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from codemode.runtime.concurrency.tasks import current_runner
+
 T = TypeVar("T")
 _log = logging.getLogger("codemode")
 
@@ -21,21 +23,20 @@ def cancelled_on_departure(respond: ASGIApp) -> ASGIApp:
 
 
 async def _respond_while_connected(respond: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        tasks.cancel_scope.cancel()
-
-    failure = None
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch)
+    # A task group would cost more, and would wrap what `respond` raises.
+    with anyio.CancelScope() as work:
+        stop_watching = current_runner().start(
+            contextvars.copy_context(), _await_departure, (receive,), lambda _: work.cancel()
+        )
         try:
             await respond(scope, receive, send)
-        except Exception as error:
-            failure = error  # It is raised outside, so that it is not wrapped in a group.
-        tasks.cancel_scope.cancel()
-    if failure:
-        raise failure
+        finally:
+            stop_watching()
+
+
+async def _await_departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Background(Generic[T]):
