@@ -22,6 +22,7 @@ from pathlib import Path
 
 import psutil
 
+from codemode import Tool
 from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch import run_batch
 
@@ -125,6 +126,20 @@ def grow(folder: Path, lines: int) -> None:
     print(f"{lines:>9,} lines {seconds:7.1f} s  host's peak {peak / 2**20:5.1f} MiB  {statuses(source)}")
 
 
+def echo(n: int) -> int:
+    return n
+
+
+def call_tools(folder: Path) -> None:
+    """The calls of a tool that is not read-only are saved in a ledger, so that none is made twice."""
+    source = write(folder / "calls.jsonl", ["for n in range(10): tools.echo(n)"] * 300)
+    for read_only in (True, False):
+        tools = [Tool.from_function(echo, read_only=read_only)]
+        summary = run_batch(source, fresh_output(source), tools=tools)
+        assert summary.statuses == {"ok": summary.total}
+        print(f"Scripts of ten calls, {read_only=}: {summary.total / summary.seconds:.0f} a second")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("humaneval", type=Path)
@@ -146,6 +161,7 @@ def main() -> None:
                 sys.exit(f"each should have been {expected!r}")
         if args.rounds:
             compare(folder, right, args.rounds)
+            call_tools(folder)
         for lines in (args.lines // 10, args.lines) if args.lines else ():
             grow(folder, lines)
 

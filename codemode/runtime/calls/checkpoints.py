@@ -1,11 +1,17 @@
 """Hands the ledger to the caller a line at a time, so that the process may die at any point."""
 
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from codemode.runtime.calls.scheduler import WAIT, Step, run_hook
 from codemode.runtime.result import Call
 from codemode.runtime.result.ledger import Entry, Ledger, Writer, entry_of
+from codemode.tools.tool import Place
+
+
+class Inline(partial[None]):
+    """A store that is quick enough to be called on the run's own thread, which spares it two wake-ups."""
 
 
 class Checkpoints:
@@ -31,7 +37,11 @@ class Checkpoints:
             yield WAIT
         if call in self._changed:
             self._queue = []
-            _, error = yield from run_hook("checkpoint", self._store, self._next_line())
+            store, line = self._store, self._next_line()
+            if isinstance(store, Inline):
+                _, error = yield Step("checkpoint", Place.INLINE, store, (line,), store)
+            else:
+                _, error = yield from run_hook("checkpoint", store, line)
             if error is not None:
                 raise CheckpointFailed from error
             queue, self._queue = self._queue, None

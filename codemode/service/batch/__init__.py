@@ -10,7 +10,7 @@ import sandbox
 from codemode.runtime.concurrency.cores import cores
 from codemode.service.batch.dispatch import Dispatcher, Summary
 from codemode.service.batch.files import Input, Output
-from codemode.service.batch.host import Host, LocalHost, Work, shares
+from codemode.service.batch.host import Host, LocalHost, Store, Work, shares
 from codemode.service.batch.lines import BadLine
 
 __all__ = ["BadLine", "Summary", "run_batch"]
@@ -68,13 +68,17 @@ def run_work(
     with Input(source) as lines, Output(output, lines, settings, mix_settings, on_record) as results:
         dispatcher = Dispatcher(lines, results, on_progress, on_bad_line)
         if dispatcher.summary.finished < lines.total:
-            with _hosts(work, workers, processes, ray) as hosts:
+            with _hosts(work, workers, processes, ray, dispatcher.store) as hosts:
                 dispatcher.run(hosts)
         return dispatcher.summary
 
 
 def _hosts(
-    work: Work, workers: int | None, processes: int | None, ray: str | None
+    work: Work,
+    workers: int | None,
+    processes: int | None,
+    ray: str | None,
+    store: Store,
 ) -> AbstractContextManager[list[Callable[[], Host]]]:
     if ray is not None:
         from codemode.service.batch.ray import actors
@@ -84,7 +88,7 @@ def _hosts(
         processes = 1  # tools may share state, so they are copied only when that is asked for
     parts = shares(cores(), workers, processes, work.runs_per_core)
     if len(parts) == 1:
-        return nullcontext([partial(LocalHost, work, parts[0].workers)])
+        return nullcontext([partial(LocalHost, work, parts[0].workers, store)])
     from codemode.service.batch.process import ProcessHost
 
     return nullcontext([partial(ProcessHost, work, part.workers) for part in parts])

@@ -62,6 +62,10 @@ class Dispatcher:
         for future in tended:
             future.result()
 
+    def store(self, number: int, text: str) -> None:
+        with self._lock:
+            self._output.store(number, text)
+
     def _tend(self, start: Callable[[], Host]) -> None:
         """Keeps one host at work, and replaces it when it is lost."""
         failed_starts = 0
@@ -93,11 +97,10 @@ class Dispatcher:
                 continue
             outcomes = []
             for report in host.exchange(lines):
-                if not isinstance(report, Checkpoint):
+                if isinstance(report, Checkpoint):
+                    self.store(*report)
+                else:
                     outcomes.append(report)
-                elif report.number in held:  # Otherwise its run ended without waiting for this.
-                    with self._lock:
-                        self._output.save(report)
             self._record(outcomes)
             for outcome in outcomes:
                 del held[outcome.number]
@@ -105,7 +108,7 @@ class Dispatcher:
     def _deal(self, room: int) -> list[Line]:
         with self._lock:
             lines = [self._returned.popleft() for _ in range(min(room, len(self._returned)))]
-            unanswered = (line for line in self._unread if not self._output.had(line.number))
+            unanswered = (line for line in self._unread if not self._output.has(line.number))
             try:
                 lines += islice(unanswered, max(0, room - len(lines)))
             finally:

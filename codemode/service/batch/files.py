@@ -17,7 +17,7 @@ from typing import IO, Self
 import msgspec
 
 from codemode.service.batch.ledgers import Ledgers
-from codemode.service.batch.lines import MAX_LINE_BYTES, Checkpoint, Finished, Line
+from codemode.service.batch.lines import MAX_LINE_BYTES, Finished, Line
 from codemode.service.batch.settings import Settings, differences
 
 FORMAT = 1
@@ -142,7 +142,7 @@ class Output:
                 except BlockingIOError:
                     raise ValueError(f"another batch is writing {self._path}; wait for it to end") from None
                 self._recover()
-                self.ledgers.recover(lambda name, heading: not self.had(self._checked(name, heading).line))
+                self.ledgers.recover(lambda name, heading: not self.has(self._checked(name, heading).line))
                 stack.callback(self.ledgers.close)
                 stack.callback(os.fsync, self._file)
             self._stack = stack.pop_all()
@@ -152,8 +152,11 @@ class Output:
         with self._writing():
             self._stack.close()
 
-    def had(self, number: int) -> bool:
+    def has(self, number: int) -> bool:
         return bool(self._answered[number // 8] & 1 << number % 8)
+
+    def _mark(self, number: int) -> None:
+        self._answered[number // 8] |= 1 << number % 8
 
     def _labels(self, number: int) -> bytes:
         return b"%b%d%b" % (self._opening, number, self._closing)
@@ -168,11 +171,13 @@ class Output:
                     self._on_record(result.record)
             self._file.flush()
             for result in results:
+                self._mark(result.number)
                 self.ledgers.discard(result.number)
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        with self._writing():
-            self.ledgers.add(*checkpoint)
+    def store(self, number: int, text: str) -> None:
+        if not self.has(number):  # A run that times out does not wait for its checkpoint.
+            with self._writing():
+                self.ledgers.add(number, text)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -197,9 +202,9 @@ class Output:
     def _take_in(self, number: int, data: bytes) -> None:
         where = f"{self._path}, line {number},"
         record = self._checked(where, data)
-        if self.had(record.line):
+        if self.has(record.line):
             raise ValueError(f"{where} is a second result for line {record.line} of the input; remove it")
-        self._answered[record.line // 8] |= 1 << record.line % 8
+        self._mark(record.line)
         self.earlier[record.status or record.verdict] += 1
         if self._on_record:
             self._on_record(data)

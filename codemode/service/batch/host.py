@@ -1,19 +1,21 @@
-"""A host: a warm pool that takes lines and gives outcomes. Other processes and Ray actors each wrap one."""
+"""A host: a warm pool that takes lines and gives outcomes."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, Protocol
 
+from codemode.runtime.calls.checkpoints import CheckpointFailed, Inline
 from codemode.service.batch.lines import Checkpoint, Line, Outcome, Report
 from codemode.service.batch.settings import Settings
 
 PATIENCE_SECONDS = 0.05
 # The host's share of a short run is about a fifth, and one GIL bounds it.
 _CORES_PER_HOST = 4
+Store = Callable[[int, str], None]
+"""Takes a line's number, and the next piece of its ledger."""
 
 
 class HostLost(Exception):
@@ -76,16 +78,16 @@ def shares(cores: int, workers: int | None, hosts: int | None, runs_per_core: in
 
 
 class LocalHost:
-    """A thread for each run at once. The caller of `exchange` sleeps until they are short of lines."""
+    """A thread for each run at once. The caller of `exchange` sleeps until they are short of lines.
 
-    def __init__(self, work: Work, workers: int) -> None:
-        self.workers = workers
+    It hands each checkpoint to `store`, and so reports none.
+    """
+
+    def __init__(self, work: Work, workers: int, store: Store) -> None:
+        self.workers, self._store = workers, store
         self._runner = work.open(workers)
         self._waiting: SimpleQueue[Line | None] = SimpleQueue()
-        self._ended: deque[Outcome] = deque()
-        self._checkpoints: deque[tuple[Checkpoint, Future[None]]] = deque()
-        self._being_stored: list[Future[None]] = []
-        self._is_closed = False
+        self._reports: deque[Report] = deque()
         self._failure: BaseException | None = None
         self._wants_caller = threading.Event()
         self._threads = 0
@@ -94,48 +96,70 @@ class LocalHost:
         return self._runner.is_ready()
 
     def exchange(self, lines: list[Line]) -> list[Report]:
-        while self._being_stored:
-            self._being_stored.pop().set_result(None)
         for line in lines:
             self._waiting.put(line)
             if self._threads < self.workers:
                 self._threads += 1
                 threading.Thread(target=self._work, name="codemode-batch", daemon=True).start()
         self._wants_caller.clear()
-        if not (self._checkpoints or (self._ended and self._is_short())):
+        if not (self._reports and self._is_urgent()):
             self._wants_caller.wait(PATIENCE_SECONDS)
-        if self._failure and not self._ended:
+        if self._failure and not self._reports:
             raise self._failure
-        reports: list[Report] = []
-        for _ in range(len(self._checkpoints)):
-            checkpoint, stored = self._checkpoints.popleft()
-            reports.append(checkpoint)
-            self._being_stored.append(stored)
-        return reports + [self._ended.popleft() for _ in range(len(self._ended))]
+        return [self._reports.popleft() for _ in range(len(self._reports))]
 
-    def _checkpoint(self, number: int, text: str) -> None:
-        self._checkpoints.append((Checkpoint(number, text), stored := Future[None]()))
-        self._wants_caller.set()
-        if self._is_closed:
-            stored.cancel()
-        stored.result()
-
-    def _is_short(self) -> bool:
+    def _is_urgent(self) -> bool:
         return self._waiting.qsize() < self.workers
+
+    def _report(self, report: Report) -> None:
+        self._reports.append(report)
+        if self._is_urgent():
+            self._wants_caller.set()
+
+    def _checkpoint_for(self, line: Line) -> Callable[[str], None]:
+        return Inline(self._store, line.number)
 
     def _work(self) -> None:
         try:
             while (line := self._waiting.get()) and not self._failure:
-                self._ended.append(self._runner.run(line, partial(self._checkpoint, line.number)))
-                if self._is_short():
-                    self._wants_caller.set()
+                self._report(self._runner.run(line, self._checkpoint_for(line)))
+        except CheckpointFailed as error:
+            self._failure = self._failure or error.__cause__
         except BaseException as error:  # such as the one for a run that starts after `close`
             self._failure = self._failure or error
 
     def close(self) -> None:
-        self._is_closed = True
-        for stored in (*self._being_stored, *(stored for _, stored in self._checkpoints.copy())):
-            stored.cancel()
         self._runner.close()
         for _ in range(self._threads):
             self._waiting.put(None)
+
+
+class RemoteHost(LocalHost):
+    """A host in another process than the output's. Its checkpoints go among its reports.
+
+    Its process ends with it, so a line that is still waiting then needs no answer.
+    """
+
+    def __init__(self, work: Work, workers: int) -> None:
+        super().__init__(work, workers, self._send)
+        self._unstored: dict[int, threading.Event] = {}  # by the checkpoint's identity
+        self._sent: list[Report] = []
+
+    def _checkpoint_for(self, line: Line) -> Callable[[str], None]:
+        return partial(self._store, line.number)  # It waits for another process, so it is not inline.
+
+    def _send(self, number: int, text: str) -> None:
+        checkpoint = Checkpoint(number, text)
+        stored = self._unstored[id(checkpoint)] = threading.Event()
+        self._report(checkpoint)
+        stored.wait()
+
+    def _is_urgent(self) -> bool:
+        return bool(self._unstored) or super()._is_urgent()
+
+    def exchange(self, lines: list[Line]) -> list[Report]:
+        for checkpoint in self._sent:
+            self._unstored.pop(id(checkpoint)).set()
+        reports = super().exchange(lines)
+        self._sent = [report for report in reports if isinstance(report, Checkpoint)]
+        return reports

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from codemode.runtime.files.content import write_all
+
 
 class Ledgers:
     """With a `folder`, each ledger is a file there too, named by its line and kept until that has a result.
@@ -45,8 +47,8 @@ class Ledgers:
             is_new = number not in self._texts
             if is_new:
                 self._folder.mkdir(0o700, exist_ok=True)  # It holds the tools' results.
-            with open(f"{self._folder}/{number}.ledger", "ab") as file:
-                file.write((self._heading(number) if is_new else b"") + text.encode())
+            with open(f"{self._folder}/{number}.ledger", "ab", buffering=0) as file:
+                write_all(file.fileno(), (self._heading(number) if is_new else b"") + text.encode())
         self._texts.setdefault(number, []).append(text)
 
     def discard(self, number: int) -> None:

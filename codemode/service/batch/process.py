@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from codemode.service.batch.host import PATIENCE_SECONDS, HostLost, LocalHost, Work
+from codemode.service.batch.host import PATIENCE_SECONDS, HostLost, RemoteHost, Work
 from codemode.service.batch.lines import Line, Report
 
 _CLOSING_SECONDS = 5
@@ -80,7 +80,7 @@ def _serve(pipe: Connection) -> None:
         work, workers = pipe.recv()
     except (AttributeError, ImportError) as error:
         raise ValueError(f"{_REMEDY}: {error}") from None
-    with closing(LocalHost(work, workers)) as host:
+    with closing(RemoteHost(work, workers)) as host:
         pipe.send(host.is_ready())
         while True:
             pipe.send(host.exchange(pipe.recv()))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, LocalHost, Share, Work, shares
+from codemode.service.batch.host import PATIENCE_SECONDS, Host, HostLost, RemoteHost, Share, Work, shares
 from codemode.service.batch.lines import Line, Report
 from codemode.tools.extras import require
 
@@ -34,7 +34,7 @@ def actors(
 class _Actor:
     def start(self, work: Work, workers: int) -> bool:
         # Not in `__init__`, where Ray would report a bad option as the actor's death.
-        self._host = LocalHost(work, workers)
+        self._host = RemoteHost(work, workers)
         return self._host.is_ready()
 
     def exchange(self, lines: list[Line]) -> list[Report]:
