@@ -1,8 +1,11 @@
-"""Times the same work through each interface and backend, at the usual size and at ten times that."""
+"""Times the same work through each interface and backend, at the usual size and at ten times that.
+
+Arguments choose among them: `trio`, `blocking`, or the name of a backend, which is then timed on asyncio.
+"""
 
 import statistics
+import sys
 import time
-from functools import partial
 
 import anyio
 
@@ -18,7 +21,7 @@ WORKLOADS = {
     "1,000 calls, async that yields": CALLS.format(1000, "yielding"),
     "1,000 calls, sync": CALLS.format(1000, "plain"),
     **{f"{n:,} gathered, async": GATHER.format(n, "echo") for n in (1000, 10_000)},
-    "1,000 gathered, sync": GATHER.format(1000, "plain"),
+    **{f"{n:,} gathered, sync": GATHER.format(n, "plain") for n in (1000, 10_000)},
     **{f"{n:,} rows in": f"len(await tools.rows({n}))" for n in (50_000, 500_000)},
     **{f"{n:,} rows out": f"[{{'id': n, 'v': 'x'}} for n in range({n})]" for n in (20_000, 200_000)},
     **{f"{n:,} lines printed": f"for n in range({n}): print(n)" for n in (10_000, 100_000)},
@@ -52,26 +55,22 @@ async def median(run, script):
     return statistics.median(times) * 1000
 
 
-def main():
-    columns = {}
-    for detection in sandbox.detect("strict"):
-        if not detection.usable:
-            continue
-        with CodeMode(TOOLS, backend=detection.name, limits=Limits(tool_calls=None)) as cm:
+def main(wanted):
+    backends = [detection.name for detection in sandbox.detect("strict") if detection.usable]
+    # For each column: its backend, its event loop, and whether it blocks.
+    columns = {name: (name, "asyncio", False) for name in backends}
+    columns |= {"trio": (backends[0], "trio", False), "blocking": (backends[0], "asyncio", True)}
+    for name in wanted or columns:
+        backend, loop, blocks = columns[name]
+        with CodeMode(TOOLS, backend=backend, limits=Limits(tool_calls=None)) as cm:
 
             async def blocking(script):
                 return cm.run_sync(script)
 
-            ways = {detection.name: ("asyncio", cm.run)}
-            if not columns:
-                ways |= {"on trio": ("trio", cm.run), "blocking": ("asyncio", blocking)}
-            for name, (loop, run) in ways.items():
-                timed = (partial(median, run, script) for script in WORKLOADS.values())
-                columns[name] = [anyio.run(each, backend=loop) for each in timed]
-    print(f"{'ms':32}" + "".join(f"{name:>10}" for name in columns))
-    for label, *times in zip(WORKLOADS, *columns.values(), strict=True):
-        print(f"{label:32}" + "".join(f"{each:10.1f}" for each in times))
+            for label, script in WORKLOADS.items():
+                taken = anyio.run(median, blocking if blocks else cm.run, script, backend=loop)
+                print(f"{name:10}{label:32}{taken:10.1f} ms", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])
