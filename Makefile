@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+# A sandbox cannot write bytecode, so without this each one would compile its guest again.
+COMPILE := $(BIN)/python -m compileall -q codemode sandbox
 EXTRAS := mcp,http,ray,otel,pydantic-ai,langchain,openai-agents,smolagents,fastmcp,inspect
 
 .PHONY: demo test lint bench
@@ -9,7 +11,8 @@ demo: .venv/core
 	$(BIN)/codemode run examples/scripts/most_imported.py --tools examples/stdlib_tools.py
 
 test: .venv/test
-	$(BIN)/pytest -q -n auto --dist loadfile
+	$(COMPILE)
+	$(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test
 	$(INSTALL) --group lint
@@ -20,6 +23,7 @@ lint: .venv/test
 
 bench: .venv/test
 	$(INSTALL) --group bench
+	$(COMPILE)
 	$(BIN)/python benchmarks/monty.py
 
 $(BIN)/uv:

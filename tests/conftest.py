@@ -19,6 +19,8 @@ os.environ.update(
 )
 LINUX_BACKENDS = ("bwrap", "unshare", "landlock")
 BACKENDS = ("sandbox-exec",) if sys.platform == "darwin" else LINUX_BACKENDS
+LONGEST = ("test_docs", "test_host_faults", "test_verify", "test_forks", "test_run_faults", "test_machines")
+"""These files go first, so that no worker is left alone with one of them at the end."""
 on_each_backend = pytest.mark.usefixtures("backend")
 """Runs a test once for each backend. The shared CodeModes that it asks for are on that backend."""
 on_each_kind_of_worker = pytest.mark.parametrize(
@@ -36,6 +38,19 @@ def pytest_collection():
 def pytest_collection_finish():
     gc.freeze()  # with every framework imported, each full collection would take seconds
     gc.enable()
+
+
+def pytest_xdist_auto_num_workers():
+    return min(os.cpu_count() + 1, 8)  # Tests often wait, for a limit to pass or a process to end.
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+
+
+def examples(usual):
+    """How many cases a generated test tries."""
+    return int(os.environ.get("CODEMODE_EXAMPLES", usual))
 
 
 def require(is_here, what):
