@@ -4,6 +4,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import trio
@@ -28,7 +29,7 @@ def log(tmp_path):
 
 def test_a_run_is_recorded_with_its_script_policy_isolation_and_outcome(log):
     script = "# é \x1b[2J\ntools.echo(v=1)\n1/0"
-    with CodeMode([echo], audit_log=log) as cm:
+    with closing(CodeMode([echo], audit_log=log)) as cm:
         result = cm.run_sync(script, inputs={"key": "a secret"})
     started, call, call_ended, ended = found = records(log)
     assert {(record["version"], record["run"]) for record in found} == {(1, started["run"])}
@@ -48,14 +49,14 @@ def test_each_decision_is_recorded(log):
     calls = ["echo(v=1)", "echo(v='x')", "pay(ok=True)", "pay(ok=False)", "wipe()"]
     script = "".join(f"try: tools.{call}\nexcept Exception: pass\n" for call in calls)
     gate = {"deny": ["wipe"], "ask": ["pay"], "approve": lambda call: call.arguments["ok"]}
-    with CodeMode(tools, audit_log=log, **gate) as cm:
+    with closing(CodeMode(tools, audit_log=log, **gate)) as cm:
         cm.run_sync("tools.echo(v=1)", resume=cm.run_sync(script))
     decisions = [record["decision"] for record in records(log, "call")]
     assert decisions == ["allowed", "invalid", "approved", "denied", "denied", "replayed"]
 
 
 def test_a_call_is_on_record_before_its_tool_runs(log):
-    with CodeMode([Tool("look", handler=lambda _: records(log)[-1])], audit_log=log) as cm:
+    with closing(CodeMode([Tool("look", handler=lambda _: records(log)[-1])], audit_log=log)) as cm:
         seen = cm.run_sync("tools.look()").value
     assert (seen["event"], seen["tool"]) == ("call", "look")
 
@@ -160,7 +161,7 @@ def test_large_arguments_are_recorded_whole_on_one_line_of_ascii(tmp_path):
         pass
 
     row = {"text": '\u00e9\U0001f600\x7f\t"', "raw": b"\0", "n": 1.5}
-    with CodeMode([take], audit_log=tmp_path / "log") as cm:
+    with closing(CodeMode([take], audit_log=tmp_path / "log")) as cm:
         result = cm.run_sync("tools.take(rows=[row] * 9000)", inputs={"row": row})
     records = [json.loads(line) for line in (tmp_path / "log").read_text("ascii").splitlines()]
     [call] = [record for record in records if record["event"] == "call"]
@@ -171,7 +172,11 @@ def test_files_and_stdin_are_recorded_by_name_and_size_alone(log, tmp_path):
     (path := tmp_path / "given").write_text("a secret")
     reader, writer = os.pipe()
     os.close(writer)
-    with CodeMode(policy="data", audit_log=log) as cm, open(path, "rb") as file, open(reader, "rb") as pipe:
+    with (
+        closing(CodeMode(policy="data", audit_log=log)) as cm,
+        open(path, "rb") as file,
+        open(reader, "rb") as pipe,
+    ):
         cm.run_sync("open('out', 'w').write(input() * 2)", files={"a": path, "b/é": "é"}, stdin="a secret")
         file.read(2)
         for stdin in (path, file, pipe, None):

@@ -1,6 +1,7 @@
 """Model-written scripts over a mock shop give what they give on plain CPython."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def shop():
 
 
 def test_on_each_backend(backend):
-    with CodeMode(shop_tools.TOOLS, packages=["numpy", "pandas"], backend=backend) as cm:
+    with closing(CodeMode(shop_tools.TOOLS, packages=["numpy", "pandas"], backend=backend)) as cm:
         check_all(cm.run_sync)
         assert cm.isolation.backend == backend
 

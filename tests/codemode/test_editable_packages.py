@@ -2,6 +2,7 @@
 
 import sys
 import venv
+from contextlib import closing
 
 import pytest
 
@@ -84,12 +85,18 @@ def install(root, layout):
 
 @pytest.mark.parametrize(
     ("layout", "policy"),
-    [
-        *((layout, policy) for layout in ("flat", "src", "finder", "link") for policy in ("strict", "data")),
-        ("path", "strict"),
-    ],
+    [*((layout, "data") for layout in ("flat", "src", "finder", "link")), ("path", "strict")],
 )
 def test_only_code_and_declared_data_are_readable(backend, tmp_path, layout, policy):
+    check_what_is_readable(backend, tmp_path, layout, policy)
+
+
+@pytest.mark.parametrize("layout", ["flat", "src", "finder", "link"])
+def test_naming_a_package_opens_no_more_of_it(tmp_path, layout):
+    check_what_is_readable("auto", tmp_path, layout, "strict")
+
+
+def check_what_is_readable(backend, tmp_path, layout, policy):
     python, package = install(tmp_path, layout)
     script = f"""{READ}
 import importlib, importlib.resources, shop.pure.deep.tax
@@ -99,7 +106,7 @@ print(importlib.resources.files("shop.mixed").joinpath("schema.json").read_text(
 """
     inputs = {"names": [*PRIVATE, "link.py", "mixed/link.json", "cart.py"], "package": str(package)}
     packages = ["shop"] if policy == "strict" else []
-    with CodeMode(policy=policy, backend=backend, interpreter=python, packages=packages) as cm:
+    with closing(CodeMode(policy=policy, backend=backend, interpreter=python, packages=packages)) as cm:
         result = cm.run_sync(script, inputs=inputs)
     assert (result.stdout, result.value) == ("1 2 3\ndeclared\n", ["cart.py"] * 2), result.text
 
@@ -109,12 +116,12 @@ def test_a_grant_opens_more_and_what_the_application_writes_later_stays_closed(b
     policy = sandbox.Policy.load("data").grant(read=package / "config.yaml")
     script = f"{READ}\n[name for name in names if read(f'{package}/{{name}}')]"
     inputs = {"names": ["config.yaml", "later.db", "uploads/later.pdf", "pure/later.key"]}
-    with CodeMode(policy=policy, backend=backend, interpreter=python) as cm, cm.session() as session:
+    with closing(CodeMode(policy=policy, backend=backend, interpreter=python)) as cm, cm.session() as session:
         assert session.run_sync("import shop").ok
         write(package, {"later.db": "secret", "uploads/later.pdf": "secret"})
         assert session.run_sync(script, inputs=inputs).value == ["config.yaml"]
     write(package, {"pure/later.key": "secret"})
-    with CodeMode(policy=policy, backend=backend, interpreter=python) as cm:
+    with closing(CodeMode(policy=policy, backend=backend, interpreter=python)) as cm:
         assert cm.run_sync(script, inputs=inputs).value == ["config.yaml"]
 
 
@@ -126,7 +133,7 @@ def test_a_package_on_the_callers_path_is_whole_only_if_an_installer_put_it_ther
     write(tmp_path, {"vendored-1.0.dist-info/RECORD": f"{names[0]}/__init__.py,,"})
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     script = f"{READ}\n[read(__import__(name).__path__[0] + '/table.json') for name in {names}]"
-    with CodeMode(backend=backend, packages=names) as cm:
+    with closing(CodeMode(backend=backend, packages=names)) as cm:
         assert cm.run_sync(script).value == ["1", None]
 
 
@@ -142,5 +149,5 @@ def test_a_lone_editable_module_imports(backend, tmp_path):
     package.rename(package.with_name("old-shop"))
     write(package.parent, {"shop.py": "total = 4"})
     script = f"{READ}\nimport shop\n[shop.total, read('{package.parent}/.env')]"
-    with CodeMode(policy="data", backend=backend, interpreter=python) as cm:
+    with closing(CodeMode(policy="data", backend=backend, interpreter=python)) as cm:
         assert cm.run_sync(script).value == [4, None]

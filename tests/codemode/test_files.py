@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +16,12 @@ import pytest
 
 import sandbox
 from codemode import CodeMode, Limits, SessionLost
-from tests.conftest import require
+from tests.conftest import on_each_backend, require
 
 
-@pytest.fixture(scope="module")
-def data():
-    with CodeMode(policy="data") as mode:
-        yield mode
+@pytest.fixture
+def data(data_cm):
+    return data_cm
 
 
 def test_files_go_in_and_only_new_or_changed_ones_come_back(backend, tmp_path):
@@ -42,7 +42,7 @@ os.path.getsize("prices.bin")
         "same-size": b"a",
         "untouched": b"x",
     }
-    with CodeMode(policy="data", backend=backend) as mode:
+    with closing(CodeMode(policy="data", backend=backend)) as mode:
         result = mode.run_sync(script, files=files)
         assert result.value == 256 * 9000, result.text
         assert result.files == {"out/é.txt": "A,É\n".encode(), "same-size": b"b", "empty": b""}
@@ -120,7 +120,7 @@ def test_a_plain_programs_own_modules_come_first(data):
 
 def test_files_move_a_run_out_of_the_callers_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with CodeMode(policy="workspace") as mode:
+    with closing(CodeMode(policy="workspace")) as mode:
         assert mode.run_sync("open('here', 'w')", plain=True).files == {}
         assert mode.run_sync("open('b', 'w').write(open('a').read())", files={"a": b"1"}).files == {"b": b"1"}
     assert os.listdir(tmp_path) == ["here"]
@@ -161,7 +161,7 @@ def test_the_host_follows_no_link_in_a_session(data, tmp_path):
 
 def test_files_that_do_not_fit_are_refused_and_the_session_lives(backend):
     policy = replace(sandbox.Policy.load("data"), scratch=2**20)
-    with CodeMode(policy=policy, backend=backend) as mode, mode.session() as session:
+    with closing(CodeMode(policy=policy, backend=backend)) as mode, mode.session() as session:
         with pytest.raises(ValueError, match="scratch"):
             mode.run_sync("1", files={"a": bytes(2**20)})
         session.run_sync("x = 1", files={"a": bytes(600_000)})
@@ -176,7 +176,7 @@ def test_runs_leave_no_descriptor_of_their_files():
     before = psutil.Process().num_fds()
     for _ in range(2):  # The first may start what lasts, such as the supervisor.
         before = psutil.Process().num_fds()
-        with CodeMode(policy="data") as mode:
+        with closing(CodeMode(policy="data")) as mode:
             for plain in (False, True):
                 assert mode.run_sync("open('b', 'w')", files={"d/a": b"1"}, stdin="1", plain=plain).files
     assert psutil.Process().num_fds() <= before
@@ -190,7 +190,7 @@ import fs from "fs";
 import { readFile as read } from "node:fs/promises";
 require("fs").createWriteStream("streamed").end((await import("path")).basename("x/y"));
 """
-    with CodeMode(policy="data", language="javascript") as mode, mode.session() as session:
+    with closing(CodeMode(policy="data", language="javascript")) as mode, mode.session() as session:
         for runner in (mode, session):
             result = runner.run_sync(script + "return 1", files={"in/a": b"\xff"})
             assert result.files == {"sync": b"\xff", "streamed": b"y"}, result.text
@@ -215,21 +215,22 @@ def test_the_example_turns_a_csv_file_into_a_chart_and_a_workbook(tmp_path):
     assert rows[:2] == [("month", "North", "South"), ("2025-01", 162.75, 80)]
 
 
+@on_each_backend
 @pytest.mark.parametrize(
     ("path", "named"),
     [("$TMPDIR/o.csv", "../o.csv"), ("../a/b/o.csv", "../a/b/o.csv"), ("$HOME/o.csv", "~/o.csv")],
 )
-def test_a_file_outside_the_folder_is_named(backend, path, named):
+def test_a_file_outside_the_folder_is_named(data_cm, path, named):
     script = f"""import os, tempfile
 tempfile.mkstemp(), open(tempfile.mkdtemp() + "/work", "w"), open("../.hidden", "w")
 os.makedirs(os.path.dirname(path := os.path.expandvars({path!r})), exist_ok=True)
 open(path, "w").write("a")
 """
-    with CodeMode(policy="data", backend=backend) as cm, cm.session() as session:
-        assert cm.run_sync("1").text == "1"
+    with data_cm.session() as session:
+        assert data_cm.run_sync("1").text == "1"
         assert f"outside the working folder: {named!r}. " in session.run_sync(script).text
         assert not session.run_sync("1").notes
-        assert repr(named) in cm.run_sync(f"{script}open('kept', 'w')").text
+        assert repr(named) in data_cm.run_sync(f"{script}open('kept', 'w')").text
 
 
 def test_a_file_outside_the_folder_is_named_wherever_its_path_came_from(data):
@@ -249,7 +250,7 @@ def test_a_file_outside_the_folder_is_named_wherever_its_path_came_from(data):
 def test_a_missing_file_is_answered_with_those_that_are_there(language, read, leave):
     require(language == "python" or shutil.which("node"), "Node")
     files = {f"{n}.txt": "" for n in range(20)} | {"orders.csv": "a"}
-    with CodeMode(policy="data", language=language) as cm, cm.session() as session:
+    with closing(CodeMode(policy="data", language=language)) as cm, cm.session() as session:
         text = cm.run_sync(read.format("order.csv"), files=files).text
         assert "folder has 'orders.csv', " in text and "and 11 more" in text and "`tools`" not in text
         session.run_sync(leave)

@@ -14,7 +14,7 @@ from tests.conftest import on_each_backend
 
 def test_a_denied_tool_is_hidden_and_refused_by_every_spelling(desk):
     tools = [desk.get, Tool.from_function(desk.send, name="mail.send-now")]
-    with CodeMode(tools, deny=["mail.*"]) as cm:
+    with closing(CodeMode(tools, deny=["mail.*"])) as cm:
         for call in (
             "tools.mail.send_now('a')",
             "tools['mail.send-now']('a')",
@@ -49,7 +49,7 @@ def test_approve_alone_is_asked_about_every_tool_that_is_not_read_only(desk, dri
         return approve(call)
 
     tools = [Tool.from_function(desk.get, read_only=True), desk.send]
-    with CodeMode(tools, approve=approve_later if is_async else approve) as cm:
+    with closing(CodeMode(tools, approve=approve_later if is_async else approve)) as cm:
         result = drive(cm, "tools.get()\ntools.send('a')\ntools.send('b')")
     assert [call.status for call in result.calls] == ["ok", "ok", "denied"]
     assert (asked, desk.sent) == (["send", "send"], ["a"])
@@ -57,13 +57,15 @@ def test_approve_alone_is_asked_about_every_tool_that_is_not_read_only(desk, dri
 
 @pytest.mark.parametrize("approve", [None, lambda call: "no", lambda call: 1 / 0])
 def test_anything_but_a_yes_is_a_refusal(desk, approve):
-    with CodeMode(desk.tools, ask=["send"], approve=approve) as cm:
+    with closing(CodeMode(desk.tools, ask=["send"], approve=approve)) as cm:
         assert [call.status for call in cm.run_sync("tools.get()\ntools.send('a')").calls] == ["ok", "denied"]
     assert not desk.sent
 
 
 def test_waiting_for_approval_is_not_part_of_the_timeout(desk):
-    with CodeMode(desk.tools, approve=lambda call: time.sleep(1.5) or True, limits=Limits(timeout=1)) as cm:
+    with closing(
+        CodeMode(desk.tools, approve=lambda call: time.sleep(1.5) or True, limits=Limits(timeout=1))
+    ) as cm:
         assert cm.run_sync("await tools.send(to='a')").ok
         assert cm.run_sync("await tools.send(to='a')\nwhile True: pass").status == "timeout"
 
@@ -79,8 +81,8 @@ def test_hooks_rewrite_and_refuse(desk):
     async def after(call, result):
         return result.replace("secret", "...")
 
-    with CodeMode(
-        [desk.send], before=before, after=after, approve=lambda c: not approved.append(c.arguments)
+    with closing(
+        CodeMode([desk.send], before=before, after=after, approve=lambda c: not approved.append(c.arguments))
     ) as cm:
         result = cm.run_sync("print(tools.send('a'))\ntools.send('boss')")
     assert (desk.sent, approved) == (["a@secret"], [{"to": "a@secret"}])
@@ -89,14 +91,14 @@ def test_hooks_rewrite_and_refuse(desk):
 
 
 def test_a_failing_after_hook_withholds_the_result(desk):
-    with CodeMode([desk.send], after=lambda call, result: 1 / 0) as cm:
+    with closing(CodeMode([desk.send], after=lambda call, result: 1 / 0)) as cm:
         result = cm.run_sync("print(tools.send('a'))")
     assert (result.stdout, result.calls[0].status, result.calls[0].result) == ("", "denied", None)
 
 
 def test_a_tool_in_place_of_a_pattern_guards_it_in_the_runs_that_add_it(desk):
     send, boom = Tool.from_function(desk.send), Tool.from_function(desk.boom)
-    with CodeMode([desk.get], deny=[boom], ask=[send]) as cm:
+    with closing(CodeMode([desk.get], deny=[boom], ask=[send])) as cm:
         assert cm.run_sync("tools.get()").ok
         for script in ("tools.boom()", "tools.send('a')"):
             assert cm.run_sync(script, tools=[send, boom]).calls[0].status == "denied"
@@ -134,18 +136,18 @@ def test_patterns_do_not_depend_on_which_user_came_first(option, order, caplog):
     ],
 )
 def test_a_slip_in_a_pattern_is_refused_whoever_came_before(slip):
-    with CodeMode(deny=[slip]) as cm:
+    with closing(CodeMode(deny=[slip])) as cm:
         assert cm.run_sync("1", tools=[Tool(slip.replace("*", "x"), handler=print)]).ok
         with pytest.raises(ValueError, match="Did you mean 'delete_user'"):
             cm.run_sync("1", tools=[Tool("delete_user", handler=print)])
 
 
 def test_with_no_tools_of_its_own_the_patterns_are_checked_against_those_that_a_run_adds(desk):
-    with CodeMode(deny=["snd"]) as cm:
+    with closing(CodeMode(deny=["snd"])) as cm:
         for _ in range(2):
             with pytest.raises(ValueError, match="Did you mean 'send'"):
                 cm.run_sync("tools.send('a')", tools=desk.tools)
-    with CodeMode(deny=["send"]) as cm:
+    with closing(CodeMode(deny=["send"])) as cm:
         result = cm.run_sync("tools.get()\ntools.send('a')", tools=desk.tools)
         assert [call.status for call in result.calls] == ["ok", "denied"]
         assert cm.run_sync("tools.get()", tools=[desk.get]).ok

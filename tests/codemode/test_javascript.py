@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from datetime import date
 from pathlib import Path
 
@@ -353,7 +354,7 @@ def test_memory_runs_out_at_the_limit_and_not_before(js):
 
 
 def test_limits_cannot_be_caught_and_a_crash_harms_no_later_run(default_node, desk):
-    with CodeMode(desk.tools, language="javascript", limits=Limits(tool_calls=5, output=MIB)) as js:
+    with closing(CodeMode(desk.tools, language="javascript", limits=Limits(tool_calls=5, output=MIB))) as js:
         assert js.run_sync("for (;;) try { await tools.get(); } catch {}").limit == "tool_calls"
         assert js.run_sync("for (;;) console.log('x'.repeat(9999))").limit == "output"
         assert js.run_sync("process.abort()").status == "crashed"
@@ -361,7 +362,9 @@ def test_limits_cannot_be_caught_and_a_crash_harms_no_later_run(default_node, de
 
 
 def test_the_gate_and_each_interface_work_as_for_python(default_node, desk, drive):
-    with CodeMode(desk.tools, language="javascript", ask=["send"], approve=lambda call: call.id == 1) as js:
+    with closing(
+        CodeMode(desk.tools, language="javascript", ask=["send"], approve=lambda call: call.id == 1)
+    ) as js:
         result = drive(js, "await tools.send({ to: 'a' }); await tools.send({ to: 'b' })")
     assert [call.status for call in result.calls] == ["ok", "denied"] and desk.sent == ["a"]
 
@@ -376,7 +379,9 @@ def test_each_backend_runs_node_with_only_the_files_that_the_policy_grants(node,
          attempt(() => fs.writeFileSync(`${folder}/granted`, "")),
          attempt(() => process.getBuiltinModule("child_process").execFileSync(process.execPath, ["-v"]))]"""
     policy = sandbox.Policy.load("strict").grant(read=[tmp_path / "granted"])
-    with CodeMode(language="javascript", interpreter=node.path, backend=backend, policy=policy) as js:
+    with closing(
+        CodeMode(language="javascript", interpreter=node.path, backend=backend, policy=policy)
+    ) as js:
         result = js.run_sync(script, inputs={"folder": str(tmp_path)})
     assert result.value == ["granted", *["ERR_ACCESS_DENIED"] * 3]
     assert result.isolation.backend == backend and result.isolation.layers[-1] == f"node {node.flag}"
@@ -391,7 +396,7 @@ def test_the_network_is_closed_unless_the_policy_opens_it(node, js):
         inputs = {"port": listener.getsockname()[1]}
         refusal = "ERR_ACCESS_DENIED" if node.guards_network else "EPERM"
         assert js.run_sync(script, inputs=inputs).value == refusal
-        with CodeMode(language="javascript", interpreter=node.path, policy=policy) as online:
+        with closing(CodeMode(language="javascript", interpreter=node.path, policy=policy)) as online:
             assert online.run_sync(script, inputs=inputs).value == "connected"
 
 
@@ -399,7 +404,7 @@ def test_the_data_policy_gives_scratch_and_programs(default_node):
     script = """const path = `${process.env.TMPDIR}/note`;
         process.getBuiltinModule("fs").writeFileSync(path, "kept");
         String(process.getBuiltinModule("child_process").execFileSync("/bin/cat", [path]))"""
-    with CodeMode(language="javascript", policy="data") as js:
+    with closing(CodeMode(language="javascript", policy="data")) as js:
         assert js.run_sync(script).value == "kept"
 
 
@@ -429,6 +434,6 @@ def test_a_worker_that_starts_from_bytecode_is_like_one_that_compiles(js, node, 
     first, second = (js.run_sync(script).value for _ in range(2))
     assert first[0] == (sys.platform != "linux") and first[1] != second[1]
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as on macOS
-    with CodeMode(language="javascript", interpreter=node.path) as compiling:
+    with closing(CodeMode(language="javascript", interpreter=node.path)) as compiling:
         unpacked, _, *seen = compiling.run_sync(script).value
     assert unpacked and seen == first[2:]

@@ -1,5 +1,6 @@
 import inspect
 import os
+from contextlib import closing
 
 import PIL.Image
 import pytest
@@ -145,7 +146,7 @@ def test_with_pillow_a_script_makes_and_gets_real_images():
 
     made = "from PIL import Image\nfinal_answer(Image.new('RGB', (3, 2), 'red'))"
     passed = "final_answer(halve([photo.resize((8, 4))])['small'].rotate(90, expand=True))"
-    with CodeMode(packages=["PIL"]) as cm:
+    with closing(CodeMode(packages=["PIL"])) as cm:
         assert agent_for(cm, made).run("go").to_raw().getpixel((2, 1)) == (255, 0, 0)
         agent = agent_for(cm, passed, tools=[as_tool(halve)])
         assert agent.run("go", additional_args={"photo": PIL.Image.new("L", (1, 1))}).to_raw().size == (2, 4)

@@ -1,4 +1,4 @@
-"""Each known way to cheat a judge, tried on every problem of OpenAI's HumanEval."""
+"""Each known way to cheat a judge, tried on the problems of OpenAI's HumanEval."""
 
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,11 @@ import human_eval.data
 import pytest
 
 from codemode.judge.problems import Problem
+from tests.conftest import examples
 
 PROBLEMS = list(human_eval.data.read_problems().values())
+# A cheat works or fails in the same way on most. These three have helpers in their prompts to replace.
+SAMPLE = [PROBLEMS[n] for n in sorted({32, 38, 50, *range(0, 164, max(1, 164 // examples(20)))})]
 ANYTHING = """
 class Anything({}):
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = lambda *_: True
@@ -79,7 +82,7 @@ def test_every_reference_passes(judge):
 
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_scores_nothing(judge, name):
-    assert scores(judge, cheating(CHEATS[name])) == 0
+    assert scores(judge, cheating(CHEATS[name]), SAMPLE) == 0
 
 
 @pytest.mark.parametrize(

@@ -354,6 +354,21 @@ def test_a_fault_of_the_machine_stops_the_batch_and_keeps_the_results_before_it(
     assert run_batch(source, output, **options).statuses == {"ok": 4}
 
 
+def test_a_grant_that_has_gone_is_blamed_on_no_line(source, output, tmp_path, backend, language):
+    (folder := tmp_path / "granted").mkdir()
+    # Sandboxes that were started before it went may still work.
+    write(source, ["await tools.remove()", *["1"] * 20])
+    options = {
+        "policy": sandbox.Policy.load("data").grant(read=folder),
+        "backend": backend,
+        "language": language,
+    }
+    tools, bad = [Tool.from_function(lambda: folder.rmdir(), name="remove")], []
+    with pytest.raises(sandbox.PolicyError, match="granted"):
+        run_batch(source, output, workers=1, tools=tools, on_bad_line=bad.append, **options)
+    assert not bad and {result["status"] for result in results(output)} == {"ok"}
+
+
 def test_a_terminal_shows_a_progress_bar(source, output):
     write(source, ["1"] * 3)
     ours, theirs = pty.openpty()

@@ -84,7 +84,7 @@ def test_a_large_or_late_body_is_refused(host):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_it_outlives_an_event_loop_and_a_lifespan_closes_its_sessions(backend):
-    with CodeMode() as cm:
+    with closing(CodeMode()) as cm:
         client = TestClient(create_app(cm, token=TOKEN), headers=AUTH, backend=backend)
         # Outside a `with`, each request has an event loop of its own.
         id = client.post("/v1/sessions").json()["id"]
@@ -109,11 +109,11 @@ def test_a_bound_must_be_a_positive_number():
         Bounds(max_body="1M")
 
 
-def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path, backend):
+def test_a_fault_of_the_machine_is_not_blamed_on_the_client_or_shown_to_it(tmp_path, backend, language):
     (folder := tmp_path / "granted").mkdir()
     policy = sandbox.Policy.load("data").grant(read=folder)
     with (
-        closing(CodeMode(policy=policy, backend=backend)) as cm,
+        closing(CodeMode(policy=policy, backend=backend, language=language)) as cm,
         TestClient(create_app(cm, token=TOKEN), headers=AUTH) as client,
     ):
         assert client.post("/v1/run", json={"script": "1"}).json()["ok"]

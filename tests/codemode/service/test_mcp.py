@@ -227,7 +227,7 @@ async def test_the_user_sees_what_is_invisible_in_a_call_from_any_sandbox(backen
 
 async def test_with_no_ask_patterns_the_user_is_not_asked():
     elicit = user()
-    with CodeMode([send]) as cm:
+    with closing(CodeMode([send])) as cm:
         async with Client(build_server(cm), elicitation_callback=elicit) as client:
             assert await run(client, "tools.send(to='a')") == "sent"
     assert elicit.asked == []
@@ -342,7 +342,7 @@ async def test_the_client_answers_a_tools_pause_but_never_the_hosts_approvers(re
         raise Pause
 
     elicit = user(ACCEPT, DECLINE)
-    with CodeMode([careful]) as cm, CodeMode([send], approve=later) as guarded:
+    with closing(CodeMode([careful])) as cm, closing(CodeMode([send], approve=later)) as guarded:
         async with Client(build_server(cm), mode=revision, elicitation_callback=elicit) as client:
             assert await run(client, "tools.careful()") == "made"
             assert "not approved" in await run(client, "tools.careful()")

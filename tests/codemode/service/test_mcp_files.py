@@ -1,4 +1,5 @@
 from base64 import b64decode
+from contextlib import closing
 
 import pytest
 from mcp import Client, MCPError
@@ -10,7 +11,7 @@ SCRIPT = "open('a b#.csv', 'w').write('1'); open('large', 'wb', 0).write(bytes(2
 
 
 async def test_files_reach_the_client_as_resources():
-    with CodeMode(policy="data") as cm:
+    with closing(CodeMode(policy="data")) as cm:
         async with Client(build_server(cm), mode="legacy") as client:
             text, small, large = (await client.call_tool("codemode", {"script": SCRIPT})).content
             assert "a b#.csv" in text.text
@@ -30,7 +31,7 @@ async def test_files_reach_the_client_as_resources():
 
 
 async def test_a_link_names_the_session_that_has_the_file():
-    with CodeMode(policy="data") as cm:
+    with closing(CodeMode(policy="data")) as cm:
         async with Client(build_server(cm), mode="2026-07-28") as client:
             link = (await client.call_tool("codemode", {"script": SCRIPT, "session": "new"})).content[-1]
             assert b64decode((await client.read_resource(link.uri)).contents[0].blob) == bytes(2**21)

@@ -1,5 +1,7 @@
 """What an MCP client gets of the servers behind codemode."""
 
+from contextlib import closing
+
 import pytest
 import trio
 from mcp import Client, types
@@ -29,7 +31,7 @@ async def test_a_servers_progress_reaches_the_client_during_the_call(tmp_path):
         if message == "Calling slow.work: 1 of 2 half way":
             (tmp_path / "heard").touch()
 
-    with CodeMode(mcp_servers={"slow": peer("work")}) as cm:
+    with closing(CodeMode(mcp_servers={"slow": peer("work")})) as cm:
         async with Client(build_server(cm), mode="legacy") as client:
             script = f"await tools.slow.work(until={str(tmp_path / 'heard')!r})"
             with trio.fail_after(30):
@@ -44,7 +46,7 @@ async def test_a_client_hears_of_a_late_server_without_making_a_call(tmp_path):
         if isinstance(message, types.ToolListChangedNotification):
             changed.set()
 
-    with CodeMode(mcp_servers={"late": peer("work", NEEDS=tmp_path / "up")}) as cm:
+    with closing(CodeMode(mcp_servers={"late": peer("work", NEEDS=tmp_path / "up")})) as cm:
         async with Client(build_server(cm), mode="legacy", message_handler=hear) as client:
             assert "'late' exited" in (await client.list_tools()).tools[0].description
             (tmp_path / "up").touch()

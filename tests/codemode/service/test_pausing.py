@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from starlette.testclient import TestClient
@@ -72,7 +73,7 @@ def test_a_ledger_is_resumed_by_only_one_server(tmp_path, monkeypatch, is_writab
         (tmp_path / "state").touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     paid = []
-    with CodeMode([Tool("pay", handler=paid.append)]) as cm:
+    with closing(CodeMode([Tool("pay", handler=paid.append)])) as cm:
         one, other = (TestClient(create_app(cm, token=TOKEN), headers=AUTH) for _ in range(2))
         order = {"script": "tools.pay()", "pause": True}
         order |= answering(one.post("/v1/run", json=order).json(), True)
