@@ -16,6 +16,7 @@ from sandbox.init import linux
 
 Stdin = bytes | str | int | IO[Any] | None
 _CHUNK = 1 << 16
+_NO_WAIT = 2  # SPLICE_F_NONBLOCK, which not every build of Python has
 
 
 def source_of(stdin: Stdin) -> bytes | int:
@@ -50,25 +51,28 @@ def stdin_for(source: bytes | int) -> Iterator[tuple[int, "Feed"]]:
     if stat.S_ISFIFO(mode) and "/pipe:[" in os.path.realpath(f"/proc/self/fd/{int(source)}"):
         yield int(source), Feed(b"", None)
         return
-    kind = FileFeed if stat.S_ISREG(mode) else Feed
-    if sys.platform == "linux" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
-        kind = PeekingFeed
+    can_peek = sys.platform == "linux" and (stat.S_ISFIFO(mode) or _is_stream_socket(source, mode))
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0), open(writing, "wb", buffering=0) as sink:
-        feed = kind(source, sink)
+        if isinstance(source, bytes) or not (can_peek or stat.S_ISREG(mode)):
+            yield reading, Feed(source, sink)
+            return
+        feed = (PeekingFeed if can_peek else FileFeed)(source, sink, reading)
         try:
             yield reading, feed
         finally:
-            if kind is not Feed:
-                feed.settle(_waiting(reading))
+            feed.settle()
 
 
-def _waiting(pipe: int) -> int:
-    """The bytes that have been written to it and not read."""
-    import fcntl
-    import termios
-
-    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+def _is_stream_socket(source: bytes | int, mode: int) -> bool:
+    """To read a part of a datagram would drop the rest of it."""
+    if not stat.S_ISSOCK(mode):
+        return False
+    kind, size = ctypes.c_int(), ctypes.c_uint(4)
+    linux.call(
+        "getsockopt", source, socket.SOL_SOCKET, socket.SO_TYPE, ctypes.byref(kind), ctypes.byref(size)
+    )
+    return kind.value == socket.SOCK_STREAM
 
 
 class Feed:
@@ -108,59 +112,63 @@ class Feed:
     def _fetch(self, source: int) -> bytes:
         return os.read(source, _CHUNK)
 
-    def settle(self, unread: int) -> None:
-        """Leaves the source just past what the command has read, which is all but `unread` of its pipe."""
-
 
 class FileFeed(Feed):
-    """Reads ahead in a regular file, and seeks back at the end."""
+    """Reads ahead in a regular file. `reading` is the command's end of the pipe."""
 
-    _file = _taken = 0
+    def __init__(self, source: int, sink: IO[bytes], reading: int) -> None:
+        super().__init__(source, sink)
+        self._file, self._reading, self._taken = source, reading, 0
 
     def _fetch(self, source: int) -> bytes:
         data = super()._fetch(source)
-        self._file, self._taken = source, self._taken + len(data)
+        self._taken += len(data)
         return data
 
-    def settle(self, unread: int) -> None:
-        if self._taken:  # The command can write to its pipe too, so `unread` may be too large.
-            os.lseek(self._file, -min(unread + len(self._pending), self._taken), os.SEEK_CUR)
+    def settle(self) -> None:
+        """Seeks back to just past what the command has read."""
+        if self._taken:
+            os.set_blocking(self._reading, False)
+            unread = len(self._pending)
+            with suppress(BlockingIOError):
+                unread += len(os.read(self._reading, 1 << 20))
+            os.lseek(self._file, -min(unread, self._taken), os.SEEK_CUR)  # It can write to its pipe too.
 
 
 class PeekingFeed(Feed):
-    """Copies from a socket or a named pipe, and takes each piece from there once the command has read it.
+    """Copies from a socket or a named pipe, and takes from there only what the command has read.
 
-    A pipe tells its writer only when it has room. So this one holds a single page, and room means empty.
-    The system-call filter keeps the command from making it larger.
+    A pipe tells its writer when it is no longer full, but not when it is empty. So the pipe is sized to be
+    full with each offer. Once the command has read some of that, the rest is withdrawn and offered anew.
     """
 
-    _lent = 0
-    """The bytes that have been copied, and are still in the source."""
-
-    def __init__(self, source: bytes | int, sink: IO[bytes] | None) -> None:
-        import fcntl
-
+    def __init__(self, source: int, sink: IO[bytes], reading: int) -> None:
         super().__init__(source, sink)
-        assert sink
-        self._pipe = sink.fileno()
-        fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, 1)
+        self._reading, self._writing, self._offered = reading, sink.fileno(), 0
 
     def awaited(self) -> tuple[int, int] | None:
-        return (self._pipe, select.POLLOUT) if self._lent else super().awaited()
+        return (self._writing, select.POLLOUT) if self._offered else super().awaited()
 
     def advance(self) -> None:
-        if self._pending or not self._lent:
-            super().advance()
-        else:
-            self.settle(0)
+        import fcntl
 
-    def _fetch(self, source: int) -> bytes:
-        data = _peek(source)
-        self._lent = len(data)
-        return data
+        if self._offered:
+            return self.settle()
+        with suppress(BlockingIOError):
+            assert self._source is not None
+            if not (data := _peek(self._source)):
+                self._source = None
+                return None
+            with suppress(OSError):  # A pipe that may not grow is full all the sooner.
+                fcntl.fcntl(self._writing, fcntl.F_SETPIPE_SZ, 1 << len(data).bit_length() - 1)
+            self._offered = os.write(self._writing, data)
+        return None
 
-    def settle(self, unread: int) -> None:
-        read, self._lent = self._lent - len(self._pending) - unread, 0
+    def settle(self) -> None:
+        """Withdraws what is left of the offer, and takes the rest from the source."""
+        read, self._offered = self._offered, 0
+        with suppress(BlockingIOError), open(os.devnull, "wb", buffering=0) as nowhere:
+            read -= linux.call("splice", self._reading, None, nowhere.fileno(), None, _CHUNK, _NO_WAIT)
         if read > 0 and self._source is not None:
             ready = select.poll()
             ready.register(self._source, select.POLLIN)
@@ -176,5 +184,5 @@ def _peek(source: int) -> bytes:
         return ctypes.string_at(buffer, size)
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0), open(writing, "wb", buffering=0):
-        size = linux.call("tee", source, writing, _CHUNK, os.SPLICE_F_NONBLOCK)
+        size = linux.call("tee", source, writing, _CHUNK, _NO_WAIT)
         return os.read(reading, size)
