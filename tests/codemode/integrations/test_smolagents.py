@@ -150,3 +150,13 @@ def test_with_pillow_a_script_makes_and_gets_real_images():
         assert agent_for(cm, made).run("go").to_raw().getpixel((2, 1)) == (255, 0, 0)
         agent = agent_for(cm, passed, tools=[as_tool(halve)])
         assert agent.run("go", additional_args={"photo": PIL.Image.new("L", (1, 1))}).to_raw().size == (2, 4)
+
+
+def test_a_steps_logs_tell_of_work_that_it_dropped(mode):
+    executor = CodeModeExecutor(mode)
+    dropped = executor(
+        "import asyncio\ntask = asyncio.create_task(asyncio.sleep(30))\nawait asyncio.sleep(0)\n1"
+    )
+    assert dropped.output == 1 and "was cancelled" in dropped.logs
+    assert executor("print(1)").logs == "1\n"
+    executor.cleanup()
