@@ -191,13 +191,22 @@ class Output:
     def _recover(self) -> None:
         with open(self._path, "rb") as file:
             for number, data in enumerate(file, 1):
-                start = data[: len(self._opening)]
-                if not data.endswith(b"\n") and self._opening.startswith(start):  # a kill cut it short
+                if self._is_cut_short(data):
                     self._file.truncate(file.tell() - len(data))
                 elif data.strip():
                     self._take_in(number, data)
                     if not data.endswith(b"\n"):
                         self._file.write(b"\n")
+
+    def _is_cut_short(self, data: bytes) -> bool:
+        """Whether a kill came as this was being written. An editor may take just the last line's end away."""
+        if data.endswith(b"\n") or b"\r" in data or not self._opening.startswith(data[: len(self._opening)]):
+            return False
+        try:
+            msgspec.json.decode(data, type=msgspec.Raw)
+        except (ValueError, RecursionError):
+            return True
+        return False
 
     def _take_in(self, number: int, data: bytes) -> None:
         where = f"{self._path}, line {number},"

@@ -30,14 +30,12 @@ def of_sandbox(options: Mapping[str, Any]) -> Settings:
 
 def of_scripts(options: Mapping[str, Any]) -> Settings:
     """The settings among the options of a `CodeMode`."""
-    tools = options.get("tools") or ()
     rules = {name: _patterns(options[name]) for name in ("ask", "deny") if options.get(name)}
     hooks = {name: _code(options[name]) for name in ("approve", "before", "after") if options.get(name)}
     settings = of_sandbox(options) | {
         "language": options.get("language"),
         "limits": getattr(options.get("limits"), "named", None),
-        # Files of tools are not loaded for this, since only the hosts may have what they import.
-        "tools": _fingerprint(tools.sources() if hasattr(tools, "sources") else sorted(map(_tool, tools))),
+        "tools": _fingerprint(_tools(options.get("tools") or ())),
         "mcp_servers": _fingerprint(_servers(options.get("mcp_servers"))),
         "rules": _fingerprint(rules | hooks),
     }
@@ -76,8 +74,10 @@ def _patterns(rules: Any) -> list[str]:
     return sorted(rule if isinstance(rule, str) else name_of(rule) for rule in rules)
 
 
-def _tool(tool: Any) -> tuple[str, str]:
-    return name_of(tool), _code(tool.function if isinstance(tool, Tool) else tool)
+def _tools(tools: Any) -> list[Any]:
+    if hasattr(tools, "sources"):  # Files are not loaded for this: only the hosts may have what they import.
+        return [[line.rstrip() for line in text.splitlines() if line.strip()] for text in tools.sources()]
+    return sorted((name_of(tool), _code(tool.function if isinstance(tool, Tool) else tool)) for tool in tools)
 
 
 def _code(function: Any) -> str:

@@ -246,13 +246,13 @@ def is_alive(process):
     return False
 
 
-@pytest.mark.parametrize("kept", [1, 70, -1])
-def test_a_result_that_a_kill_cut_short_is_made_again(source, output, kept):
+@pytest.mark.parametrize(("kept", "whole"), [(1, 1), (70, 1), (-2, 1), (-1, 2)])
+def test_only_a_result_that_a_kill_cut_short_is_made_again(source, output, kept, whole):
     write(source, ["1", "2"])
     run_batch(source, output)
     first, second = output.read_bytes().splitlines(keepends=True)
     output.write_bytes(first + second[:kept])
-    assert run_batch(source, output).resumed == 1
+    assert run_batch(source, output).resumed == whole
     assert [result["value"] for result in results(output)] == [1, 2]
 
 
@@ -276,6 +276,7 @@ def test_the_output_of_anything_else_is_left_as_it_is(source, output):
     write(source, ["1", "3"])
     for content, cause in [
         (own, "different input"),
+        (own.replace(b"\n", b"\r"), "not a batch's result"),
         (own[:100], "not a batch's result"),
         (own.replace(b'"format": 1', b'"format": 2'), "format 2"),
         (b"my notes", "not a batch's result"),
