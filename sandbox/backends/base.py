@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 from sandbox import seccomp
 from sandbox.errors import SandboxUnavailable
 from sandbox.layout import Layout
-from sandbox.paths import within
 from sandbox.plan import Plan
 
 if TYPE_CHECKING:
@@ -45,12 +44,7 @@ class Job:
         return self.layout.cwd or self.layout.closed_cwd or (scratch.path if scratch else "/")
 
     def tmpfs(self) -> Scratch | None:
-        """It is /tmp, unless that is granted, or is the project's `..`, where a write must not vanish."""
-        layout = self.layout
-        is_next_door = any(
-            os.path.dirname(path) == "/tmp" and within(layout.cwd or "", [path]) for path in layout.paths
-        )
-        path = "/dev/shm" if is_next_door or layout.shows("/tmp") else "/tmp"
+        path = "/dev/shm" if self.layout.shows("/tmp") else "/tmp"
         return Scratch("tmpfs", path, self.plan.scratch) if self.plan.scratch else None
 
     def new_folder(self) -> Scratch | None:

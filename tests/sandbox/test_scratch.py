@@ -36,16 +36,14 @@ def test_the_folders_on_the_way_to_a_grant_in_scratch_space_are_read_only(namesp
         assert done.hint.endswith(f"writing '{top}/a/lost'; --write {top}/a grants that")
 
 
-@pytest.mark.parametrize("below", ["", "/sub"])
-def test_a_write_beside_a_project_in_tmp_is_refused(backend, sh, below):
+def test_a_project_in_tmp_has_temporary_files_as_any_other_does(backend, sh):
     with tempfile.TemporaryDirectory(dir="/tmp") as top:
-        os.makedirs(top + below, exist_ok=True)
-        policy, name = sandbox.Policy.load("workspace").grant(read=top), f"{os.path.basename(top)}.txt"
-        script = f'touch "$TMPDIR/own" ~/own kept && echo x > ..{below and "/.."}/{name}'
-        done = sh(backend, script, policy=policy, cwd=top + below)
-        assert done.exit_code and os.listdir(top + below) == ["kept"]
-        assert f"writing '/tmp/{name}'" in done.hint
-        assert sh(backend, f"touch /tmp/{name}", cwd=top).hint.endswith("temporary files go in $TMPDIR")
+        done = sh(backend, f'touch "$TMPDIR/own" kept && touch {top}.txt', policy="workspace", cwd=top)
+        assert os.listdir(top) == ["kept"] and not os.path.exists(f"{top}.txt")
+        if backend.name == "landlock":
+            assert done.hint.endswith("temporary files go in $TMPDIR")
+        else:
+            assert done.exit_code == 0
 
 
 def test_a_command_starts_in_its_cwd_even_if_it_cannot_read_that(backend, sh, project):

@@ -45,9 +45,6 @@ class Client:
         self._policy = replace(policy, working_directory="write")
         self._limits, self._backend = limits, backend
         self._folder = tempfile.mkdtemp(prefix="codemode-sample-")
-        # A sandbox whose working directory lies directly in /tmp has no /tmp of its own.
-        self._cwd = Path(self._folder, "work")
-        self._cwd.mkdir()
         self._lock = anyio.Lock()
         self._running: tuple[sandbox.Process, socket.socket] | None = None
         self._is_closed = False
@@ -89,7 +86,7 @@ class Client:
                     [python, "-I", "-S", "-c", source, str(theirs.fileno())],
                     policy=self._policy,
                     backend=self._backend,
-                    cwd=self._cwd,
+                    cwd=self._folder,
                     limits=self._limits,
                     stdout=sandbox.DEVNULL,
                     stderr=sandbox.DEVNULL,

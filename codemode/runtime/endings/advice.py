@@ -45,7 +45,8 @@ def for_refusal(policy: sandbox.Policy) -> str:
 
 def describe(policy: sandbox.Policy) -> str:
     """What scripts cannot do under `policy`."""
-    granted = ", ".join(map(str, (*policy.read, *policy.write)))
+    own = () if policy.working_directory == "none" else ("its working directory",)
+    granted = ", ".join(map(str, (*own, *policy.read, *policy.write)))
     files = f"none of the host's files{f' but {granted}' if granted else ''}"
     facts = (
         files,
