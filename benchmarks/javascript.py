@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import NamedTemporaryFile
 
 from codemode import CodeMode, Session, Tool
 
@@ -80,15 +81,15 @@ def seconds_for(mode: CodeMode | Session, script: str, expected: object) -> floa
     return elapsed
 
 
-def start_node(node: str) -> None:
-    command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-all", node, "-e", "1 + 1"]
-    subprocess.run(command, check=True)
+def start_node(node: str, *arguments: str) -> None:
+    command = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--unshare-all", node, *arguments]
+    subprocess.run(command, check=True, env={"PATH": os.environ["PATH"]})  # NODE_* variables can slow it.
 
 
 def seconds_to_start(node: str) -> float:
     time.sleep(SPARE_SECONDS)
     began = time.perf_counter()
-    start_node(node)
+    start_node(node, "-e", "1 + 1")
     return time.perf_counter() - began
 
 
@@ -99,8 +100,8 @@ def back_to_back(mode: CodeMode, node: str, runs: int = 60) -> None:
     ours = (time.perf_counter() - began) / runs
     time.sleep(SPARE_SECONDS)
     began = time.perf_counter()
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        list(threads.map(start_node, [node] * runs))
+    with ThreadPoolExecutor(os.cpu_count()) as threads, NamedTemporaryFile(suffix=".js") as empty:
+        list(threads.map(start_node, [node] * runs, [empty.name] * runs))
     floor = (time.perf_counter() - began) / runs
     print(f"back to back: {ours * 1e3:.1f} ms, where bare Nodes under bwrap take {floor * 1e3:.1f} ms")
 
