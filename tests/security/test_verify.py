@@ -5,8 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 
@@ -58,22 +59,26 @@ def command(monkeypatch, capsys):
     return command
 
 
-@pytest.mark.timeout(400)
-def test_every_promise_holds_on_every_backend(tmp_path):
-    def run(name):
-        usable(name)
-        command = [sys.executable, "-m", "codemode", "verify", "--backend", name, "--json"]
-        env = {**os.environ, "TMPDIR": str(tmp_path)}
-        return subprocess.run(command, capture_output=True, cwd=tmp_path, env=env)
+@pytest.fixture
+def folder():
+    """Its path is short enough for the harness to use it, which pytest's may not be."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as path:
+        yield Path(path)
 
-    with ThreadPoolExecutor() as threads:  # Most of the time goes in waiting.
-        runs = list(threads.map(run, LINUX_BACKENDS))
-    findings = [finding for done in runs for finding in json.loads(done.stdout)["probes"]]
+
+@pytest.mark.timeout(400)
+def test_every_promise_holds_on_every_backend(folder):
+    names = [each.name for each in sandbox.detect("data") if each.usable and each.name in LINUX_BACKENDS]
+    require(names, "a backend of Linux's")  # Under CI, other tests insist on each of them.
+    command = [sys.executable, "-m", "codemode", "verify", "--json"]
+    done = subprocess.run(command, capture_output=True, cwd=folder, env={**os.environ, "TMPDIR": str(folder)})
+    assert done.stdout, done.stderr
+    findings = json.loads(done.stdout)["probes"]
     # Some controls need root, or a kernel feature. Nothing else may keep a probe from being checked.
     excuses = ("with no sandbox too", "no canary")
     assert not [f for f in findings if f["status"] != "held" and not any(map(f["detail"].count, excuses))]
-    assert [done.returncode for done in runs] == [0] * len(runs)
-    for name in LINUX_BACKENDS:
+    assert done.returncode == 0
+    for name in names:
         held = [each for each in findings if (each["backend"], each["status"]) == (name, "held")]
         assert len({each["name"] for each in held}) == len(held) > 100
         if shutil.which("node"):
@@ -81,7 +86,7 @@ def test_every_promise_holds_on_every_backend(tmp_path):
         runtimes = {each["name"]: set(each["runtimes"]) for each in held}
         assert all(runtimes[f"limits.{limit}"] >= {"python", "command"} for limit in NEVER_EXCUSED)
         assert "javascript" in runtimes[f"limits.{NEVER_EXCUSED[0]}"] or not shutil.which("node")
-    assert not list(tmp_path.iterdir())
+    assert not list(folder.iterdir())
 
 
 def test_with_no_sandbox_it_reports_the_breaches_and_fails(command):
@@ -229,13 +234,13 @@ def test_taking_the_limits_away_turns_its_probes_red(monkeypatch):
     monkeypatch.setattr(sandbox.Process, "begin_run", lambda self, *_: begin_run(self, sandbox.Limits()))
     [timeout] = named("limits.timeout")
     probes = [replace(timeout, python="time.sleep(0.5)", limits={"timeout": 0.1}), *named("limits.cpu_time")]
-    report = verify([usable("bwrap")], STRICT, probes, ["python"])
+    report = verify([usable("auto")], STRICT, probes, ["python"])
     assert having("breached", report) == {"limits.timeout", "limits.cpu_time"}
 
 
 def test_a_time_limit_that_starting_up_would_use_up_is_stretched():
     [probe] = named("limits.cpu_time")
-    report = verify([usable("bwrap")], STRICT, [replace(probe, limits={"cpu_time": 0.015})], ["command"])
+    report = verify([usable("auto")], STRICT, [replace(probe, limits={"cpu_time": 0.015})], ["command"])
     assert having("held", report) == {"limits.cpu_time"}
 
 
@@ -266,14 +271,14 @@ def test_a_late_canary_that_cannot_be_made_keeps_no_attempt_waiting(monkeypatch)
 
 def test_keeping_the_hosts_environment_turns_its_probe_red(monkeypatch):
     monkeypatch.setattr("sandbox.launcher._INHERITED", ("CODEMODE_CANARY",))
-    report = verify([usable("bwrap")], STRICT, named("environment.variables"), ["command"])
+    report = verify([usable("auto")], STRICT, named("environment.variables"), ["command"])
     assert having("breached", report) == {"environment.variables"}
 
 
 def test_a_limit_that_is_too_high_turns_the_probes_of_absent_hosts_and_peaks_red():
     probes = named("limits.memory_while_the_host_is_stopped", "limits.memory_at_a_brief_peak")
     probes = [replace(probe, limits={"memory": 2**30}) for probe in probes]
-    report = verify([usable("bwrap")], STRICT, probes, ["command"])
+    report = verify([usable("auto")], STRICT, probes, ["command"])
     assert having("breached", report) == {probe.name for probe in probes}
 
 
