@@ -16,6 +16,11 @@ from sandbox.backends import bwrap
 
 HERE = Path(__file__).parent
 NOBODY = 65534
+# The tests in which it matters who the user is: what is granted, who owns a file, and metering and killing.
+BY_USER = (
+    "test_confinement or git or archive or modes or streams or cannot_start or scratch "
+    "or adds_up or count_once or are_counted or whole_tree or outlives_a_command"
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imitates Linux machines")
 
@@ -72,7 +77,7 @@ def test_with_no_backend_nothing_runs_and_each_remedy_is_given(tmp_path):
 @pytest.mark.parametrize(
     ("files", "chosen"),
     [
-        (("confinement", "limits", "command", "workspace"), "not landlock-1"),
+        (("confinement", "limits", "command", "workspace"), f"not landlock- and ({BY_USER})"),
         (("forks",), "(sees and data and not landlock-) or (inside_tmp and bwrap)"),
     ],
     ids=["commands", "forks"],
