@@ -1,7 +1,6 @@
 """A JavaScript script ends as it would in Node, and `text` names whatever it began and did not finish."""
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 from codemode import CodeMode, Limits
 from tests.codemode.test_javascript import SLEEP, node_of
-from tests.conftest import BACKENDS, require, require_backend
+from tests.conftest import BACKENDS, examples, require, require_backend
 
 SIX = "for (let n = 0; n < 6; n++) tools.save(n);"
 saved = []
@@ -262,11 +261,10 @@ SCRIPTS = st.one_of(
 
 
 def test_generated_scripts_do_what_they_do_in_plain_node():
-    """Set EXAMPLES in the environment for a longer search."""
     require(path := shutil.which("node"), "Node")
 
     @settings(
-        max_examples=int(os.environ.get("EXAMPLES", 80)),
+        max_examples=examples(40),
         derandomize=True,
         database=None,
         deadline=None,

@@ -142,15 +142,16 @@ def test_a_flood_of_lines_and_images_from_a_script_costs_the_host_in_step(biling
         "javascript": "console.log('a\\nb\\n'.repeat(lines));"
         "for (let n = 0; n < 20; n++) image(Buffer.concat([gif, Buffer.alloc(size, n)]))",
     }[bilingual.language]
-    inputs, results = {"lines": SIZE // 4, "gif": b"GIF89a", "size": SIZE // 20}, []
+    size = 2**20
+    inputs, results = {"lines": size // 4, "gif": b"GIF89a", "size": size // 20}, []
 
     def run():
         results.append(bilingual.run_sync(script, inputs=inputs))
         read_as_a_server_does(results[0])
 
     assert bilingual.run_sync("1").ok  # Opening is not counted.
-    assert peak_of(run) <= 4 * 2 * SIZE
-    assert (results[0].status, len(results[0].stdout), len(results[0].images)) == ("ok", SIZE + 1, 20)
+    assert peak_of(run) <= 4 * 2 * size
+    assert (results[0].status, len(results[0].stdout), len(results[0].images)) == ("ok", size + 1, 20)
 
 
 def test_images_and_arguments_are_written_without_being_held_again():

@@ -1,5 +1,7 @@
 """A failure teaches what the next script needs."""
 
+from contextlib import closing
+
 import pytest
 
 from codemode import CodeMode, Limits, Tool
@@ -74,7 +76,7 @@ def test_lessons_stay_within_the_limit_on_text(shop):
 
 
 def test_javascript_is_taught_in_its_own_terms():
-    with CodeMode([read, orders], language="javascript") as cm:
+    with closing(CodeMode([read, orders], language="javascript")) as cm:
         assert "declare function read(" in cm.run_sync("await tools.read({pth: 'a'})").text
         text = cm.run_sync("const r = await tools.read({path: 'a.json'});\nJSON.parse(r)").text
         assert "gave {content: string}" in text

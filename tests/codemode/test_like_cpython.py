@@ -1,9 +1,5 @@
-"""Scripts built at random make the same calls and print the same lines as they do in plain CPython.
+"""Scripts built at random make the same calls and print the same lines as they do in plain CPython."""
 
-Set CODEMODE_EXAMPLES for a longer search.
-"""
-
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from codemode import CodeMode, Limits
+from tests.conftest import examples
 
 PRELUDE = """
 import atexit, sys, threading, time, weakref
@@ -128,7 +125,7 @@ def mode():
         yield cm
 
 
-@settings(max_examples=int(os.environ.get("CODEMODE_EXAMPLES", 50)), deadline=None, derandomize=True)
+@settings(max_examples=examples(50), deadline=None, derandomize=True)
 @given(scripts())
 def test_the_calls_and_the_output_are_those_of_cpython(mode, drawn):
     script, in_session, scheduled = drawn

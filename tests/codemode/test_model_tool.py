@@ -201,10 +201,10 @@ def test_the_tool_is_read_only_only_if_nothing_can_change_unasked(options, read_
 
 def test_a_runs_own_approver_cannot_overrule_the_hosts():
     script = {"script": "tools.send(to='a')"}
-    with CodeMode([send], ask=["send"]) as cm:
+    with closing(CodeMode([send], ask=["send"])) as cm:
         assert cm.tool().call_sync(script, approve=lambda _: True).ok
         assert "nobody to ask" in cm.tool().call_sync(script).text
-    with CodeMode([send], approve=lambda _: False) as cm:
+    with closing(CodeMode([send], approve=lambda _: False)) as cm:
         assert "not approved" in cm.tool().call_sync(script, approve=lambda _: True).text
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -22,21 +23,21 @@ subprocess.run(["./a.out"]).returncode
 
 
 def test_scripts_find_programs_and_their_own_interpreter(backend):
-    with CodeMode(policy="data", backend=backend) as mode:
+    with closing(CodeMode(policy="data", backend=backend)) as mode:
         result = mode.run_sync(CHILDREN)
     assert (result.value, result.stdout, result.stderr) == (4, f"{sys.version}\n" * 2, ""), result.text
 
 
 def test_python_is_found_where_the_interpreter_has_no_such_name(tmp_path):
     (interpreter := tmp_path / "other").symlink_to(os.path.realpath(sys.executable))
-    with CodeMode(policy="data", interpreter=interpreter) as mode:
+    with closing(CodeMode(policy="data", interpreter=interpreter)) as mode:
         result = mode.run_sync("import os; os.system('python -c \"import sys; print(sys.version)\"')")
     assert result.stdout == f"{sys.version}\n", result.text
 
 
 def test_joblib_leaves_no_traceback_in_this_run_or_the_next():
     script = "import joblib; joblib.Parallel(n_jobs=2)(joblib.delayed(abs)(-n) for n in range(3))"
-    with CodeMode(policy="data") as mode, mode.session() as session:
+    with closing(CodeMode(policy="data")) as mode, mode.session() as session:
         results = [mode.run_sync(script), session.run_sync(script), session.run_sync(script)]
     assert [(result.value, result.stderr, result.files) for result in results] == [([0, 1, 2], "", {})] * 3
 
@@ -48,7 +49,7 @@ def test_joblib_leaves_no_traceback_in_this_run_or_the_next():
 def test_local_time_is_the_hosts_and_the_model_is_told(monkeypatch, language, script):
     require(language == "python" or shutil.which("node"), "Node")
     monkeypatch.setenv("TZ", "Asia/Tokyo")
-    with CodeMode(language=language) as mode:
+    with closing(CodeMode(language=language)) as mode:
         assert mode.run_sync(script).value == 9
         assert "Asia/Tokyo" in mode.tool().description
 

@@ -177,7 +177,7 @@ def test_an_approval_covers_only_the_call_that_was_seen(cm, bank):
 
 def test_an_approval_covers_the_arguments_that_a_hook_gave(bank):
     price = [5]
-    with CodeMode(bank.tools, before=lambda call: {"amount": price[0]}, approve=later) as cm:
+    with closing(CodeMode(bank.tools, before=lambda call: {"amount": price[0]}, approve=later)) as cm:
         paused = cm.run_sync("tools.pay(1)")
         assert (paused.pending[0].arguments, paused.calls[0].arguments) == ({"amount": 5}, {"amount": 1})
         price[0] = 6
@@ -221,7 +221,7 @@ got["raw"], got["big"], got["keys"], got["text"]
 def test_a_damaged_or_foreign_ledger_is_refused_before_anything_runs(cm, bank):
     script = "tools.note('a'); tools.pay(5)"
     text = bank.run(cm, script).ledger
-    with CodeMode(language="javascript") as other:
+    with closing(CodeMode(language="javascript")) as other:
         foreign = other.run_sync("1").ledger
     later_format = text.replace('"codemode_ledger":1', '"codemode_ledger":2')
     for bad in ("", "{}", "[" * 9999, "\ud800", text[:-9], text.replace(":5", ":6"), later_format, foreign):
@@ -274,7 +274,7 @@ def test_a_call_that_waited_and_is_not_reached_again_is_said_not_to_be_made(cm, 
 
 
 def test_a_paused_session_takes_no_place_and_no_time_and_can_be_reset(bank):
-    with CodeMode(workers=1, limits=Limits(timeout=1)) as cm, cm.session() as session:
+    with closing(CodeMode(workers=1, limits=Limits(timeout=1))) as cm, cm.session() as session:
         paused = bank.run(session, "tools.pay(1)")
         assert cm.run_sync("1 + 1").value == 2
         time.sleep(1.1)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -109,7 +110,7 @@ def test_what_a_plain_program_cannot_use_is_refused(cm):
 
 def test_stdin_of_any_size_on_each_backend(backend, tmp_path):
     (path := tmp_path / "input").write_bytes(b"x" * 20_000_000)
-    with CodeMode(backend=backend) as mode:
+    with closing(CodeMode(backend=backend)) as mode:
         assert mode.run_sync("len(open('/dev/stdin').read())", stdin=path).value == 20_000_000
         assert mode.run_sync("import os; os.write(0, b'y')", stdin=path).error.type == "PermissionError"
 

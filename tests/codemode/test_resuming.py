@@ -1,5 +1,7 @@
 """An edited script goes on from the record, and nothing is sent twice."""
 
+from contextlib import closing
+
 import pytest
 
 from codemode import CodeMode, Image, Limits, Tool
@@ -65,7 +67,7 @@ def test_the_record_carries_through_later_resumes(cm, desk):
 
 
 def test_a_replay_still_passes_deny(cm, desk):
-    with CodeMode(desk.tools, deny=["send"]) as stricter:
+    with closing(CodeMode(desk.tools, deny=["send"])) as stricter:
         resumed = stricter.run_sync("tools.send('a')", resume=cm.run_sync("tools.send('a') / 0"))
     assert resumed.calls[0].status == "denied"
 

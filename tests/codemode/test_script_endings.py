@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from contextlib import closing
 
 import pytest
 
@@ -76,7 +77,7 @@ garbage = [open("plain", "w")]; garbage[0].write("data"); garbage.append(garbage
 del file, garbage
 exit()
 """
-    with CodeMode(policy=sandbox.Policy.load("data").grant(write=[tmp_path]), backend=backend) as cm:
+    with closing(CodeMode(policy=sandbox.Policy.load("data").grant(write=[tmp_path]), backend=backend)) as cm:
         result = cm.run_sync(script, inputs={"folder": tmp_path})
     assert (result.status, result.stderr) == ("ok", "")
     for name in "class", "cycle", "module":
@@ -231,7 +232,7 @@ def test_a_coroutine_that_never_ran_fails_the_run_from_anywhere_in_its_value(cm,
 )
 def test_refusals_and_failures_that_the_script_never_saw_are_named(desk, script):
     script = f"from concurrent.futures import ThreadPoolExecutor\n{script}\n'done'"
-    with CodeMode(desk.tools, ask=["send"], approve=lambda call: False) as cm:
+    with closing(CodeMode(desk.tools, ask=["send"], approve=lambda call: False)) as cm:
         result = cm.run_sync(script)
         assert cm.run_sync("tools.get(); 'done'").text == "done"
     assert result.ok and '- send(to="eve") was refused' in result.text
@@ -241,7 +242,7 @@ def test_refusals_and_failures_that_the_script_never_saw_are_named(desk, script)
 def test_a_refusal_is_named_before_any_number_of_failures(desk):
     script = "for tool in [tools.get] + [tools.boom] * 50: pool.submit(tool).exception()"
     script = f"import concurrent.futures as f\npool = f.ThreadPoolExecutor()\n{script}"
-    with CodeMode(desk.tools, ask=["get"], approve=lambda call: False) as cm:
+    with closing(CodeMode(desk.tools, ask=["get"], approve=lambda call: False)) as cm:
         text = cm.run_sync(script).text
     assert "- get() was refused" in text and "- boom, 39 more: failed" in text
 
@@ -258,5 +259,5 @@ def test_a_failure_is_left_unsaid_only_if_the_script_caught_it(cm):
 
 
 def test_a_refusal_is_named_even_if_the_script_caught_it(desk):
-    with CodeMode(desk.tools, ask=["get"], approve=lambda call: False) as cm:
+    with closing(CodeMode(desk.tools, ask=["get"], approve=lambda call: False)) as cm:
         assert "- get() was refused" in cm.run_sync("try: tools.get()\nexcept PermissionError: pass").text

@@ -1,6 +1,7 @@
 """What `text` says of the calls that a run made, and of those that it did not."""
 
 import re
+from contextlib import closing
 
 import pytest
 
@@ -41,7 +42,7 @@ def test_a_call_that_failed_with_its_effect_open_is_not_said_to_be_running():
     def pay():
         raise OutcomeUnknown("the line went dead")
 
-    with CodeMode([pay]) as cm:
+    with closing(CodeMode([pay])) as cm:
         text = cm.run_sync("try:\n    tools.pay()\nexcept Exception:\n    pass").text
     assert "- pay() failed, but may or may not have taken effect: the line went dead" in text
 

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import closing
 
 import httpx2 as httpx
 import pytest
@@ -34,7 +35,7 @@ async def awaited():
 def test_spans_nest_from_the_caller_down_to_the_tools_and_hold_no_data(spans, is_async):
     script = "tools.blocking(secret='a secret')\ntools.awaited()"
     with (
-        CodeMode([blocking, awaited]) as cm,
+        closing(CodeMode([blocking, awaited])) as cm,
         trace.get_tracer("test").start_as_current_span("caller") as caller,
     ):
         trio.run(cm.run, script) if is_async else cm.run_sync(script)
@@ -69,7 +70,7 @@ async def test_a_call_that_is_cut_short_still_ends_its_span(spans):
 async def test_a_request_joins_its_traceparent(spans):
     trace_id, span_id = 0x0AF7651916CD43DD8448EB211C80319C, 0xB7AD6B7169203331
     headers = {"Authorization": "Bearer t", "traceparent": f"00-{trace_id:032x}-{span_id:016x}-01"}
-    with CodeMode() as cm:
+    with closing(CodeMode()) as cm:
         async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(cm, token="t"))) as client:
             await client.post("http://server/v1/run", json={"script": "1"}, headers=headers)
     parent = spans()["codemode.run"].parent

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import closing
 
 import pytest
 
@@ -58,7 +59,7 @@ async def test_a_session_has_its_users_tools_in_every_run_and_in_its_models_tool
 
 def test_they_pass_the_gate():
     cart = Cart()
-    with CodeMode(ask=["add"]) as cm, cm.session(tools=[cart.add]) as session:
+    with closing(CodeMode(ask=["add"])) as cm, cm.session(tools=[cart.add]) as session:
         assert session.run_sync("tools.add('tea')").calls[0].status == "denied"
         assert cm.tool(tools=[cart.add]).call_sync({"script": "tools.add('tea')"}).calls[0].status == "denied"
         assert session.run_sync("tools.add('jam')", approve=lambda call: True).ok

@@ -8,6 +8,7 @@ import subprocess
 import tarfile
 import threading
 import zipfile
+from contextlib import closing
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -99,7 +100,7 @@ def test_a_listed_port_of_the_hosts_loopback_needs_no_proxy_setting(namespaced, 
 def test_each_run_of_a_script_is_told_of_its_own_refusals(namespaced, site, looked_up, profile):
     policy = sandbox.Policy.load(profile).grant(network=["listed.test", f"127.0.0.1:{site}"])
     script = f"import urllib.request\nurllib.request.urlopen(f'http://{{host}}:{site}/file').read().decode()"
-    with CodeMode(policy=policy, backend=namespaced.name) as cm, cm.session() as session:
+    with closing(CodeMode(policy=policy, backend=namespaced.name)) as cm, cm.session() as session:
         for runner in (cm, session):
             refused = runner.run_sync(script, inputs={"host": "other.test"})
             assert (refused.status, refused.refused_hosts) == ("error", [f"other.test:{site}"])
@@ -111,7 +112,7 @@ def test_each_run_of_a_script_is_told_of_its_own_refusals(namespaced, site, look
 def test_javascript_reaches_a_listed_port(namespaced, site):
     require(shutil.which("node"), "Node")
     policy = sandbox.Policy.load("strict").grant(network=[f"127.0.0.1:{site}"])
-    with CodeMode(policy=policy, backend=namespaced.name, language="javascript") as cm:
+    with closing(CodeMode(policy=policy, backend=namespaced.name, language="javascript")) as cm:
         result = cm.run_sync(f"await (await fetch('http://127.0.0.1:{site}/file')).text()")
     assert result.value == "fetched", result.text
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -78,7 +79,7 @@ def test_strict_and_landlock_have_none(namespaced, landlock, python, name):
 
 def test_scripts_have_them_too(namespaced):
     require_unix_sockets()
-    with CodeMode(policy="data", backend=namespaced.name) as cm:
+    with closing(CodeMode(policy="data", backend=namespaced.name)) as cm:
         for source in USES.values():
             assert (result := cm.run_sync(PRELUDE + source)).ok, result.text
 

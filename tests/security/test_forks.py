@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 import venv
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -98,7 +99,7 @@ def test_a_fork_sees_what_a_whole_sandbox_sees(name, policy, monkeypatch):
         POLICIES[policy], unix_sockets=False, ptys=False, shared_memory=False
     )  # Only forks have these.
     for forks in (True, False):
-        with CodeMode(policy=closed, backend=usable(name)) as mode:
+        with closing(CodeMode(policy=closed, backend=usable(name))) as mode:
             views.append(value(mode, VIEW))
             assert is_forked(mode) == forks
         monkeypatch.setattr(sandbox, "can_fork", lambda *_: False)
@@ -126,7 +127,7 @@ def attempt(action, *args):
 attempt(os.chmod, path, 0o400)
 pid == os.getpid() or attempt(os.kill, pid, 9)
 attempt(lambda: print(open(path).read()))"""
-    with CodeMode(policy=DATA, backend=usable(name)) as mode, mode.session() as session:
+    with closing(CodeMode(policy=DATA, backend=usable(name))) as mode, mode.session() as session:
         pid, path = value(session, keep)
         assert mode.run_sync(reach, inputs={"pid": pid, "path": path}).stdout == ""
         assert value(session, "[open('mine').read(), os.stat('mine').st_mode & 0o777]") == ["first", 0o600]
@@ -154,7 +155,7 @@ found_left = can(open, "left")
 can(open, "left", "w")
 [found_left, can(open, "private"), *(can(open, name, "a") for name in ("in/a", "lone", "out/.git/x"))]"""
         policy = DATA.grant(read=[f"{root}/link", f"{root}/lone"], write=f"{root}/out")
-        with CodeMode(policy=policy, backend=backend) as mode:
+        with closing(CodeMode(policy=policy, backend=backend)) as mode:
             assert [value(mode, script, inputs={"root": root}) for _ in range(2)] == [[False] * 5] * 2
             assert is_forked(mode)
         with open(f"{root}/out/log") as log:
@@ -172,7 +173,7 @@ def test_limits_count_a_forks_whole_tree_and_none_of_its_siblings(backend):
         "processes": (12, "time.sleep(20)", 8),
         "cpu_time": (4, "while time.process_time() < 0.08: pass", 0.2),
     }
-    with CodeMode(policy=DATA, backend=backend) as mode, mode.session() as sibling:
+    with closing(CodeMode(policy=DATA, backend=backend)) as mode, mode.session() as sibling:
         value(sibling, "held = b'!' * (80 << 20)")
         for limit, (count, line, most) in cases.items():
             result = mode.run_sync(children % (count, line) + wait % count, limits=Limits(**{limit: most}))
@@ -205,7 +206,7 @@ os.wait()
 tempfile.TemporaryFile().close()
 [before, mapper.shared[:], id(mapper)]"""
     options = {"interpreter": str(tmp_path / "bin/python"), "packages": ["mapper"]}
-    with CodeMode(policy=DATA, backend=backend, **options) as mode:
+    with closing(CodeMode(policy=DATA, backend=backend, **options)) as mode:
         first, second = value(mode, script), value(mode, script)
     assert first[:2] == [b"clean", b"dirty"]
     assert first == second  # The same address shows that the server imported it.
@@ -214,7 +215,7 @@ tempfile.TemporaryFile().close()
 def test_a_granted_file_that_is_replaced_is_seen_by_the_next_run(backend, tmp_path):
     (path := tmp_path / "settings").write_text("old")
     read = f"open({str(path)!r}).read()"
-    with CodeMode(policy=DATA.grant(read=path), backend=backend) as mode, mode.session() as session:
+    with closing(CodeMode(policy=DATA.grant(read=path), backend=backend)) as mode, mode.session() as session:
         assert value(mode, read) == value(session, f"kept = {read}; kept") == "old"
         for text in ("new", "newer"):
             (tmp_path / "draft").write_text(text)
@@ -225,7 +226,7 @@ def test_a_granted_file_that_is_replaced_is_seen_by_the_next_run(backend, tmp_pa
 
 def test_a_repository_that_appears_later_is_protected(backend, tmp_path):
     write = f"open({str(tmp_path)!r} + '/' + name, 'w').close()"
-    with CodeMode(policy=DATA.grant(write=tmp_path), backend=backend) as mode:
+    with closing(CodeMode(policy=DATA.grant(write=tmp_path), backend=backend)) as mode:
         value(mode, write, inputs={"name": "first"})
         (tmp_path / ".git").mkdir()
         if backend.name == "landlock":
@@ -242,7 +243,7 @@ def test_where_forks_are_refused_whole_sandboxes_serve_and_doctor_says_so(monkey
     usable("bwrap")
     monkeypatch.setattr(fork_trial, "_refusals", {})
     monkeypatch.setattr(Bubblewrap, "capabilities", lambda *_: ())  # as Ubuntu's AppArmor profile has it
-    with CodeMode(policy=DATA, backend="bwrap") as mode:
+    with closing(CodeMode(policy=DATA, backend="bwrap")) as mode:
         assert mode.run_sync("open('a', 'w').write('b')").files == {"a": b"b"}
         assert not is_forked(mode)
     assert cli.main(["doctor", "--policy", "data", "--json"]) == 0
@@ -261,5 +262,5 @@ def test_a_package_that_scripts_can_change_is_never_loaded_by_a_server(backend, 
     monkeypatch.syspath_prepend(tmp_path / "code")
     for folder, forks in (("data", True), ("code", False)):
         policy = POLICIES["data"].grant(write=tmp_path / folder)
-        with CodeMode(policy=policy, backend=backend, packages=[name]) as mode:
+        with closing(CodeMode(policy=policy, backend=backend, packages=[name])) as mode:
             assert is_forked(mode) == forks

@@ -4,7 +4,7 @@ import os
 import secrets
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,7 +25,7 @@ print(sum(getattr(each, name) for each in sets for name in names), prctl.get_no_
 def test_python_prctl_sees_no_capability_and_no_way_to_gain_one(backend):
     require(find_spec("prctl"), "python-prctl")
     # A forked worker may not call prctl at all, so this one has a sandbox to itself.
-    with CodeMode(backend=backend, policy="data") as mode:
+    with closing(CodeMode(backend=backend, policy="data")) as mode:
         assert mode.run_sync(ASK_LIBCAP).stdout.split() == ["0", "1"]
     capabilities, no_new_privs = subprocess.check_output([sys.executable, "-c", ASK_LIBCAP]).split()
     assert (int(capabilities) > 0) == (os.geteuid() == 0)
@@ -45,7 +45,7 @@ def holds(process, secret):
 
 def test_nothing_of_a_run_passes_through_the_fork_server():
     before, secret = descendants(), secrets.token_hex(16)
-    with CodeMode() as mode, mode.session() as session:
+    with closing(CodeMode()) as mode, mode.session() as session:
         assert session.run_sync(f"kept = '{secret}'; print(kept); kept").value == secret
         try:
             [worker] = [each for each in guests(before) if holds(each, secret)]
@@ -57,7 +57,7 @@ def test_nothing_of_a_run_passes_through_the_fork_server():
 
 def test_forks_of_one_fork_server_draw_different_random_numbers():
     require(find_spec("numpy"), "numpy")
-    with CodeMode(packages=["numpy"]) as mode:
+    with closing(CodeMode(packages=["numpy"])) as mode:
         draws = [
             mode.run_sync("import random, numpy; [random.random(), numpy.random.random()]").value
             for _ in "abc"

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def test_servers_that_fail_cost_only_their_own_tools_and_everyone_is_told_why(ca
             "hanging": {"command": "sleep", "args": ["600"], "startupTimeout": 600},
             "locked": {"url": http.url, "headers": {"X-Key": "wrong"}},
         }
-        with CodeMode(mcp_servers=servers, deny=["locked.write"]) as cm:
+        with closing(CodeMode(mcp_servers=servers, deny=["locked.write"])) as cm:
             assert cm.run_sync("await tools.fine.echo(a=1)").value == '{"a": 1}'
             eventually(lambda: sum("still starting" in why for why in cm.catalogue.absent.values()) == 1)
             for words in (
@@ -72,7 +73,7 @@ def test_a_failed_server_is_tried_again_and_a_deny_pattern_holds_when_it_comes_u
 
 def test_a_script_waits_for_a_server_that_it_names(tmp_path, drive):
     servers = {"fine": peer("echo"), "late-one": peer("read", NEEDS=tmp_path / "up")}
-    with CodeMode(mcp_servers=servers) as cm:
+    with closing(CodeMode(mcp_servers=servers)) as cm:
         assert "with status 3" in drive(cm, "await tools.late_one.read()").text
         (tmp_path / "up").touch()
         assert drive(cm, "await tools.late_one.read()").value == "{}"
@@ -126,11 +127,11 @@ def test_a_tool_that_a_waiting_pattern_resembles_comes_back_once_the_pattern_mat
 def test_a_servers_read_only_hint_excuses_it_from_approval_only_if_its_entry_trusts_it():
     look = {"name": "look", "inputSchema": ANYTHING, "annotations": {"readOnlyHint": True}}
     servers = {"stranger": peer(look), "friend": peer(look, "poke") | {"trustReadOnlyHint": True}}
-    with CodeMode(mcp_servers=servers, deny=["friend.poke"]) as cm:
+    with closing(CodeMode(mcp_servers=servers, deny=["friend.poke"])) as cm:
         for server, status in ("stranger", "denied"), ("friend", "ok"):
             assert cm.run_sync(f"tools.{server}.look()", approve=lambda call: False).calls[0].status == status
         assert not cm.tool().read_only  # A client would take that as leave to skip its own question.
-    with CodeMode(mcp_servers=servers, ask=["friend.*"], deny=["stranger.*"]) as cm:
+    with closing(CodeMode(mcp_servers=servers, ask=["friend.*"], deny=["stranger.*"])) as cm:
         assert cm.run_sync("tools.friend.look()").calls[0].status == "denied"
         assert cm.tool().read_only
 
@@ -176,10 +177,10 @@ def test_an_odd_tool_works_if_its_meaning_is_plain_and_else_is_left_out_by_name(
 
 
 def test_fifty_mib_pass_over_stdio_and_a_message_past_the_limit_fails_only_its_call(monkeypatch):
-    with CodeMode(mcp_servers={"big": peer("get")}) as cm:
+    with closing(CodeMode(mcp_servers={"big": peer("get")})) as cm:
         assert cm.run_sync(f"(await tools.big.get(size={FIFTY_MIB})).count('x')").value == FIFTY_MIB
     monkeypatch.setattr("codemode.tools.mcp.connection._MAX_MESSAGE", 100_000)
-    with CodeMode(mcp_servers={"big": peer("get")}) as cm:
+    with closing(CodeMode(mcp_servers={"big": peer("get")})) as cm:
         assert cm.run_sync("await tools.big.get(size=5_000_000)").calls[0].status == "unknown"
         assert cm.run_sync("await tools.big.get(size=5)").value == "xxxxx"
 
@@ -205,7 +206,7 @@ def test_a_servers_progress_is_an_event_during_the_call(tmp_path, drive):
         if event.type == "call_progress":
             (tmp_path / "heard").touch()
 
-    with CodeMode(mcp_servers={"slow": peer("work")}) as cm:
+    with closing(CodeMode(mcp_servers={"slow": peer("work")})) as cm:
         assert drive(cm, f"await tools.slow.work(until={str(tmp_path / 'heard')!r})", on_event=on_event).ok
     started, report, ended = events
     assert (report.progress, report.total, report.message) == (1, 2, "half way")
@@ -223,7 +224,7 @@ def test_a_confined_server_reaches_only_the_hosts_on_its_allow_list():
         grants = {"read": [str(Path(__file__).parent)], "network": [f"127.0.0.1:{allowed.server_port}"]}
         policies = {"table": grants, "object": sandbox.Policy.load("data").grant(**grants)}
         servers = {name: peer("get") | {"policy": one, "required": True} for name, one in policies.items()}
-        with CodeMode(mcp_servers=servers) as cm:
+        with closing(CodeMode(mcp_servers=servers)) as cm:
             for name in servers:
                 got = [
                     cm.run_sync(f"tools.{name}.get(connect={site.url!r})").value for site in (allowed, other)

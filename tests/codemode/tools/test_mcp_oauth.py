@@ -6,6 +6,7 @@ import json
 import secrets
 import stat
 import time
+from contextlib import closing
 from urllib.parse import parse_qsl, urlencode, urlsplit
 from urllib.request import ProxyHandler, build_opener
 
@@ -104,7 +105,7 @@ def write_config(folder, server, **entry):
 def test_logging_in_then_refreshing_then_losing_the_login(server, tmp_path, entry):
     file = write_config(tmp_path, server, **entry)
     remedy, script = f"codemode login desk --config {file}", "await tools.desk.write()"
-    with CodeMode(**config.load(file)) as cm:
+    with closing(CodeMode(**config.load(file))) as cm:
         assert "HTTP 401" in cm.tool().description and remedy in cm.run_sync(script).text
 
         assert main(["login", "desk", "--config", file]) == 0
@@ -128,7 +129,7 @@ def test_a_token_that_has_expired_is_refreshed_before_it_is_sent(server):
     assert main(["login", server.url]) == 0
     time.sleep(1.1)
     server.access, server.refusals, server.lifetime = "expired", 0, 3600
-    with CodeMode(mcp_servers={"desk": {"url": server.url}}) as cm:
+    with closing(CodeMode(mcp_servers={"desk": {"url": server.url}})) as cm:
         assert cm.run_sync("await tools.desk.write()").value == "done"
     assert (server.grants, server.refusals) == (["authorization_code", "refresh_token"], 0)
 

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -113,7 +114,7 @@ def test_guarding_a_tool_closes_its_servers_resources_unless_they_are_asked_for(
     common = {"command": str(NODE / "mcp-server-everything"), "required": True}
     servers = {name: common | entry for name, entry in entries.items()}
     rules = {"deny": ["denied.echo", "opened.echo"], "ask": ["asked.echo", "all_asked.*"]}
-    with CodeMode(mcp_servers=servers, approve=lambda call: True, **rules) as cm:
+    with closing(CodeMode(mcp_servers=servers, approve=lambda call: True, **rules)) as cm:
         are_open = [name for name in servers if cm.run_sync(f"await tools.{name}.list_resources()").ok]
     assert are_open == ["opened", "all_asked"]
 
@@ -130,7 +131,7 @@ def test_a_confined_server_starts_in_the_files_folder_with_its_own_program(root)
         },
     }
     (root / "relative.json").write_text(json.dumps({"mcpServers": servers}))
-    with CodeMode(**config.load(root / "relative.json")) as cm:
+    with closing(CodeMode(**config.load(root / "relative.json"))) as cm:
         for script in "await tools.time.get_current_time('UTC')", "await tools.git.git_status('granted')":
             result = cm.run_sync(script)
             assert result.ok, result.text

@@ -176,7 +176,7 @@ async def test_a_server_that_dies_fails_that_call_and_is_restarted_for_the_next(
 
 
 def test_a_call_that_was_cut_off_is_of_unknown_outcome_and_resuming_does_not_repeat_it():
-    with CodeMode(mcp_servers={"old": OLD_PEER}) as cm:
+    with closing(CodeMode(mcp_servers={"old": OLD_PEER})) as cm:
         failed = cm.run_sync("tools.old.grow(then='exit')")
         assert [call.status for call in failed.calls] == ["unknown"]
         assert cm.run_sync("tools.old.grow(then='exit')", resume=failed).calls[0].status == "denied"
@@ -317,7 +317,7 @@ def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
 
 
 def test_a_server_that_did_not_start_is_not_blamed_on_the_scripts_sandbox():
-    with CodeMode(mcp_servers={"gone": {"command": "no-such-server"}}) as cm:
+    with closing(CodeMode(mcp_servers={"gone": {"command": "no-such-server"}})) as cm:
         text = cm.run_sync("await tools.gone.anything()").text
         assert "no-such-server" in text and "sandbox refused" not in text
         assert "sandbox refused" in cm.run_sync("open('/etc/passwd')").text
