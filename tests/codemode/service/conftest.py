@@ -28,3 +28,9 @@ def small():
     with serving(*flags.split()) as server:
         server.headers["Connection"] = "close"  # it would drop an idle connection just as we reused it
         yield server
+
+
+@pytest.fixture(autouse=True)
+def state_folder(tmp_path, monkeypatch):
+    """A server records there the ledgers that it resumes."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))

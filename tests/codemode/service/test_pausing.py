@@ -30,11 +30,6 @@ def pay(amount: int):
 """
 
 
-@pytest.fixture(autouse=True)
-def state_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-
-
 @pytest.fixture
 def flags(tmp_path):
     (tmp_path / "tools.py").write_text(TOOLS)
