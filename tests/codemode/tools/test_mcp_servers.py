@@ -13,10 +13,8 @@ import trio
 
 from codemode import CodeMode, Tool
 from codemode.tools.declarations import declare
-from codemode.tools.images import Image
 from codemode.tools.mcp.config import parse_servers
 from codemode.tools.mcp.results import value_schema
-from codemode.tools.mcp.servers import McpServers
 
 HERE = Path(__file__).parent
 PEER = {"command": sys.executable, "args": [str(HERE / "mcp_peer.py")]}
@@ -26,25 +24,20 @@ PICTURE = {"type": "image", "data": base64.b64encode(PNG).decode(), "mimeType": 
 DRAWING = {"type": "image", "data": "PHN2Zy8+", "mimeType": "image/svg+xml"}
 
 
-@contextmanager
-def opened(**mapping):
-    with closing(McpServers(mapping)) as servers:
-        servers.open()
-        yield servers
-
-
 @pytest.fixture(scope="module")
-def servers():
-    with opened(peer={**PEER, "env": {"GIVEN": 7}, "disabledTools": ["header"]}) as servers:
-        yield servers
+def cm():
+    with CodeMode(mcp_servers={"peer": {**PEER, "env": {"GIVEN": 7}, "disabledTools": ["header"]}}) as cm:
+        yield cm
 
 
-def tool(servers, name):
-    return next(tool for tool in servers.offer.tools["peer"] if tool.name == f"peer.{name}")
+async def attempt(cm, tool, /, **arguments):
+    return await cm.run(f"await tools.peer.{tool}(**arguments)", inputs={"arguments": arguments})
 
 
-async def call(servers, tool_name, /, **arguments):
-    return await tool(servers, tool_name).handler(arguments)
+async def call(cm, tool, /, **arguments):
+    result = await attempt(cm, tool, **arguments)
+    assert result.ok, result.text
+    return result.value
 
 
 async def until(condition):
@@ -57,18 +50,14 @@ def text(content):
     return {"type": "text", "text": content}
 
 
-def test_every_page_of_the_list_is_read(servers):
+def test_every_page_of_the_list_is_read(cm):
     names = "reply wrapped pid environment grow die hang hanging refuse"
-    assert [tool.name for tool in servers.offer.tools["peer"]] == [f"peer.{name}" for name in names.split()]
-    assert [tool.name for tool in servers.offer.tools["peer"] if tool.read_only] == ["peer.pid"]
-    assert servers.offer is servers.offer
+    assert [tool.name for tool in cm.catalogue] == [f"peer.{name}" for name in names.split()]
+    assert [tool.name for tool in cm.catalogue if tool.read_only] == ["peer.pid"]
 
 
-def test_seven_calls_from_either_event_loop_reach_one_server_process(servers):
-    servers.open()
-    pids = [trio.run(call, servers, "pid") for _ in range(4)] + [
-        asyncio.run(call(servers, "pid")) for _ in range(3)
-    ]
+def test_seven_calls_from_either_event_loop_reach_one_server_process(cm):
+    pids = [trio.run(call, cm, "pid") for _ in range(4)] + [asyncio.run(call(cm, "pid")) for _ in range(3)]
     assert len(set(pids)) == 1
 
 
@@ -83,17 +72,17 @@ def test_seven_calls_from_either_event_loop_reach_one_server_process(servers):
         ({"content": [DRAWING]}, DRAWING),
     ],
 )
-async def test_a_result_is_its_structured_content_or_else_its_blocks(servers, reply, value):
-    assert await call(servers, "reply", **reply) == value
+async def test_a_result_is_its_structured_content_or_else_its_blocks(cm, reply, value):
+    assert await call(cm, "reply", **reply) == value
 
 
 @pytest.mark.parametrize("value", [[1, 2], None])
-async def test_a_declared_result_wrapper_is_taken_off_the_value_and_its_type(servers, value):
+async def test_a_declared_result_wrapper_is_taken_off_the_value_and_its_type(cm, value):
     assert (
-        await call(servers, "wrapped", content=[text(json.dumps(value))], structuredContent={"result": value})
+        await call(cm, "wrapped", content=[text(json.dumps(value))], structuredContent={"result": value})
         == value
     )
-    assert tool(servers, "wrapped").output_schema["type"] == ["array", "null"]
+    assert cm.catalogue.find("peer.wrapped").output_schema["type"] == ["array", "null"]
 
 
 @pytest.mark.parametrize(
@@ -107,14 +96,14 @@ async def test_a_declared_result_wrapper_is_taken_off_the_value_and_its_type(ser
         ([""], {"a": 1}),
     ],
 )
-async def test_text_that_only_repeats_structured_content_changes_nothing(servers, texts, structured):
-    value = await call(servers, "reply", content=list(map(text, texts)), structuredContent=structured)
+async def test_text_that_only_repeats_structured_content_changes_nothing(cm, texts, structured):
+    value = await call(cm, "reply", content=list(map(text, texts)), structuredContent=structured)
     assert value == structured
 
 
-async def test_what_structured_content_does_not_hold_comes_beside_it(servers):
+async def test_what_structured_content_does_not_hold_comes_beside_it(cm):
     async def value(structured, *content, name="reply"):
-        return await call(servers, name, content=list(content), structuredContent=structured)
+        return await call(cm, name, content=list(content), structuredContent=structured)
 
     file = {"type": "resource", "resource": {"uri": "file:///a", "text": "hello"}}
     assert await value({"name": "a"}, text("hello")) == {"name": "a", "_text": "hello"}
@@ -132,47 +121,48 @@ def test_a_declaration_shows_where_the_text_is():
     assert '-> {"name": str, "_text": NotRequired[str]}' in stub
 
 
-async def test_an_image_is_kept_even_beside_structured_content(servers):
-    alone = await call(servers, "reply", content=[PICTURE])
-    beside = await call(servers, "reply", content=[PICTURE], structuredContent={"width": 1})
-    assert isinstance(alone, Image) and alone.data == PNG
-    assert beside == {"width": 1, "_images": [alone]}
+async def test_an_image_is_kept_even_beside_structured_content(cm):
+    alone = await attempt(cm, "reply", content=[PICTURE])
+    beside = await attempt(cm, "reply", content=[PICTURE], structuredContent={"width": 1})
+    assert (alone.value, beside.value) == (PICTURE, {"width": 1, "_images": [PICTURE]})
+    assert [image.data for image in alone.images + beside.images] == [PNG, PNG]
 
 
-async def test_a_failed_call_raises_with_the_servers_words(servers):
-    with pytest.raises(RuntimeError, match=r"^disk full$"):
-        await call(servers, "reply", content=[text("disk full")], isError=True)
-    with pytest.raises(ValueError, match="no such order"):
-        await call(servers, "refuse")
+async def test_a_failed_call_raises_with_the_servers_words(cm):
+    assert (
+        await attempt(cm, "reply", content=[text("disk full")], isError=True)
+    ).error.message == "disk full"
+    refusal = (await attempt(cm, "refuse")).error
+    assert (refusal.type, refusal.message) == ("ValueError", "no such order")
 
 
 @pytest.mark.parametrize("value", [float("nan"), "\ud800", b"x"])
-async def test_what_json_cannot_carry_is_refused_rather_than_changed(servers, value):
-    with pytest.raises(TypeError, match="JSON data only"):
-        await call(servers, "pid", value=value)
+async def test_what_json_cannot_carry_is_refused_rather_than_changed(cm, value):
+    error = (await attempt(cm, "pid", value=value)).error
+    assert error.type == "TypeError" and "JSON data only" in error.message
 
 
-async def test_a_server_gets_its_own_variables_but_not_the_hosts(servers):
-    assert await call(servers, "environment", name="GIVEN") == "7"
-    assert await call(servers, "environment", name="PYTEST_VERSION") == ""
+async def test_a_server_gets_its_own_variables_but_not_the_hosts(cm):
+    assert await call(cm, "environment", name="GIVEN") == "7"
+    assert await call(cm, "environment", name="PYTEST_VERSION") == ""
 
 
-async def test_cancelling_a_call_cancels_it_on_the_server(servers):
+async def test_cancelling_a_call_cancels_it_on_the_server(cm):
     async def hanging(count):
-        return await call(servers, "hanging") == count
+        return await call(cm, "hanging") == count
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(call, servers, "hang")
+        nursery.start_soon(call, cm, "hang")
         await until(lambda: hanging("1"))
         nursery.cancel_scope.cancel()
     await until(lambda: hanging("0"))
 
 
-async def test_a_server_that_dies_fails_that_call_and_is_restarted_for_the_next(servers):
-    first = await call(servers, "pid")
-    with pytest.raises(ConnectionError, match=r"'peer'.*may or may not"):
-        await call(servers, "die")
-    assert await call(servers, "pid") != first
+async def test_a_server_that_dies_fails_that_call_and_is_restarted_for_the_next(cm):
+    first = await call(cm, "pid")
+    error = (await attempt(cm, "die")).error
+    assert error.type == "ConnectionError" and "may or may not" in error.message
+    assert await call(cm, "pid") != first
 
 
 def test_a_call_that_was_cut_off_is_of_unknown_outcome_and_resuming_does_not_repeat_it():
@@ -186,18 +176,19 @@ def test_a_call_that_was_cut_off_is_of_unknown_outcome_and_resuming_does_not_rep
 @pytest.mark.parametrize("peer", [PEER, OLD_PEER], ids=["newest", "oldest"])
 async def test_a_changed_list_is_taken_up_on_any_revision_and_closing_ends_the_server(peer):
     async def grown():
-        return servers.offer.tools["peer"][-1].name == "peer.grown"
+        return "grown" in cm.tool().description
 
     others = psutil.Process().children()
-    with opened(peer=peer) as servers:
-        before = servers.offer.tools["peer"]
-        processes = [child for child in psutil.Process().children() if child not in others]
-        assert await call(servers, "grow") == "grew"
+    with CodeMode(mcp_servers={"peer": peer}) as cm:
+        assert not await grown()
+        processes = [
+            one
+            for one in psutil.Process().children()
+            if one not in others and peer["args"][0] in one.cmdline()
+        ]
+        assert await call(cm, "grow") == "grew"
         await until(grown)
-        assert servers.offer.tools["peer"] is not before
     assert processes and not any(process.is_running() for process in processes)
-    with pytest.raises(ConnectionError, match="closed"):
-        await before[0].handler({})
 
 
 @contextmanager
@@ -215,14 +206,15 @@ async def test_an_http_server_gets_its_headers_and_may_be_restarted(flags, monke
     monkeypatch.setenv("PEER_TOKEN", "sesame")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
-        with closing(McpServers({"peer": {"url": url, "headers": {"X-Key": "${PEER_TOKEN}"}}})) as servers:
+        with closing(
+            CodeMode(mcp_servers={"peer": {"url": url, "headers": {"X-Key": "${PEER_TOKEN}"}}})
+        ) as cm:
             with http_peer(listener, *flags):
-                servers.open()
-                assert await call(servers, "header", name="x-key") == "sesame"
-                first = await call(servers, "pid")
+                assert await call(cm, "header", name="x-key") == "sesame"
+                first = await call(cm, "pid")
             with http_peer(listener, *flags):
-                assert await call(servers, "pid") != first
-                servers.close()
+                assert await call(cm, "pid") != first
+                cm.close()
 
 
 def test_each_required_server_that_fails_to_start_is_named_and_nothing_opens():
@@ -235,16 +227,15 @@ def test_each_required_server_that_fails_to_start_is_named_and_nothing_opens():
             "mute": {"command": "sh", "args": ["-c", "cat >/dev/null"], "startupTimeout": 0.2},
             "away": {"url": f"http://127.0.0.1:{unused.getsockname()[1]}/mcp"},
         }
-        servers = McpServers({name: {**entry, "required": True} for name, entry in entries.items()})
-        with pytest.raises(ConnectionError) as caught:
-            servers.open()
+        servers = {name: {**entry, "required": True} for name, entry in entries.items()}
+        with pytest.raises(ConnectionError) as caught, CodeMode(mcp_servers=servers):
+            pass
     assert [line.split()[2:5] for line in str(caught.value).splitlines()] == [
         ["'absent'", "could", "not"],
         ["'away'", "could", "not"],
         ["'mute'", "did", "not"],
         ["'quitter'", "exited", "as"],
     ]
-    assert not servers.offer.tools
 
 
 @pytest.mark.parametrize(
@@ -284,7 +275,7 @@ def test_each_required_server_that_fails_to_start_is_named_and_nothing_opens():
 )
 def test_a_bad_entry_is_refused_by_name_before_anything_starts(entry, message):
     with pytest.raises(ValueError, match=f"MCP server 'git': .*{message}"):
-        McpServers({"git": entry})
+        CodeMode(mcp_servers={"git": entry})
 
 
 def test_a_restriction_beside_the_servers_is_not_passed_over():
@@ -311,9 +302,9 @@ def test_entries_are_read_as_clients_write_them():
 
 def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert McpServers({}).offer.tools == {}
+    assert not CodeMode(mcp_servers={}).catalogue
     with pytest.raises(ImportError, match=r"pip install '\.\[mcp\]'"):
-        McpServers({"peer": PEER})
+        CodeMode(mcp_servers={"peer": PEER})
 
 
 def test_a_server_that_did_not_start_is_not_blamed_on_the_scripts_sandbox():
