@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from codemode import Call, Image, Result
+from codemode import Call, Image, Limits, Result
 from codemode.runtime.result import Isolation
 from codemode.runtime.workers.protocol import Decoder, Helper, ProtocolError, unpack
 from codemode.tools import encoding, large_values, pieces
@@ -146,7 +146,7 @@ def test_a_flood_of_lines_and_images_from_a_script_costs_the_host_in_step(biling
     inputs, results = {"lines": size // 4, "gif": b"GIF89a", "size": size // 20}, []
 
     def run():
-        results.append(bilingual.run_sync(script, inputs=inputs))
+        results.append(bilingual.run_sync(script, inputs=inputs, limits=Limits(output_tokens=1000)))
         read_as_a_server_does(results[0])
 
     assert bilingual.run_sync("1").ok  # Opening is not counted.
