@@ -6,6 +6,7 @@ from fastmcp import Client, Context, FastMCP
 from fastmcp.experimental.transforms.code_mode import CodeMode
 
 import codemode
+from codemode import Result
 from codemode.integrations.fastmcp import CodeModeSandbox
 from tests.corpus import shop_tools
 
@@ -31,7 +32,10 @@ def test_the_corpus_gives_its_results(data_mode, corpus):
     server = server_with(data_mode, shop_tools.TOOLS)
     for script, stdout, value in corpus:
         shown = text(server, script)
-        if value is None:
+        if "\n\nTool calls:\n" in shown:  # The value alone would hide a call that failed.
+            assert shown.startswith(Result("ok", None, value, stdout).text + "\n\nTool calls:\n")
+            assert ("may or may not have taken effect" in shown) == ("flaky_lookup" in script)
+        elif value is None:
             assert shown == stdout.rstrip("\n")
         else:
             assert (shown if isinstance(value, str) else json.loads(shown)) == value

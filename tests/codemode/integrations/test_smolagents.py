@@ -46,7 +46,9 @@ def test_the_corpus_gives_its_results(data_mode, corpus):
             agent.run("go")
         step = agent.memory.steps[1]
         assert (step.error, step.action_output) == (None, value)
-        assert step.observations.startswith(f"Execution logs:\n{stdout}Last output")
+        logs, _, calls = step.observations.partition("Last output")[0].partition("Tool calls:\n")
+        assert logs == f"Execution logs:\n{stdout}"
+        assert ("may or may not have taken effect" in calls) == ("flaky_lookup" in script)
 
 
 def test_variables_last_and_tools_run_on_the_host_under_their_bare_names(mode):
