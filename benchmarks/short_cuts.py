@@ -34,6 +34,7 @@ WORKLOADS = {
     "back to back": Workload("1+1", 7, runs=100),
     "10 calls": Workload(CALLS.format(10), 40),
     "1,000 calls": Workload(CALLS.format(1000), 11),
+    "1,000 that yield": Workload(CALLS.format(1000).replace("echo", "yielding"), 7),
     "1,000 gathered": Workload(GATHER, 9),
     "50,000 rows out": Workload("[{'id': n, 'region': 'north', 'amount': n / 2} for n in range(50_000)]", 7),
     "50,000 rows": Workload("len(await tools.rows())", 9),
@@ -55,6 +56,7 @@ SHORT_CUTS = {
         "1,000 calls",
         {"runtime/drivers.py": "async def _turn_in_new_tasks(run, tasks): tasks.has_started_one = False"},
     ),
+    "awake": ("1,000 that yield", {"runtime/drivers.py": "_TURNS_AWAKE = 0"}),
     "relay": ("1,000 gathered", {"runtime/calls/replies.py": "Replies.encode_if_small = lambda *_: None"}),
     "plain-data": ("50,000 rows out", {"guest/values.py": "_MANY_ITEMS = 2**60"}),
     "parts": ("50,000 rows", NO_PARTS),
@@ -70,6 +72,10 @@ async def echo(v: int) -> int:
     return v
 
 
+async def yielding(v: int) -> int:
+    return await asyncio.sleep(0, v)
+
+
 def sync_echo(v: int) -> int:
     return v
 
@@ -83,7 +89,7 @@ async def serve(folder: str, workload: Workload) -> None:
     sys.path.insert(0, folder)
     from codemode import CodeMode
 
-    async with CodeMode([echo, sync_echo, rows], language=workload.language) as cm:
+    async with CodeMode([echo, yielding, sync_echo, rows], language=workload.language) as cm:
         for _ in sys.stdin:
             began = time.perf_counter()
             for _ in range(workload.runs):

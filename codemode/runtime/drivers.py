@@ -13,6 +13,7 @@ from codemode.runtime.run import Run
 from codemode.runtime.workers.pool import Pool
 
 _TASKS_AHEAD = 4  # They share one turn of the event loop, which costs as much as a task does.
+_TURNS_AWAKE = 3  # of the event loop, while a tool is under way
 _UNWINDING_SECONDS = 0.1  # for cancelled tools to run their `finally` blocks
 
 
@@ -55,11 +56,21 @@ async def _drive(run: Run, request: Request, tasks: TaskRunner) -> None:
             await _turn_in_new_tasks(run, tasks)
         # To linger on the thread would keep a waiting tool from the event loop.
         elif not run.turn(linger=not tasks.unfinished) and not tasks.unstarted:
-            if run.patience is None:
-                await anyio.wait_readable(run.fall_asleep())
-            else:
-                with anyio.move_on_after(run.patience):
-                    await anyio.wait_readable(run.fall_asleep())
+            await _wait_for_work(run, tasks)
+
+
+async def _wait_for_work(run: Run, tasks: TaskRunner) -> None:
+    """A tool that only takes a free lock or reads a cache is done sooner than we could fall asleep."""
+    for _ in range(_TURNS_AWAKE if tasks.unfinished else 0):
+        finished = tasks.finished
+        await tasks.checkpoint()
+        if tasks.finished > finished:
+            return
+    if run.patience is None:
+        await anyio.wait_readable(run.fall_asleep())
+    else:
+        with anyio.move_on_after(run.patience):
+            await anyio.wait_readable(run.fall_asleep())
 
 
 async def _turn_in_new_tasks(run: Run, tasks: TaskRunner) -> None:

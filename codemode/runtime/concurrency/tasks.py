@@ -23,6 +23,7 @@ class TaskRunner(ABC):
 
     unstarted = 0
     unfinished = 0
+    finished = 0
     has_started_one = False
     _vacancy: Cancel | None = None
     """Set while a task that was made ahead is running, and has no function yet."""
@@ -69,6 +70,7 @@ class TaskRunner(ABC):
         except BaseException as error:
             outcome = None, error
         self.unfinished -= 1
+        self.finished += 1
         on_outcome(outcome)
 
     @abstractmethod
