@@ -148,6 +148,7 @@ def test_hanging_up_cancels_a_run_and_drops_those_behind_it(server, wire, paddin
     eventually(lambda: server.metric("codemode_active_runs") == 1)
     wire.connection.shutdown(socket.SHUT_WR)
     assert wire.is_closed()
+    eventually(lambda: server.metric("codemode_active_runs") == 0)  # The connection may close first.
     after = [server.metric("codemode_runs_total", status=status) for status in ("cancelled", "ok")]
     assert after == [before[0] + 1, before[1]]
 
