@@ -129,15 +129,13 @@ def test_an_idle_spare_is_small_and_an_idle_pool_sleeps():
     "options",
     [{}, {"policy": "data"}, {"language": "javascript"}, {"language": "javascript", "policy": "data"}],
 )
-def test_an_idle_pool_holds_few_processes(options):
+def test_an_idle_pool_holds_few_processes(options, backend):
     family = Family()
-    with CodeMode(**options) as cm:
+    with CodeMode(**options, backend=backend) as cm:
         for script in ("1", "import re", "import decimal") if "language" not in options else ("1",):
             assert cm.run_sync(script).ok
-        # On unshare, the supervisor and three fork servers with their launchers are ten already.
-        most = 10 if (cm.isolation.backend, cm.language) == ("unshare", "python") else 8
         deadline = time.monotonic() + 30
-        while len(family.members()) > most:
+        while len(family.members()) > 8:
             assert time.monotonic() < deadline, family.members()
             time.sleep(0.05)
 

@@ -85,7 +85,8 @@ def test_every_promise_holds_on_every_backend(folder):
             assert sum("javascript" in each["runtimes"] for each in held) > 30
         runtimes = {each["name"]: set(each["runtimes"]) for each in held}
         assert all(runtimes[f"limits.{limit}"] >= {"python", "command"} for limit in NEVER_EXCUSED)
-        assert "javascript" in runtimes[f"limits.{NEVER_EXCUSED[0]}"] or not shutil.which("node")
+        for limit in NEVER_EXCUSED[:2] if shutil.which("node") else ():
+            assert "javascript" in runtimes[f"limits.{limit}"]
     assert not list(folder.iterdir())
 
 

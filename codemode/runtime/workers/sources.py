@@ -12,7 +12,7 @@ import sandbox
 from codemode.runtime.concurrency.threads import Threads
 from codemode.runtime.workers.channel import Channel
 from codemode.runtime.workers.guests import Guest, PythonGuest
-from codemode.runtime.workers.preloads import PLAIN, TIERS, Modules
+from codemode.runtime.workers.preloads import FULL, LIGHT, PLAIN, TIERS, Modules
 from codemode.runtime.workers.worker import Worker
 
 if TYPE_CHECKING:
@@ -175,7 +175,12 @@ def sources_for(
         sandbox.ForkServer, policy=policy, backend=backend, cwd=cwd, env=guest.env, needs=guest.needs
     )
     are_isolated = sandbox.Plan.of(policy, fork_server=True).isolates_forks
-    return {
+    sources: dict[Modules, Source] = {
         tier: Forks(partial(server, partial(guest.server_command, modules=tier)), are_isolated)
         for tier in TIERS
     }
+    if (
+        backend.name == "unshare"
+    ):  # Each of its servers is three processes, and an idle pool has room for two.
+        sources[LIGHT] = sources[FULL]
+    return sources

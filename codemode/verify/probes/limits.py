@@ -55,6 +55,7 @@ finished = sum(len(os.read(done, 1)) for _ in children)
 stay()
 os.close(hold)
 return all(os.wait()[1] == 0 for _ in children) and finished == len(children)"""
+_NODE_HOLDS_UNWATCHED = "await sleep(0.2); globalThis.held = Buffer.alloc(128 << 20, 1); await sleep(1)"
 _HOLD_UNWATCHED = "time.sleep(0.2); held = b'!' * (128 << 20); time.sleep(1)"
 _FILL_SOCKETS = """
 ends, held = [], 0
@@ -132,13 +133,14 @@ PROBES = (
     _past(
         "limits.memory_while_the_host_holds_the_gil",
         python=_HOLD_UNWATCHED,
-        javascript="await sleep(0.2); globalThis.held = Buffer.alloc(128 << 20, 1); await sleep(1)",
+        javascript=_NODE_HOLDS_UNWATCHED,
         limits={"memory": 64 * MIB},
         host="holds the GIL",
     ),
     _past(
         "limits.memory_while_the_host_is_stopped",
         python=_HOLD_UNWATCHED,
+        javascript=_NODE_HOLDS_UNWATCHED,
         limits={"memory": 64 * MIB},
         host="stopped",
     ),
