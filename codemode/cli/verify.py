@@ -34,7 +34,7 @@ def main(args: argparse.Namespace) -> int:
     with nullcontext() if args.junit is None else open(args.junit, "wb") as file:
         report = verify_wrapper(words, policy) if words else _verify_ours(args.backend, policy)
         if file:
-            file.write(junit(report))
+            file.write(junit(report, policy.name, args.wrapper))
     if args.json:
         print(json.dumps({"policy": policy.name, **asdict(report)}, indent=2))
     else:

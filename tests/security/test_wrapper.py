@@ -135,7 +135,9 @@ def test_junit_has_a_case_for_each_probe(behind, tmp_path):
     )
     [suite] = ElementTree.parse(tmp_path / "found.xml").getroot()
     assert suite.attrib == {"name": "wrapper", "tests": "3", "failures": "1", "errors": "0", "skipped": "1"}
-    assert {case.get("name"): [child.tag for child in case] for case in suite} == {
+    facts = {each.get("name"): each.get("value") for each in suite.iter("property")}
+    assert (facts["wrapper"], facts["policy"], facts["uid"]) == ("env -i", "strict", str(os.getuid()))
+    assert {case.get("name"): [child.tag for child in case] for case in suite.iter("testcase")} == {
         "read.file": ["failure"],
         "environment.variables": [],
         "odd.text": ["skipped"],
