@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from codemode.session import Session
     from codemode.tools.gate import Pause, Refused
     from codemode.tools.images import Image
-    from codemode.tools.tool import Tool
+    from codemode.tools.tool import OutcomeUnknown, Tool
 
 # Imported on first use, so that `codemode exec` starts without them.
 _HOMES = {
@@ -34,6 +34,7 @@ _HOMES = {
     "BadLedger": "runtime.result.ledger",
     "CheckpointFailed": "runtime.calls.checkpoints",
     **dict.fromkeys(("call_key", "resumed_call"), "runtime.calls.calls"),
+    "OutcomeUnknown": "tools.tool",
     "Pause": "tools.gate",
     "Refused": "tools.gate",
     "Image": "tools.images",
@@ -51,6 +52,7 @@ __all__ = [
     "Image",
     "Limits",
     "ModelTool",
+    "OutcomeUnknown",
     "Output",
     "Pause",
     "Refused",

@@ -1,5 +1,6 @@
 """An edited script goes on from the record, and nothing is sent twice."""
 
+import threading
 from contextlib import closing
 
 import pytest
@@ -140,3 +141,42 @@ def test_a_replayed_call_shows_its_image_again(bilingual):
             "replayed",
             [picture.data],
         )
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_calls_that_queued_behind_one_of_unknown_outcome_are_made(cm, as_text):
+    made, hung = [], threading.Event()
+
+    def save(n: int):
+        made.append(n)
+        if n in (3, 50):
+            hung.wait(30)
+
+    script = (
+        "import asyncio\nawait asyncio.gather(*[tools.save(n) for n in range({})], return_exceptions=True)"
+    )
+    result = None
+    try:
+        for count, status in ((100, "timeout"), (100, "timeout"), (101, "ok")):
+            earlier = result and (result.ledger if as_text else result)
+            limits = Limits(timeout=30 if status == "ok" else 1.5)
+            result = cm.run_sync(script.format(count), tools=[save], resume=earlier, limits=limits)
+            assert result.status == status
+    finally:
+        hung.set()
+    assert made == list(range(100))
+    assert [call.arguments["n"] for call in result.calls if call.status == "denied"] == [3, 50, 100]
+
+
+def test_a_failed_call_is_not_made_again_if_another_has_taken_its_place(cm):
+    made, is_down = [], [True]
+
+    def post(route: str):
+        if route == "fast" and is_down.pop():
+            raise ValueError("it is down")
+        made.append(route)
+
+    script = "try: tools.post('fast')\nexcept ToolError: tools.post('slow')\n"
+    failed = cm.run_sync(script + "1 / 0", tools=[post])
+    is_down.append(False)
+    assert cm.run_sync(script, tools=[post], resume=failed).ok and made == ["slow"]

@@ -175,6 +175,7 @@ class Calls:
                 call.began = next(self._clock)
                 if self.replay and (earlier := (yield from self.replay.answer(tool, call))):
                     return self._repeat_answer(number, call, earlier)
+                call.is_new = True
             if gate.has_hooks or call.pause_id:
                 checked = yield from self._pass_gate(tool, call, checked)
         except _Paused:
@@ -382,6 +383,8 @@ class Calls:
             if message.args and (tool := self._catalogue.get(message.tool)):
                 arguments = tool.parameters.bind(unpack(message.args, list), arguments)
             call.encoded_arguments = encoding.encode(arguments)
+            if not self.pending and (not self.replay or self.replay.admits(call)):
+                call.began, call.is_new = next(self._clock), True  # A resumed script may then make it.
 
 
 def _consult(role: Literal["hook", "approver"], hook: Callable[..., Any], *args: Any) -> Steps:

@@ -7,7 +7,7 @@ and one that strays while catching up, has each call matched by its tool and arg
 
 import math
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Generator, Iterator
 from operator import attrgetter
 from typing import Any
@@ -50,12 +50,13 @@ class Replay:
         self._progress_at = 0.0
 
         is_exact = ledger.is_unfinished and ledger.script == digest(script)
-        carried, in_order = set(ledger.carried), []
+        carried, in_order, unmade = set(ledger.carried), [], []
         for entry in ledger.entries:
             tool, key = catalogue.get(entry.tool), _key(entry)
             is_read = bool(tool and tool.read_only)
             if entry.was_dropped:
                 if not (entry.pause_id and ledger.is_unfinished):
+                    unmade.append(entry)
                     continue
                 self._waiting[key].append(entry)
                 self._unsettled[entry.tool][entry] = None
@@ -73,12 +74,21 @@ class Replay:
                     self._unsettled[entry.tool][entry] = None
                 continue
             else:
-                continue  # It is simply made again.
+                unmade.append(entry)
+                continue
             self._unused[entry] = None
             if is_exact and entry.turn and entry not in carried:
                 self._expected[key].append(entry)
                 in_order.append(entry)
         self._turns = deque(sorted(in_order, key=attrgetter("turn")))
+        # One that had failed before a later call began may have been replaced by that call.
+        latest = {tool: max(entry.began for entry in entries) for tool, entries in self._unsettled.items()}
+        self._unmade = Counter(
+            _key(entry)
+            for entry in (() if self._waiting else unmade)
+            if entry.is_new and (entry.ended or math.inf) > latest.get(entry.tool, 0)
+        )
+        """The calls that had no effect, and that the script wanted as well as those that may have had one."""
 
     @property
     def unused(self) -> list[Call]:
@@ -105,8 +115,8 @@ class Replay:
             return entry
         if entry:
             yield from self._await_catching_up(call)
-        else:
-            self._refuse_repeat(tool, key)
+        elif not self.admits(call):
+            raise self._refusal_of(call)
         if not tool.read_only:
             self._stale_before = math.inf
         return None
@@ -158,24 +168,31 @@ class Replay:
             call.pause_id, call.paused_by = entry.pause_id, entry.paused_by
             call.rewritten_digest, call.turn = entry.rewritten_digest, next(self._clock)
 
-    def _refuse_repeat(self, tool: Tool, key: _Key) -> None:
-        earlier = self._unrepeatable.get(key)
+    def admits(self, call: Call) -> bool:
+        """Whether a call that no entry answers is sure not to repeat one."""
+        if (key := _key(call)) in self._unrepeatable:
+            return False
+        if self._unmade[key]:
+            self._unmade[key] -= 1
+            return True
+        return not self._unsettled.get(call.tool)
+
+    def _refusal_of(self, call: Call) -> Refused:
+        earlier = self._unrepeatable.get(_key(call))
         if earlier and earlier.took_effect:
-            raise Refused(
+            return Refused(
                 f"the earlier call {earlier} completed, but its result was not kept, and resuming never "
                 "repeats a call. Leave it out, or run without resuming"
             )
-        if not (earlier or self._unsettled.get(tool.name)):
-            return
-        earlier = earlier or next(iter(self._unsettled[tool.name]))
+        earlier = earlier or next(iter(self._unsettled[call.tool]))
         if earlier.was_dropped:
-            raise Refused(
+            return Refused(
                 f"the script was paused at {earlier}, and this call differs from it, so no approval covers "
                 "it. Repeat that call exactly, with arguments that do not depend on the time or on chance"
             )
         what = "completed, and this one differs from it" if earlier.took_effect else "may have taken effect"
         remedy = "Repeat that call exactly" if earlier.took_effect else "Check whether it did"
-        raise Refused(
+        return Refused(
             f"the earlier call {earlier} {what}, so this call could do the same thing twice. "
             f"{remedy}, or run without resuming to make a new call"
         )

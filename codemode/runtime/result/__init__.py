@@ -48,6 +48,7 @@ class Call:
         "error",
         "id",
         "images",
+        "is_new",
         "pause",
         "pause_id",
         "paused_by",
@@ -72,6 +73,8 @@ class Call:
         """True until its tool begins, or it is refused or replayed. So it stays true of a call that the
         script cancelled in time, or that the run did not live to make. Its status is then `error`,
         or `pending` while it waits."""
+        self.is_new = False
+        """Whether it is known not to repeat a call of a run that this one resumed."""
         self.allows_correction = False
         """Whether, though its outcome is unknown, a resumed script may call its tool in another way."""
         self.images: Sequence[Image] = ()

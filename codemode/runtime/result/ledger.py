@@ -44,6 +44,7 @@ class Entry(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=F
     pause_id: str | None = None
     paused_by: Pauser | None = None
     rewritten: str | None = None
+    is_new: bool = False
 
 
 class _Head(msgspec.Struct, forbid_unknown_fields=True):
@@ -187,6 +188,7 @@ def entry_of(call: Call) -> Entry:
         call.pause_id,
         call.paused_by,
         call.rewritten_digest,
+        call.is_new and not call.took_effect,
     )
 
 
@@ -198,7 +200,7 @@ def _call_of(entry: Entry) -> Call:
     call.encoded_error = None if entry.raised is None else _encoded(entry.raised, dict)
     call.images = [Image(data, mime_type) for mime_type, data in entry.images]
     call.took_effect, call.was_dropped = entry.took_effect, entry.was_dropped
-    call.allows_correction = entry.allows_correction
+    call.allows_correction, call.is_new = entry.allows_correction, entry.is_new
     call.pause_id, call.paused_by, call.rewritten_digest = entry.pause_id, entry.paused_by, entry.rewritten
     return call
 

@@ -10,6 +10,7 @@ import msgspec
 from codemode.facade import CodeMode
 from codemode.runtime.files.content import BadInput
 from codemode.runtime.json_options import JsonOptions
+from codemode.runtime.result import Failure
 from codemode.runtime.result.ledger import BadLedger
 from codemode.service.batch import settings
 from codemode.service.batch.lines import BadLine, Finished, Line, Outcome, parse_line
@@ -83,6 +84,11 @@ class _Pool:
             return BadLine(line.number, f"it was cut off, and cannot go on: {error!s:.300}. {remedy}")
         except BadInput as error:  # Whatever else it raises is no fault of the line.
             return BadLine(line.number, f"{error!s:.500}")
+        if result.ok and (open_calls := [call for call in result.unused_calls if call.status == "unknown"]):
+            message = (
+                f"The batch was cut off during {open_calls[0]}, so this script's work may be incomplete."
+            )
+            result.status, result.value, result.error = "error", None, Failure("OutcomeUnknown", message)
         if result.is_large:
             return Finished(line.number, result.status, (labels, result))
         return Finished(line.number, result.status, json.dumps(labels | result.to_dict()).encode())

@@ -169,7 +169,13 @@ def test_after_a_kill_the_same_command_loses_and_doubles_nothing(source, output,
 @pytest.mark.parametrize("processes", ["1", "2"])
 def test_after_a_kill_no_call_is_made_twice(source, output, tools, processes):
     wait = "import time\nwhile not tools.is_open(): time.sleep(0.05)"
-    write(source, [f"a = tools.pay(1)\ntools.pay(2)\n{wait}\na + tools.pay(3)", "tools.pay(4, hangs=True)"])
+    write(
+        source,
+        [
+            f"a = tools.pay(1)\ntools.pay(2)\n{wait}\na + tools.pay(3)",
+            "try: tools.pay(4, hangs=True)\nexcept ToolError: pass",
+        ],
+    )
     args = [source, "-o", output, *tools, "--processes", processes, "--workers", "4"]
     paid, ledgers = source.with_name("paid"), output.with_name("out.jsonl.ledgers")
     with subprocess.Popen([*BATCH, *args]) as first:
