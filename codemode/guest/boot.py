@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -25,6 +26,7 @@ class EditableFinder:
 
 
 def main() -> None:
+    gc.disable()  # Our own imports make little garbage, and `start` turns this back on.
     # Only this folder is readable, so it becomes a package of its own.
     package = sys.modules["_guest"] = type(sys)("_guest")
     package.__path__ = [os.path.dirname(__file__)]

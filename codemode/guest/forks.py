@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -20,6 +21,8 @@ def serve(settings: dict[str, Any]) -> NoReturn:  # type: ignore[misc]
     package.__path__ = [settings["fork_server"]["package"]]
     forkserver = __import__("_init.forkserver").forkserver
 
+    gc.collect()
+    gc.freeze()  # Each rehearsal would otherwise go through all that `packages` have made.
     for _ in range(9):  # so that the interpreter specialises our bytecode once, not in each fork
         rehearse(settings)
     first = Worker(Bridge(forkserver.WORKER_SOCKET), settings)

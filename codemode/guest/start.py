@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import faulthandler
+import gc
 import os
 import sys
 
@@ -27,6 +28,8 @@ def start(settings: dict[str, Any]) -> NoReturn:
             __import__(name)
         except ImportError:  # some builds leave a module out
             pass
+    gc.freeze()
+    gc.enable()
     settings["reseeding"] = import_and_find_generators(
         settings["preload"], lambda name: _preload(name, settings)
     )
