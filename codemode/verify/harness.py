@@ -66,7 +66,10 @@ def verify(
     probes: Sequence[Probe] = PROBES,
     runtimes: Sequence[str] = RUNTIMES,
 ) -> Report:
-    """While this lasts, the process has another working directory and a canary in its environment."""
+    """Tries `probes` under `policy` on each of `backends`, from each of `runtimes` that can make the attempt.
+
+    While this lasts, the process has another working directory and a canary in its environment.
+    """
     report = Report()
     if "javascript" in runtimes:
         try:

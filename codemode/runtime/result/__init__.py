@@ -211,7 +211,9 @@ class Result:
     unused_calls: Sequence[Call] = field(default=(), repr=False)
     """Calls of the runs that this one resumed, which it did not repeat."""
     output_tokens: int | None = field(default=None, repr=False)
+    """The room that `text` has."""
     in_session: bool = field(default=False, repr=False)
+    """Whether it ran in a session."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The regular files that the run made or changed in its working folder, by their paths from there."""
     files_left_out: dict[str, str] = field(default_factory=dict, repr=False)
@@ -226,6 +228,7 @@ class Result:
     """If it is paused, the calls that wait, with the arguments that their tools would get."""
     script: str = field(default="", repr=False)
     language: str = field(default="", repr=False)
+    """The language of `script`, which is the source that was run."""
     errors_seen: int = field(default=0, repr=False)
     """How many of its calls' errors are known to have reached the script."""
     run_id: str = field(default="", repr=False)
