@@ -3,6 +3,7 @@ import os
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -99,6 +100,25 @@ def test_no_tool_runs_once_the_log_cannot_be_written(log, is_async):
         log.rmdir()
         assert run("tools.send(n=10)").ok
     assert sent == [{"n": 0}, {"n": 10}]
+
+
+def test_no_queued_tool_runs_once_the_log_cannot_be_written(log):
+    sent = []
+
+    def send(n: int):
+        sent.append(n)
+        time.sleep(0.2)  # The others are allowed meanwhile, and queue.
+        if n == 0:
+            log.unlink()
+            log.mkdir()
+
+    with (
+        closing(CodeMode([send], audit_log=log)) as cm,
+        pytest.raises(OSError, match="cannot write the audit log"),
+    ):
+        cm.run_sync("import asyncio\nawait asyncio.gather(*map(tools.send, range(5)))")
+    time.sleep(0.1)
+    assert sent == [0]
 
 
 def test_a_record_that_does_not_fit_leaves_no_half_line(log):

@@ -199,7 +199,8 @@ class Calls:
             yield reserve(tool.place)  # Else a crash would leave in doubt all the calls that only queued.
             yield from checkpoints.save(call, is_starting=True)
         current, replies = (self.run_id, call), self._replies
-        encode = None if gate.after else replies.encode_if_small
+        # A hook must see the result itself, and a record that cannot be written must stop the next tool.
+        encode = None if gate.after or self._observers else replies.encode_if_small
         result, failure = yield Step(
             "tool", tool.place, _serving, (current, handler, checked), tool.function, encode
         )
