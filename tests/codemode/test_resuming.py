@@ -180,3 +180,30 @@ def test_a_failed_call_is_not_made_again_if_another_has_taken_its_place(cm):
     failed = cm.run_sync(script + "1 / 0", tools=[post])
     is_down.append(False)
     assert cm.run_sync(script, tools=[post], resume=failed).ok and made == ["slow"]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_cancelled_call_is_not_made_if_another_has_taken_its_place(cm, as_text):
+    made, is_free = [], threading.Event()
+
+    def post(route: str):
+        made.append(route)
+
+    script = """
+import asyncio
+busy = asyncio.ensure_future(tools.hold())
+fast = asyncio.ensure_future(tools.post('fast'))
+await asyncio.sleep(0)
+fast.cancel()
+await asyncio.gather(tools.post('slow'), tools.free(), busy)
+1 / 0
+"""
+
+    async def free():
+        is_free.set()
+
+    tools = [post, free, Tool("hold", handler=lambda _: is_free.wait(30))]
+    failed = cm.run_sync(script, tools=tools)
+    assert failed.error.type == "ZeroDivisionError" and made == ["slow"]
+    resumed = cm.run_sync("tools.post('fast')", tools=tools, resume=failed.ledger if as_text else failed)
+    assert (resumed.calls[0].status, made) == ("denied", ["slow"])

@@ -81,12 +81,13 @@ class Replay:
                 self._expected[key].append(entry)
                 in_order.append(entry)
         self._turns = deque(sorted(in_order, key=attrgetter("turn")))
-        # One that had failed before a later call began may have been replaced by that call.
+        # One that was cancelled, or had failed before a later call began, may have been replaced by another.
         latest = {tool: max(entry.began for entry in entries) for tool, entries in self._unsettled.items()}
         self._unmade = Counter(
             _key(entry)
             for entry in (() if self._waiting else unmade)
-            if entry.is_new and (entry.ended or math.inf) > latest.get(entry.tool, 0)
+            if entry.is_new and not entry.was_cancelled
+            if (entry.ended or math.inf) > latest.get(entry.tool, 0)
         )
         """The calls that had no effect, and that the script wanted as well as those that may have had one."""
 

@@ -77,7 +77,6 @@ class Job(msgspec.Struct, eq=False):
     wanted: int = 0
     """How many of those places it still lacks."""
     reserved: tuple["_Queue", ...] = ()
-    is_cancelled: bool = False
     interrupt: Cancel | None = None
 
 
@@ -130,7 +129,7 @@ class Scheduler:
     def cancel(self, number: int) -> None:
         """A tool that has started goes on."""
         if job := self._jobs.get(number):
-            job.is_cancelled = True
+            job.call.was_cancelled = True
             if job.call.status == "pending":  # The script must not get round a pause by giving up on it.
                 self.is_frozen = True
 
@@ -215,7 +214,7 @@ class Scheduler:
         elif role == "reserve":
             job.reserved = job.queues
             return self._advance(job, None)
-        if call.was_dropped and (job.is_cancelled or self._worker.stop_reason) and role != "checkpoint":
+        if call.was_dropped and (call.was_cancelled or self._worker.stop_reason) and role != "checkpoint":
             return self._posted.append((job, (None, CANCELLED)))
         if role == "tool":
             call.begin()
@@ -280,7 +279,7 @@ class Scheduler:
         """Only the holder of the serial place takes from its queue, so the holder's thread can."""
         worker, following = self._worker, self._serial_tools.waiting[0]
         with self._closing:
-            is_wanted = self._jobs and following.step.role == "tool" and not following.is_cancelled
+            is_wanted = self._jobs and following.step.role == "tool" and not following.call.was_cancelled
             is_served = worker.state is State.RUNNING and worker.channel.backlog < MAX_BACKLOG
             if not (is_wanted and is_served) or worker.stop_reason:
                 return None

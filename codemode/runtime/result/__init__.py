@@ -57,6 +57,7 @@ class Call:
         "took_effect",
         "tool",
         "turn",
+        "was_cancelled",
         "was_dropped",
         "was_replayed",
     )
@@ -73,6 +74,8 @@ class Call:
         """True until its tool begins, or it is refused or replayed. So it stays true of a call that the
         script cancelled in time, or that the run did not live to make. Its status is then `error`,
         or `pending` while it waits."""
+        self.was_cancelled = False
+        """Whether the script gave up on it. A tool that had started goes on."""
         self.is_new = False
         """Whether it is known not to repeat a call of a run that this one resumed."""
         self.allows_correction = False

@@ -188,7 +188,7 @@ def entry_of(call: Call) -> Entry:
         call.pause_id,
         call.paused_by,
         call.rewritten_digest,
-        call.is_new and not call.took_effect,
+        call.is_new and not (call.took_effect or call.was_cancelled),
     )
 
 
