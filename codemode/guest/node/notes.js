@@ -13,7 +13,7 @@ const WORDING = {
   unref: (where) => `The timer set${where} was dropped: after \`unref\`, nothing waits for it.`,
   text: (where) => `A promise became text or JSON${where}, in place of its result: \`await\` it first.`,
   immediate: () => "A `setImmediate` callback was dropped: the script ended before its turn.",
-  described: () => "The value shows a part of itself, such as a function, as text, since that is not data.",
+  described: () => "Part of the value, such as a function, is shown as text, since that is not data.",
 };
 
 /** `unfinished` is from `Pending`, and from `Caller.conversions`. */

@@ -59,7 +59,7 @@ class Replies:
 
     def send_value(self, number: int, value: Any) -> Reply:
         """If this raises, the request is still to be answered."""
-        if type(value) is list and len(value) > 2 * _LEAST_PART:
+        if _goes_in_parts(value):
             return self._send_in_parts(number, value)
         self.send(number, reply := self.encode(value))
         return reply
@@ -76,7 +76,7 @@ class Replies:
 
     def encode_if_small(self, value: Any) -> Reply | None:
         """For a tool's result that can wait, encoded, for its turn to be sent. A larger one may raise."""
-        if isinstance(value, Awaitable) or (type(value) is list and len(value) > 2 * _LEAST_PART):
+        if isinstance(value, Awaitable) or _goes_in_parts(value):
             return None
         return self.encode(value, _SMALL_BYTES)
 
@@ -110,6 +110,10 @@ class Replies:
 
     def send_encoded_error(self, number: int, encoded: bytes) -> None:
         self._channel.send(b'{"type":"tool_result","id":%d,"error":' % number, encoded, b"}\n")
+
+
+def _goes_in_parts(value: Any) -> bool:
+    return type(value) is list and len(value) > 2 * _LEAST_PART
 
 
 def _form_of(images: dict[bytes, Image], value: Any) -> Any:

@@ -266,14 +266,15 @@ class Scheduler:
     def _call_on_thread(self, job: Job, context: Context) -> Callable[[], None]:
         """Goes on to the sync tools that wait behind this one, since a hand-over costs more than most do."""
         while True:
-            outcome = _call(context, job.step.function, job.step.args)
-            if self._serial_tools in job.queues and self._serial_tools.waiting and outcome[1] is None:
-                encoded = job.step.encode and _call(context, job.step.encode, outcome[:1])[0]
-                if encoded and (following := self._pass_place_on(job)):
-                    self._post(job, (encoded, None))
-                    job, context = following, self._context.copy()
-                    continue
-            return partial(self._post, job, outcome)
+            step, serial = job.step, self._serial_tools
+            outcome, following = _call(context, step.function, step.args), None
+            is_awaited = serial in job.queues and serial.waiting and outcome[1] is None
+            if is_awaited and step.encode and (encoded := _call(context, step.encode, outcome[:1])[0]):
+                outcome, following = (encoded, None), self._pass_place_on(job)
+            if not following:
+                return partial(self._post, job, outcome)
+            self._post(job, outcome)
+            job, context = following, self._context.copy()
 
     def _pass_place_on(self, job: Job) -> Job | None:
         """Only the holder of the serial place takes from its queue, so the holder's thread can."""

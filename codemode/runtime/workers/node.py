@@ -12,6 +12,7 @@ import msgspec
 import codemode.guest
 import sandbox
 from codemode.runtime.workers.environment import environment
+from sandbox.supervisor.client import anonymous_file
 
 _FOLDER = os.path.join(os.path.dirname(os.path.realpath(codemode.guest.__file__)), "node")
 _OLDEST = 20  # the first with a permission model
@@ -151,10 +152,11 @@ class NodeGuest:
         if not self._bundle:
             yield ()
             return
-        with open(os.memfd_create("bundle"), "wb") as file:
-            file.write(self._bundle)
-            file.seek(0)
-            yield (file.fileno(),)
+        fd = anonymous_file(self._bundle)
+        try:
+            yield (fd,)
+        finally:
+            os.close(fd)
 
 
 def _permissions(node: Node, policy: sandbox.Policy) -> list[str]:

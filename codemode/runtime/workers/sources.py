@@ -179,8 +179,7 @@ def sources_for(
         tier: Forks(partial(server, partial(guest.server_command, modules=tier)), are_isolated)
         for tier in TIERS
     }
-    if (
-        backend.name == "unshare"
-    ):  # Each of its servers is three processes, and an idle pool has room for two.
+    # Each of its servers is three processes, and an idle pool has room for two such servers.
+    if backend.name == "unshare":
         sources[LIGHT] = sources[FULL]
     return sources
